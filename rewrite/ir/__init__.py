@@ -1,0 +1,1 @@
+"""One editable form for a model's top-level graphs and function bodies. Private."""

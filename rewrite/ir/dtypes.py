@@ -1,0 +1,59 @@
+"""Dtypes as the protobufs number them, and the limits of the two 16-bit formats."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy.typing as npt
+import tensorflow as tf
+
+Array = npt.NDArray[Any]
+
+UNKNOWN = 0
+FLOAT32: int = tf.float32.as_datatype_enum
+FLOAT64: int = tf.float64.as_datatype_enum
+FLOAT16: int = tf.float16.as_datatype_enum
+BFLOAT16: int = tf.bfloat16.as_datatype_enum
+INT32: int = tf.int32.as_datatype_enum
+INT64: int = tf.int64.as_datatype_enum
+BOOL: int = tf.bool.as_datatype_enum
+STRING: int = tf.string.as_datatype_enum
+RESOURCE: int = tf.resource.as_datatype_enum
+VARIANT: int = tf.variant.as_datatype_enum
+
+HALVES = frozenset({FLOAT16, BFLOAT16})
+FLOATS = HALVES | {FLOAT32, FLOAT64}
+WIDE_INTEGERS = frozenset({INT32, INT64, tf.uint32.as_datatype_enum, tf.uint64.as_datatype_enum})
+
+_REF_OFFSET = 100
+
+
+def without_ref(dtype: int) -> int:
+    return dtype % _REF_OFFSET
+
+
+def dtype_name(dtype: int) -> str:
+    try:
+        return str(tf.as_dtype(dtype).name)
+    except (TypeError, KeyError):
+        return "unknown"
+
+
+def numpy_dtype(dtype: int) -> Any:
+    return tf.as_dtype(dtype).as_numpy_dtype
+
+
+@dataclass(frozen=True)
+class HalfFormat:
+    name: str
+    dtype: int
+    largest: float
+    smallest_normal: float
+    exact_integers: int
+
+
+HALF_FORMATS = {
+    "float16": HalfFormat("float16", FLOAT16, 65504.0, 2.0**-14, 2048),
+    "bfloat16": HalfFormat("bfloat16", BFLOAT16, 3.3895e38, 2.0**-126, 256),
+}

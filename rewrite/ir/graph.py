@@ -1,0 +1,321 @@
+"""Graphs, nodes and values, linked in both directions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from mprewrite.ir.dtypes import UNKNOWN, without_ref
+from mprewrite.ir.signatures import SINGLE, UNKNOWN_PORT, Port, Signature, registered_signature
+from mprewrite.ir.tensorflow_internals import AttrValue, FunctionDef, NodeDef, OpDef
+
+if TYPE_CHECKING:
+    from mprewrite.ir.model import Program, Variable
+
+ARGUMENT, RESULT = "_Arg", "_Retval"
+_EMPTY_ATTR = AttrValue()
+
+Shape = tuple[int, ...]  # -1 marks an unknown dimension.
+
+
+class Slot(NamedTuple):
+    """One dtype that a node's attributes hold: the unit in which precision is chosen."""
+
+    node: Node
+    attr: str
+    position: int = SINGLE
+
+    @property
+    def dtype(self) -> int:
+        return self.node.type_of(self.attr, self.position)
+
+
+class Use(NamedTuple):
+    node: Node
+    position: int
+
+    @property
+    def value(self) -> Value:
+        return self.node.inputs[self.position]
+
+    @property
+    def port(self) -> Port:
+        ports = self.node.input_ports
+        return ports[self.position] if self.position < len(ports) else UNKNOWN_PORT
+
+    @property
+    def dtype(self) -> int:
+        """The dtype that the consumer expects."""
+        return self.node.port_dtype(self.port)
+
+    @property
+    def slot(self) -> Slot | None:
+        port = self.port
+        return Slot(self.node, port.attr, port.position) if port.attr else None
+
+
+class Value:
+    __slots__ = ("dtype", "index", "node", "port", "uses")
+
+    def __init__(self, node: Node, index: int, port: Port) -> None:
+        self.node, self.index, self.port = node, index, port
+        self.dtype = node.port_dtype(port)
+        self.uses: dict[Use, None] = {}  # An ordered set.
+
+    @property
+    def name(self) -> str:
+        return f"{self.node.name}:{self.index}"
+
+    @property
+    def slot(self) -> Slot | None:
+        return Slot(self.node, self.port.attr, self.port.position) if self.port.attr else None
+
+    @property
+    def shape(self) -> Shape | None:
+        """The shape that the file states, if it states one."""
+        node = self.node
+        if node.op == "Const":
+            return shape_of(node.attr("value").tensor.tensor_shape)
+        stated = node.attr("_output_shapes").list.shape
+        if self.index < len(stated):
+            return shape_of(stated[self.index])
+        if node.op in ("Placeholder", "PlaceholderWithDefault", "VariableV2"):
+            return shape_of(node.attr("shape").shape) if "shape" in node.proto.attr else None
+        return None
+
+    def replace_uses(self, replacement: Value, where: Callable[[Use], bool] = lambda use: True) -> None:
+        for use in [use for use in self.uses if where(use)]:
+            use.node.set_input(use.position, replacement)
+
+    def __repr__(self) -> str:
+        return f"<{self.name}>"
+
+
+def shape_of(proto: Any) -> Shape | None:
+    return None if proto.unknown_rank else tuple(dim.size for dim in proto.dim)
+
+
+class Node:
+    """An op. `proto` keeps its attributes and whatever else the IR does not model."""
+
+    def __init__(self, graph: Graph, proto: NodeDef) -> None:
+        self.graph, self.proto = graph, proto
+        self.name: str = proto.name
+        self.op: str = proto.op
+        self.origin = self.name  # The name in the input, which renaming and copying keep.
+        self.is_added = False
+        self.is_public = False  # Whether users may fetch it by name, and so rely on its dtype and meaning.
+        self.planned_half: set[tuple[str, int]] = set()
+        self.inputs: list[Value] = []
+        self.outputs: list[Value] = []
+        self.controls: list[Node] = []
+        self.control_users: dict[Node, None] = {}
+        self.input_ports: tuple[Port, ...] = ()
+        self.signature: Signature | None = None
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Derive ports and output dtypes again, after the op or its attributes changed."""
+        self.signature = registered_signature(self.op) or self.graph.program.custom_ops.get(self.op)
+        if self.signature is None:
+            return
+        self.input_ports, ports = self.signature.ports(self.attr)
+        del self.outputs[len(ports) :]
+        for value, port in zip(self.outputs, ports, strict=False):
+            value.port, value.dtype = port, self.port_dtype(port)
+        self.outputs += [Value(self, i, ports[i]) for i in range(len(self.outputs), len(ports))]
+
+    def attr(self, name: str) -> AttrValue:
+        """An attribute or its default, read-only. Indexing the proto would insert an empty one."""
+        if name in self.proto.attr:
+            return self.proto.attr[name]
+        return self.signature.defaults.get(name, _EMPTY_ATTR) if self.signature else _EMPTY_ATTR
+
+    def type_of(self, attr: str, position: int = SINGLE) -> int:
+        value = self.attr(attr)
+        return without_ref(value.type if position == SINGLE else value.list.type[position])
+
+    def port_dtype(self, port: Port) -> int:
+        return self.type_of(port.attr, port.position) if port.attr else port.fixed
+
+    def set_type(self, attr: str, dtype: int, position: int = SINGLE) -> None:
+        if position == SINGLE:
+            self.proto.attr[attr].type = dtype
+        else:
+            self.proto.attr[attr].list.type[position] = dtype
+        for value in self.outputs:
+            if value.port.attr == attr and value.port.position == position:
+                value.dtype = dtype
+
+    def become(self, op: str, keep: Iterable[str]) -> None:
+        """Turn into another op, keeping the edges, the named attributes and the underscore ones."""
+        kept = set(keep)
+        for name in [name for name in self.proto.attr if name not in kept and not name.startswith("_")]:
+            del self.proto.attr[name]
+        self.op = op
+        self.refresh()
+
+    def drop_attr(self, name: str) -> None:
+        if name in self.proto.attr:
+            del self.proto.attr[name]
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    @property
+    def device(self) -> str:
+        return str(self.proto.device)
+
+    @property
+    def is_stateful(self) -> bool:
+        return self.signature is None or self.signature.is_stateful
+
+    def reads(self) -> Iterator[Use]:
+        return (Use(self, i) for i in range(len(self.inputs)))
+
+    def slots(self) -> list[Slot]:
+        ports = (*self.input_ports, *(value.port for value in self.outputs))
+        return list({Slot(self, port.attr, port.position): None for port in ports if port.attr})
+
+    def predecessors(self) -> Iterator[Node]:
+        yield from (value.node for value in self.inputs)
+        yield from self.controls
+
+    def successors(self) -> Iterator[Node]:
+        yield from (use.node for value in self.outputs for use in value.uses)
+        yield from self.control_users
+
+    def add_input(self, value: Value) -> None:
+        value.uses[Use(self, len(self.inputs))] = None
+        self.inputs.append(value)
+
+    def set_input(self, position: int, value: Value) -> None:
+        use = Use(self, position)
+        del self.inputs[position].uses[use]
+        self.inputs[position] = value
+        value.uses[use] = None
+
+    def set_inputs(self, values: Iterable[Value]) -> None:
+        values = list(values)
+        for use in self.reads():
+            del use.value.uses[use]
+        self.inputs = []
+        for value in values:
+            self.add_input(value)
+
+    def add_control(self, before: Node) -> None:
+        if self not in before.control_users:
+            self.controls.append(before)
+            before.control_users[self] = None
+
+    def drop_control(self, before: Node) -> None:
+        self.controls = [node for node in self.controls if node is not before]
+        before.control_users.pop(self, None)
+
+    def hand_over_control_users(self, replacement: Node) -> None:
+        """Make whatever waits for this node, its function included, wait for `replacement` instead."""
+        for user in [user for user in self.control_users if user is not replacement]:
+            user.drop_control(self)
+            user.add_control(replacement)
+        effects = self.graph.effects
+        if self in effects:
+            effects.setdefault(replacement, effects.pop(self))
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.name}>"
+
+
+@dataclass
+class Parameter:
+    """What a function's signature says about one argument or result, besides its dtype."""
+
+    definition: OpDef.ArgDef
+    attrs: Any = None
+    shape: Any = None
+    resource_id: int | None = None
+    captured: Variable | None = None  # Bound by the object graph rather than by a call.
+
+
+@dataclass(eq=False)
+class Graph:
+    """A top-level graph, or a function body whose arguments and results are nodes too."""
+
+    program: Program
+    function: FunctionDef | None = None
+    nodes: dict[str, Node] = field(default_factory=dict)
+    arguments: list[Node] = field(default_factory=list)
+    results: list[Node] = field(default_factory=list)
+    parameters: dict[Node, Parameter] = field(default_factory=dict)
+    effects: dict[Node, str] = field(default_factory=dict)  # Nodes a function always runs, with their labels.
+    removed_names: set[str] = field(default_factory=set)
+    origin: str = ""
+    _next_suffix: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return "" if self.function is None else str(self.function.signature.name)
+
+    @property
+    def is_top_level(self) -> bool:
+        return self.function is None
+
+    def __iter__(self) -> Iterator[Node]:
+        """Over a snapshot, so that the graph may be edited meanwhile."""
+        return iter([*self.nodes.values(), *self.results])
+
+    def __repr__(self) -> str:
+        return f"<graph {self.name}>"
+
+    def unique_name(self, wanted: str) -> str:
+        name = wanted
+        while name in self.nodes:
+            self._next_suffix[wanted] = suffix = self._next_suffix.get(wanted, 0) + 1
+            name = f"{wanted}_{suffix}"
+        return name
+
+    def adopt(self, proto: NodeDef) -> Node:
+        proto.name = self.unique_name(proto.name)
+        node = self.nodes[proto.name] = Node(self, proto)
+        node.is_added = True
+        return node
+
+    def rename(self, node: Node, wanted: str) -> None:
+        del self.nodes[node.name]
+        node.name = self.unique_name(wanted)
+        self.nodes[node.name] = node
+
+    def remove(self, nodes: Iterable[Node]) -> None:
+        """Remove nodes and the control edges that leave them. No other node may still read them."""
+        doomed = dict.fromkeys(nodes)
+        for node in doomed:
+            node.set_inputs([])
+        for node in doomed:
+            if any(value.uses for value in node.outputs):
+                raise AssertionError(f"{node} is still in use")
+            for before in list(node.controls):
+                node.drop_control(before)
+            for user in list(node.control_users):
+                user.drop_control(node)
+            self.effects.pop(node, None)
+            del self.nodes[node.name]
+            self.removed_names.add(node.name)
+
+    def find(self, tensor: str) -> Value | None:
+        """The value that a top-level name such as "dense/Relu:0" or "dense/Relu" stands for."""
+        name, _, index = tensor.partition(":")
+        node = self.nodes.get(name)
+        if node is None or not (index or "0").isdecimal():
+            return None
+        return output_at(node, int(index or 0))
+
+
+_MOST_UNKNOWN_OUTPUTS = 100_000
+
+
+def output_at(node: Node, index: int) -> Value | None:
+    """An op without a definition has whatever outputs the graph says that it has."""
+    while node.signature is None and len(node.outputs) <= index < _MOST_UNKNOWN_OUTPUTS:
+        node.outputs.append(Value(node, len(node.outputs), Port("", fixed=UNKNOWN)))
+    return node.outputs[index] if index < len(node.outputs) else None

@@ -1,0 +1,106 @@
+"""A whole model: its meta graphs, and the variables that they share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mprewrite.ir.dtypes import Array
+from mprewrite.ir.graph import Graph, Node, Shape, Value
+from mprewrite.ir.signatures import Signature
+from mprewrite.ir.tensorflow_internals import FunctionDef, MetaGraphDef, TrackableObjectGraph
+
+
+class Program:
+    """One meta graph. `meta` keeps everything but the nodes and functions, which live in the graphs."""
+
+    def __init__(self, meta: MetaGraphDef) -> None:
+        self.meta = meta
+        self.main = Graph(self)
+        self.functions: dict[str, Graph] = {}
+        self.templates: list[FunctionDef] = []  # Functions with attributes of their own pass through as they are.
+        self.custom_ops: dict[str, Signature] = {}
+        self.fed: list[str] = []  # Tensors that the user names, besides those of the signatures.
+        self.fetched: list[str] = []
+
+    def graphs(self) -> list[Graph]:
+        return [self.main, *self.functions.values()]
+
+    def signatures(self) -> dict[str, tuple[dict[str, str], dict[str, str]]]:
+        """The input and output tensor names of each signature that a user can call."""
+        return {
+            key: (_tensor_names(signature.inputs), _tensor_names(signature.outputs))
+            for key, signature in sorted(self.meta.signature_def.items())
+            if not key.startswith("__saved_model")
+        }
+
+    def fed_values(self) -> list[Value]:
+        return self._find([*self.fed, *(name for inputs, _ in self.signatures().values() for name in inputs.values())])
+
+    def fetched_values(self) -> list[Value]:
+        outputs = (name for _, outputs in self.signatures().values() for name in outputs.values())
+        return self._find([*self.fetched, *outputs])
+
+    def _find(self, names: list[str]) -> list[Value]:
+        return [value for name in names if (value := self.main.find(name))]
+
+
+def _tensor_names(infos: dict[str, MetaGraphDef]) -> dict[str, str]:
+    names = {}
+    for key, info in sorted(infos.items()):
+        if info.HasField("coo_sparse"):
+            for part in ("indices", "values", "dense_shape"):
+                names[f"{key}/{part}"] = getattr(info.coo_sparse, f"{part}_tensor_name")
+        elif info.HasField("composite_tensor"):
+            parts = {f"{key}/{i}": part for i, part in enumerate(info.composite_tensor.components)}
+            names |= _tensor_names(parts)
+        else:
+            names[key] = info.name
+    return names
+
+
+@dataclass(eq=False)
+class Variable:
+    name: str
+    dtype: int
+    shape: Shape | None
+    trainable: bool | None = None  # None where the file does not say.
+    handles: list[Node] = field(default_factory=list)  # Top-level nodes, from every meta graph.
+    object_ids: dict[Program, int] = field(default_factory=dict)
+    key: str | None = None  # In the checkpoint.
+    slice_spec: str = ""  # Set for one part of a partitioned variable.
+    fixed_because: str = ""  # Why its dtype cannot change, if it cannot.
+
+    def __repr__(self) -> str:
+        return f"<variable {self.name}>"
+
+
+@dataclass
+class Checkpoint:
+    """The input's tensors, which stay on disk, and the edits to apply as they stream through."""
+
+    prefix: Path
+    stored: dict[str, tuple[int, Shape]]
+    object_graph: TrackableObjectGraph | None = None
+    slices: dict[str, list[str]] = field(default_factory=dict)
+    retyped: dict[str, int] = field(default_factory=dict)
+    removed: set[str] = field(default_factory=set)
+    added: dict[str, Array] = field(default_factory=dict)
+
+    @property
+    def is_edited(self) -> bool:
+        return bool(self.retyped or self.removed or self.added)
+
+
+@dataclass
+class Model:
+    programs: list[Program]
+    checkpoint: Checkpoint | None = None
+    variables: list[Variable] = field(default_factory=list)
+
+    def graphs(self) -> list[Graph]:
+        return [graph for program in self.programs for graph in program.graphs()]
+
+    def nodes(self) -> Iterator[Node]:
+        return (node for graph in self.graphs() for node in graph)

@@ -1,0 +1,55 @@
+"""The invariants that hold between passes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from mprewrite.ir.calls import CALLERS, LOOPS, callees, crossings, first_argument
+from mprewrite.ir.dtypes import UNKNOWN, dtype_name
+from mprewrite.ir.frames import topological_order
+from mprewrite.ir.graph import Graph, Node, Use
+from mprewrite.ir.model import Model
+from mprewrite.ir.retyping import mismatches
+
+
+def describe_mismatch(use: Use) -> str:
+    node = use.node
+    place = "" if node.graph.is_top_level else f" in function {node.graph.name}"
+    return (
+        f"{node.name} ({node.op}){place} expects {dtype_name(use.dtype)} for input {use.position}, "
+        f"but {use.value.name} is {dtype_name(use.value.dtype)}"
+    )
+
+
+def faults(model: Model) -> Iterator[str]:
+    for graph in model.graphs():
+        yield from map(describe_mismatch, mismatches(graph))
+        yield from _wiring_faults(graph)
+
+
+def _wiring_faults(graph: Graph) -> Iterator[str]:
+    has_added_nodes = False
+    for node in graph:
+        has_added_nodes = has_added_nodes or node.is_added
+        for before in node.predecessors():
+            if graph.nodes.get(before.name) is not before:
+                yield f"{node.name} depends on {before.name}, which is not in its graph"
+        if node.signature and len(node.inputs) != len(node.input_ports):
+            yield f"{node.name} has {len(node.inputs)} inputs, but {node.op} takes {len(node.input_ports)}"
+        if node.op in CALLERS:
+            yield from _call_faults(node)
+    if has_added_nodes and len(topological_order(graph)) != len(graph.nodes) + len(graph.results):
+        yield f"{graph.name or 'the top-level graph'} has a cycle"
+
+
+def _call_faults(call: Node) -> Iterator[str]:
+    functions = callees(call)
+    for function in functions:
+        if len(function.arguments) != len(call.inputs) - first_argument(call):
+            yield f"{call.name} passes the wrong number of arguments to {function.name}"
+    for function in functions[-1:] if call.op in LOOPS else functions:
+        if len(function.results) != len(call.outputs):
+            yield f"{call.name} expects the wrong number of results from {function.name}"
+    for use, value in crossings(call):
+        if use.dtype != value.dtype and UNKNOWN not in (use.dtype, value.dtype):
+            yield f"{call.name} passes {dtype_name(use.dtype)} where {value.name} is {dtype_name(value.dtype)}"
