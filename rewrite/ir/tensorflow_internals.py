@@ -17,10 +17,12 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 from tensorflow.python.framework.kernels import get_all_registered_kernels
 from tensorflow.python.framework.op_def_registry import get as registered_op_def
 from tensorflow.python.grappler.tf_optimizer import OptimizeGraph
+from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState
 
 __all__ = [
     "AssetFileDef",
     "AttrValue",
+    "CheckpointState",
     "CondContextDef",
     "FunctionDef",
     "GraphDef",

@@ -1,0 +1,82 @@
+"""Tensor lists, arrays, stacks and optionals: all the ops on one of them must agree on its element type."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from networkx.utils import UnionFind
+
+from mprewrite.analysis import ops
+from mprewrite.analysis.flow import Flow, closure
+from mprewrite.ir.dtypes import RESOURCE, STRING, VARIANT
+from mprewrite.ir.graph import ARGUMENT, RESULT, Node, Slot, Use, Value
+
+_ELEMENT_ATTRS = ("element_dtype", "dtype", "elem_type", "T")
+_LIST_ATTRS = {"OptionalFromValue": "Toutput_types", "OptionalGetValue": "output_types"}
+_FORWARDERS = ops.VIEWS | ops.CONTAINER_OPS | ops.names("AddN ZerosLike Snapshot")
+
+
+@dataclass
+class Container:
+    handles: list[Value] = field(default_factory=list)
+    elements: dict[int, list[Slot]] = field(default_factory=lambda: defaultdict(list))  # An optional has several.
+    escapes: bool = False  # Whether something that cannot be retyped sees it.
+
+
+def element_slots(node: Node) -> list[Slot]:
+    if node.op in _LIST_ATTRS:
+        attr = _LIST_ATTRS[node.op]
+        return [Slot(node, attr, i) for i in range(len(node.attr(attr).list.type))]
+    known = node.signature.allowed if node.signature and node.op in ops.CONTAINER_OPS else {}
+    return [Slot(node, attr) for attr in _ELEMENT_ATTRS if attr in known]
+
+
+def _is_handle(value: Value) -> bool:
+    return value.dtype in (VARIANT, RESOURCE, STRING)
+
+
+def _own_handles(node: Node) -> list[Value]:
+    """The container that the op works on, as opposed to one that it stores as an element."""
+    values = [use.value for use in node.reads() if not use.port.attr]
+    return [value for value in (*values, *(v for v in node.outputs if not v.port.attr)) if _is_handle(value)]
+
+
+def find_containers(flow: Flow) -> list[Container]:
+    users = [node for node in flow.live_nodes if node.op in ops.CONTAINER_OPS]
+    same, escaping = UnionFind(), set()
+
+    def neighbours(handle: Value) -> list[Value]:
+        found = []
+        for use in handle.uses:
+            if use.node.op in ops.CONTAINER_OPS:
+                found += _own_handles(use.node)
+            found += [value for value in flow.targets(use) if _is_handle(value)] if _forwards(use, flow) else []
+            if use.node.op in ops.CONTAINER_OPS and use.port.attr or not _forwards(use, flow):
+                escaping.add(handle)
+        node = handle.node
+        if handle in flow.crossed_from or (node.op in _FORWARDERS and node.op not in ops.CONTAINER_OPS):
+            found += [use.value for use in flow.sources(handle) if _is_handle(use.value)]
+        elif node.op not in ops.CONTAINER_OPS or handle.port.attr:
+            escaping.add(handle)
+        if node.op == ARGUMENT and flow.has_fixed_interface(node.graph):
+            escaping.add(handle)
+        same.union(handle, *found)
+        return found
+
+    containers: dict[Value, Container] = defaultdict(Container)
+    for handle in closure([handle for node in users for handle in _own_handles(node)], neighbours):
+        container = containers[same[handle]]
+        container.handles.append(handle)
+        container.escapes = container.escapes or handle in escaping
+    for node in users:
+        for slot in element_slots(node):
+            containers[same[_own_handles(node)[0]]].elements[max(slot.position, 0)].append(slot)
+    return list(containers.values())
+
+
+def _forwards(use: Use, flow: Flow) -> bool:
+    node = use.node
+    if node.op == RESULT:
+        return not flow.has_fixed_interface(node.graph)
+    return node.op in _FORWARDERS or use in flow.crossed_to

@@ -1,0 +1,153 @@
+"""Dataflow across function calls, branches, loops and stacks."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from typing import TypeVar
+
+from mprewrite.analysis.ops import SHAPE_READERS
+from mprewrite.ir.calls import CALLERS, callees, crossings, referenced_functions
+from mprewrite.ir.dtypes import FLOATS, VARIANT
+from mprewrite.ir.frames import V1_CONTROL_FLOW
+from mprewrite.ir.graph import Graph, Node, Use, Value
+from mprewrite.ir.model import Model
+
+Item = TypeVar("Item")
+Filter = Callable[[Use], bool]
+
+_PUSHES = frozenset({"StackPush", "StackPushV2"})
+_POPS = frozenset({"StackPop", "StackPopV2"})
+_CONTRACT_ATTRS = ("api_implements", "_implements")
+_NUMERIC = FLOATS | {VARIANT}
+
+
+def closure(starts: Iterable[Item], neighbours: Callable[[Item], Iterable[Item]]) -> dict[Item, None]:
+    """All that the starts reach, as an ordered set so that results do not depend on memory addresses."""
+    found = dict.fromkeys(starts)
+    pending = list(found)
+    for item in pending:
+        for other in neighbours(item):
+            if other not in found:
+                found[other] = None
+                pending.append(other)
+    return found
+
+
+def carries_numbers(use: Use) -> bool:
+    """Whether float elements, and not just a shape or an index, enter the consumer here."""
+    return use.value.dtype in _NUMERIC and use.node.op not in SHAPE_READERS
+
+
+class Flow:
+    """A function with several callers mixes their flows, which errs on the side of finding a path."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.sites: dict[Graph, list[Node]] = defaultdict(list)
+        self.crossed_to: dict[Use, list[Value]] = defaultdict(list)
+        self.crossed_from: dict[Value, list[Use]] = defaultdict(list)
+        self._transparent: set[Node] = set()
+        self._named_elsewhere: set[Graph] = set()
+        stacks: dict[Node, tuple[list[Node], list[Node]]] = defaultdict(lambda: ([], []))
+        for node in model.nodes():
+            if node.op in _PUSHES or node.op in _POPS:
+                stacks[_handle_source(node.inputs[0])][node.op in _POPS].append(node)
+            elif node.graph.program.functions:
+                self._link_call(node)
+        for pushes, pops in stacks.values():
+            for push in pushes:
+                self._transparent.update(pops)
+                for value in (push.output, *(pop.output for pop in pops)):
+                    self._link(Use(push, 1), value)
+
+    def _link_call(self, node: Node) -> None:
+        functions = callees(node)
+        if functions:
+            self._transparent.add(node)
+            for function in dict.fromkeys(functions):
+                self.sites[function].append(node)
+            for use, value in crossings(node):
+                self._link(use, value)
+        if not functions or node.op not in CALLERS:
+            self._named_elsewhere.update(referenced_functions(node))
+
+    def _link(self, use: Use, value: Value) -> None:
+        self.crossed_to[use].append(value)
+        self.crossed_from[value].append(use)
+
+    def targets(self, use: Use) -> list[Value]:
+        """The values computed directly from a use."""
+        node = use.node
+        if use in self.crossed_to or node in self._transparent:
+            return self.crossed_to.get(use, [])
+        return [node.outputs[use.position]] if node.op == "IdentityN" else node.outputs
+
+    def sources(self, value: Value) -> Iterable[Use]:
+        if value in self.crossed_from:
+            return self.crossed_from[value]
+        return [Use(value.node, value.index)] if value.node.op == "IdentityN" else value.node.reads()
+
+    def downstream(self, starts: Iterable[Value], through: Filter = carries_numbers) -> dict[Value, None]:
+        return closure(starts, lambda value: [v for use in value.uses if through(use) for v in self.targets(use)])
+
+    def upstream(self, starts: Iterable[Value], through: Filter = carries_numbers) -> dict[Value, None]:
+        return closure(starts, lambda value: [use.value for use in self.sources(value) if through(use)])
+
+    def is_public(self, graph: Graph) -> bool:
+        """Whether users call it: the top-level graph, or a signature or method of the saved object."""
+        return graph.is_top_level or graph.name in graph.program.meta.object_graph_def.concrete_functions
+
+    def has_fixed_interface(self, graph: Graph) -> bool:
+        return self.is_public(graph) or graph in self._named_elsewhere or _has_contract(graph)
+
+    @cached_property
+    def live_graphs(self) -> dict[Graph, None]:
+        """What users can run, leaving out input pipelines and gradient rules, which only other ops name."""
+        return self.with_callees(
+            graph for graph in self.model.graphs() if self.is_public(graph) or _has_contract(graph)
+        )
+
+    @cached_property
+    def live_nodes(self) -> list[Node]:
+        return [node for graph in self.live_graphs for node in graph]
+
+    @cached_property
+    def _calls_in(self) -> dict[Graph, list[Graph]]:
+        called: dict[Graph, list[Graph]] = defaultdict(list)
+        for function, sites in self.sites.items():
+            for site in sites:
+                called[site.graph].append(function)
+        return called
+
+    def with_callees(self, graphs: Iterable[Graph]) -> dict[Graph, None]:
+        return closure(graphs, lambda graph: self._calls_in.get(graph, []))
+
+    def with_callers(self, graphs: Iterable[Graph]) -> dict[Graph, None]:
+        return closure(graphs, lambda graph: [site.graph for site in self.sites.get(graph, [])])
+
+
+def _has_contract(graph: Graph) -> bool:
+    return graph.function is not None and any(name in graph.function.attr for name in _CONTRACT_ATTRS)
+
+
+def _handle_source(handle: Value) -> Node:
+    seen = set()
+    while (handle.node.op in V1_CONTROL_FLOW or handle.node.op == "Identity") and handle not in seen:
+        seen.add(handle)
+        handle = handle.node.inputs[0]
+    return handle.node
+
+
+def executed(targets: Iterable[Node], fed: Iterable[Value] = ()) -> dict[Node, None]:
+    """The nodes that running `targets` can execute, within functions too."""
+    given = set(fed)
+
+    def needs(node: Node) -> Iterator[Node]:
+        yield from (value.node for value in node.inputs if value not in given)
+        yield from node.controls
+        for function in referenced_functions(node):
+            yield from (*function.results, *function.effects)
+
+    return closure(targets, needs)

@@ -1,0 +1,182 @@
+"""Tensors that must stay float32, judged from values and dataflow and never from names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from mprewrite.analysis import ops
+from mprewrite.analysis.constants import Spread, source_of, uniform_value
+from mprewrite.analysis.flow import Flow, carries_numbers, closure
+from mprewrite.analysis.magnitudes import Magnitudes
+from mprewrite.ir.builder import stored_elements
+from mprewrite.ir.dtypes import BOOL, FLOAT32, FLOATS, WIDE_INTEGERS, HalfFormat
+from mprewrite.ir.graph import Node, Use, Value
+
+_LARGEST_GUARD = 1e-3
+_SAFE_ROOT_GUARD = 1e-6  # Its inverse root, 1000, leaves room below half's limit.
+_BENIGN_SOURCES = ops.RESOURCE_READS | ops.VARIABLES | ops.CONTAINER_OPS | ops.names(
+    "Const ZerosLike OnesLike OneHot RandomUniform RandomStandardNormal StatelessRandomUniformV2"
+)
+_GUARDS = ops.names("Add AddV2 Sub Maximum Minimum ClipByValue")
+_TAMERS = ops.BOUNDED | ops.LOGARITHMS | ops.RECIPROCALS | ops.SOFTMAXES | ops.MATMULS | {"Sqrt"}
+_SATURATING = ops.names("Tanh Sigmoid Erf Erfc") | ops.MATMULS
+_SENSITIVITY_ENDS = ops.POWERS | ops.REDUCTIONS | ops.SOFTMAXES | ops.names("Sigmoid Tanh Abs Relu BiasAdd Max")
+
+
+class Hazard(NamedTuple):
+    """The op that makes `value` stays float32, and so do the ops that read it, if `spreads`."""
+
+    value: Value
+    reason: str
+    spreads: bool = True
+    beats_matmuls: bool = False
+
+
+def _not_matmul(use: Use) -> bool:
+    return carries_numbers(use) and use.node.op not in ops.MATMULS
+
+
+class Hazards:
+    def __init__(self, flow: Flow, half: HalfFormat, spreads: Mapping[Value, Spread], scaled: Container[Value]) -> None:
+        """`scaled` holds the gradients, whose range is the business of loss scaling."""
+        self._flow, self._half, self._spreads, self._scaled = flow, half, spreads, scaled
+        self._nodes = flow.live_nodes
+        self._computed = flow.downstream(node.output for node in self._nodes if node.op in ops.MATMULS)
+        fed = [value for program in flow.model.programs for value in program.fed_values()]
+        self._raw = closure(
+            [*fed, *(value for node in self._nodes for value in node.outputs if self._is_raw_source(value))],
+            lambda value: [v for v in self._targets(value) if v not in self._computed and v.dtype in FLOATS],
+        )
+
+    def __iter__(self) -> Iterator[Hazard]:
+        yield from self._extreme_values()
+        yield from self._exact_integers()
+        yield from self._wide_values()
+        yield from self._sensitive_values()
+        yield from self._unnormalized_arithmetic()
+
+    def _targets(self, value: Value) -> list[Value]:
+        return [target for use in value.uses if carries_numbers(use) for target in self._flow.targets(use)]
+
+    def _is_raw_source(self, value: Value) -> bool:
+        node = value.node
+        if value.dtype != FLOAT32 or node.op in _BENIGN_SOURCES or value in self._flow.crossed_from:
+            return False
+        if node.op in ops.PLACEHOLDERS:
+            return True
+        return not any(map(carries_numbers, node.reads())) and not (node.op == "Cast" and node.inputs[0].dtype == BOOL)
+
+    def _extreme_values(self) -> Iterator[Hazard]:
+        magnitudes = Magnitudes(self._flow, self._half, self._spreads, self._raw, self._scaled)
+        for value, (size, cause) in magnitudes.extreme.items():
+            held = self._spreads[cause].extreme
+            kind = "small" if abs(held) < 1 else "large"
+            reason = f"it involves {cause.node.name} ({held:.3g}), which is too {kind} for half"
+            yield Hazard(value, reason, beats_matmuls=magnitudes.breaks_matmul(size))
+
+    def _exact_integers(self) -> Iterator[Hazard]:
+        flow = self._flow
+        periodic = [value for node in self._nodes if node.op in ops.PERIODIC for value in node.inputs]
+        rounded = [
+            node.inputs[0]
+            for node in self._nodes
+            if node.op in ops.ROUNDING or (node.op == "Cast" and node.output.dtype in WIDE_INTEGERS)
+        ]
+        phases = flow.upstream((value for value in periodic if value.dtype == FLOAT32), _not_matmul)
+        for value in phases:
+            operands = value.node.inputs if value.node.op in ops.MATMULS else []
+            positions = flow.upstream(operands, _not_matmul) if operands else {}
+            if not operands or any(v not in self._computed and self._holds_integers(v.node) for v in positions):
+                for exact in (value, *positions):
+                    yield Hazard(exact, "it reaches a periodic function, which needs exact input", False, True)
+        for value in flow.upstream((value for value in rounded if value.dtype == FLOAT32), _not_matmul):
+            yield Hazard(value, "it is rounded to an integer, such as a size or an index", spreads=False)
+
+    def _holds_integers(self, node: Node) -> bool:
+        if node.op == "Const":
+            elements = stored_elements(node)
+            return bool(np.abs(elements).max(initial=0) > 16 and (elements == np.round(elements)).all())
+        return node.op in ("Range", "LinSpace", "Cumsum") or (node.op == "Cast" and node.inputs[0].dtype in WIDE_INTEGERS)
+
+    def _guard(self, node: Node) -> float | None:
+        """The small term that keeps this op's output off 0 or 1."""
+        for value in node.inputs if node.op in _GUARDS else []:
+            source = source_of(value, self._flow)
+            if source.node.op == "Sub" and uniform_value(source.node.inputs[0], self._flow) == 1:
+                source = source.node.inputs[1]
+            if source in self._spreads and source.shape in ((), (1,)):
+                term = abs(self._spreads[source].extreme)
+                if 0 < (term := min(term, abs(1 - term))) <= _LARGEST_GUARD * 1.001:
+                    return term
+        return None
+
+    def _wide_values(self) -> Iterator[Hazard]:
+        powers, inverses, guarded = [], [], []
+        for node in self._nodes:
+            if not node.outputs or node.output.dtype != FLOAT32 or node.output in self._scaled:
+                continue
+            if node.op in ops.POWERS or (node.op in ops.REDUCTIONS and "Mean" not in node.op):
+                powers.append(node.output)
+            elif node.op in ops.RECIPROCALS:
+                if node.op != "Rsqrt" or (self._guard(node.inputs[0].node) or 0) < _SAFE_ROOT_GUARD:
+                    inverses.append(node.output)
+            elif self._guard(node):
+                guarded.append(node.output)
+        # Data times its inverse norm is normalized, and so of ordinary size again.
+        inverse = self._spread_out(inverses, self._is_data)
+
+        def is_inverse(value: Value) -> bool:
+            return value in inverse or value.node.op in ops.RECIPROCALS
+
+        for reason, values in (
+            ("it holds squares, exponentials or sums that half may not", self._spread_out(powers, is_inverse)),
+            ("it holds an inverse that half may not", inverse),
+            ("it holds a guard term that half would round away", self._spread_out(guarded, self._is_data)),
+        ):
+            yield from (Hazard(value, reason) for value in self._needed(values))
+
+    def _is_data(self, value: Value) -> bool:
+        return value in self._computed or value in self._raw
+
+    def _spread_out(self, starts: Iterable[Value], is_taming_factor: Callable[[Value], bool]) -> dict[Value, None]:
+        def stays_wide(use: Use) -> bool:
+            node = use.node
+            if not carries_numbers(use) or node.op in _TAMERS or any(v in self._scaled for v in node.outputs[:1]):
+                return False
+            if node.op in ops.DIVISIONS:
+                return use.position == 0 and not self._is_data(node.inputs[1])
+            return node.op != "Mul" or not is_taming_factor(node.inputs[1 - use.position])
+
+        return self._flow.downstream(starts, stays_wide)
+
+    def _needed(self, wide: dict[Value, None]) -> dict[Value, None]:
+        """Leave out those that only feed a tanh or the like, where an overflow still gives the right result."""
+
+        def ends_here(use: Use) -> bool:
+            targets = self._flow.targets(use)
+            return carries_numbers(use) and use.node.op not in _SATURATING and not any(v in wide for v in targets)
+
+        ends = [value for value in wide if not value.uses or any(map(ends_here, value.uses))]
+        return self._flow.upstream(ends, lambda use: use.value in wide)
+
+    def _sensitive_values(self) -> Iterator[Hazard]:
+        starts = []
+        for node in self._nodes:
+            if node.op in ops.LOGARITHMS or node.op in ops.RECIPROCALS:
+                starts.append(node.inputs[-1])
+            elif node.op in ops.DIVISIONS and node.inputs[1] in self._computed:
+                starts.append(node.inputs[1])
+                yield Hazard(node.output, "it divides by a computed value, which may be tiny", spreads=False)
+        for value in self._flow.upstream(starts, lambda use: _not_matmul(use) and use.node.op not in _SENSITIVITY_ENDS):
+            yield Hazard(value, "it reaches a logarithm or a divisor, where a flush to zero is fatal", spreads=False)
+
+    def _unnormalized_arithmetic(self) -> Iterator[Hazard]:
+        for node in self._nodes:
+            if node.op in ops.ARITHMETIC and node.outputs:
+                if any(value in self._raw for value in node.inputs):
+                    yield Hazard(node.output, "it does arithmetic on a raw input, whose range is unknown", False)
+                elif node.output not in self._computed:
+                    yield Hazard(node.output, "it does arithmetic ahead of any matmul", spreads=False)

@@ -1,0 +1,84 @@
+"""Recognizing a loss scaler that the graph already has."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from mprewrite.analysis import ops
+from mprewrite.analysis.constants import source_of, uniform_value
+from mprewrite.analysis.flow import Flow, carries_numbers
+from mprewrite.analysis.scaled_region import Region
+from mprewrite.analysis.variable_use import VariableUse
+from mprewrite.ir.calls import BRANCHES
+from mprewrite.ir.frames import SWITCHES
+from mprewrite.ir.graph import Value
+from mprewrite.ir.model import Variable
+
+_SMALLEST_SCALE = 8  # A smaller factor that cancels is arithmetic, such as an average, and protects nothing.
+_FINITE_TESTS = ("IsFinite", "IsNan", "IsInf")
+
+Factor = Variable | Value | float
+
+
+@dataclass(frozen=True)
+class OwnScaler:
+    description: str
+    skips_bad_steps: bool
+
+
+def find_own_scaler(region: Region, head: list[Value], flow: Flow, use: VariableUse) -> OwnScaler | None:
+    """A graph is scaled already if a factor on the seed's path is divided out again after the last matmul."""
+    factors = [
+        _factor(coefficient, flow, use)
+        for coefficient in region.coefficients(value for value in head if value.node.op == "Mul")
+        if coefficient.shape in (None, (), (1,))
+    ]
+    matmuls = [value for value in region.values if value.node.op in ops.MATMULS]
+    early = flow.upstream(matmuls, lambda edge: edge.value in region.values)
+    in_head = set(head)
+    for value in region.tainted:
+        node = value.node
+        if value in early or (matmuls and value in in_head) or not (node.op == "Mul" or node.op in ops.DIVISIONS):
+            continue
+        for operand in [operand for operand in node.inputs if operand not in region.tainted]:
+            divisor = _factor(operand, flow, use) if node.op != "Mul" else _inverse(operand, flow, use)
+            if any(_cancel(factor, divisor) for factor in factors):
+                if isinstance(divisor, Variable):
+                    return OwnScaler(divisor.name, bool(use.of[divisor].writes) or _branches_on_finite(region, flow))
+                label = divisor.node.name if isinstance(divisor, Value) else f"the constant {divisor:g}"
+                return OwnScaler(label, _branches_on_finite(region, flow))
+    return None
+
+
+def _factor(value: Value, flow: Flow, use: VariableUse) -> Factor:
+    source = source_of(value, flow)
+    handle = source.node.inputs[0] if source.node.op == "ReadVariableOp" else source
+    if variables := use.variables_at.get(handle):
+        return variables[0] if variables[0].shape in ((), (1,)) and not variables[0].trainable else source
+    number = uniform_value(source, flow)
+    return source if number is None else number
+
+
+def _inverse(value: Value, flow: Flow, use: VariableUse) -> Factor | None:
+    node = source_of(value, flow).node
+    if node.op == "Reciprocal" or (node.op in ops.DIVISIONS and uniform_value(node.inputs[0], flow) == 1):
+        return _factor(node.inputs[-1], flow, use)
+    number = uniform_value(value, flow)
+    return 1 / number if number else None
+
+
+def _cancel(factor: Factor, divisor: Factor | None) -> bool:
+    if isinstance(factor, float) and isinstance(divisor, float):
+        return factor >= _SMALLEST_SCALE and math.isclose(factor, divisor, rel_tol=1e-5)
+    return factor is divisor and (isinstance(factor, Variable) or isinstance(factor, Value) and _is_fed(factor))
+
+
+def _is_fed(value: Value) -> bool:
+    return value.node.op in ops.PLACEHOLDERS and value.shape == ()
+
+
+def _branches_on_finite(region: Region, flow: Flow) -> bool:
+    tests = [use.node.output for value in region.tainted for use in value.uses if use.node.op in _FINITE_TESTS]
+    verdicts = flow.downstream(tests, lambda use: not carries_numbers(use) and not use.node.op.startswith("Select"))
+    return any(use.node.op in BRANCHES or use.node.op in SWITCHES for value in verdicts for use in value.uses)

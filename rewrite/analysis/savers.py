@@ -1,0 +1,67 @@
+"""The entries of save and restore ops, wherever they lie."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mprewrite.analysis.ops import ASSIGNMENTS
+from mprewrite.ir.builder import constant_array
+from mprewrite.ir.graph import Node, Slot, Use, Value
+
+SAVE, RESTORE = "SaveV2", "RestoreV2"
+FIRST_SAVED_INPUT = 3
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One tensor of a save or restore op."""
+
+    op: Node
+    position: int
+    key: str
+    slice_spec: str
+    copies: tuple[Node, ...]  # The reads and Identities between the op and the variable.
+    access: Use  # Where the variable's handle enters.
+
+    @property
+    def slots(self) -> list[Slot]:
+        return [Slot(self.op, "dtypes", self.position), *(slot for node in self.copies for slot in node.slots())]
+
+
+def listed_strings(op: Node, position: int) -> list[str]:
+    node = op.inputs[position].node
+    if node.op != "Const" or node.output.shape != (len(op.attr("dtypes").list.type),):
+        return []
+    return [item.decode(errors="replace") for item in constant_array(node) if isinstance(item, bytes)]
+
+
+def entries(op: Node) -> Iterator[Entry]:
+    """The entries that may belong to a variable; the caller knows whether `access` is one's handle."""
+    for position, (key, spec) in enumerate(zip(listed_strings(op, 1), listed_strings(op, 2), strict=False)):
+        path = _saved(Use(op, FIRST_SAVED_INPUT + position)) if op.op == SAVE else _restored(op.outputs[position])
+        if path is not None:
+            yield Entry(op, position, key, spec, *path)
+
+
+def _saved(use: Use) -> tuple[tuple[Node, ...], Use]:
+    copies = []
+    while (node := use.value.node).op in ("Identity", "ReadVariableOp") and len(node.output.uses) == 1:
+        copies.append(node)
+        use = Use(node, 0)
+        if node.op == "ReadVariableOp":
+            break
+    return tuple(copies), use
+
+
+def _restored(value: Value) -> tuple[tuple[Node, ...], Use] | None:
+    copies = []
+    while len(value.uses) == 1:
+        node, position = next(iter(value.uses))
+        if node.op in ASSIGNMENTS and position == 1:
+            return tuple(copies), Use(node, 0)
+        if node.op != "Identity":
+            break
+        copies.append(node)
+        value = node.output
+    return None

@@ -1,0 +1,51 @@
+"""Sets of dtypes that no cast can separate, and so must be chosen together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from mprewrite.analysis import ops
+from mprewrite.analysis.containers import find_containers
+from mprewrite.analysis.flow import Flow
+from mprewrite.ir.calls import CALLERS, callees
+from mprewrite.ir.dtypes import FLOAT32
+from mprewrite.ir.frames import EXITS, MERGES, NEXT_ITERATIONS, SWITCHES
+from mprewrite.ir.graph import Node, Slot
+
+# The slots, and why they must all stay float32, if they must.
+Tie = tuple[list[Slot | None], str]
+
+_INTERFACE = "it is part of a function's public interface"
+
+
+def ties(flow: Flow) -> Iterator[Tie]:
+    for use, values in flow.crossed_to.items():
+        if use.dtype == FLOAT32:
+            yield [use.slot, *(value.slot for value in values)], ""
+    for graph in flow.model.graphs():
+        if flow.has_fixed_interface(graph) or graph not in flow.live_graphs:
+            yield [slot for node in (*graph.arguments, *graph.results) for slot in node.slots()], _INTERFACE
+    for container in find_containers(flow):
+        for slots in container.elements.values():
+            yield [*slots], "its tensor list is seen from outside" if container.escapes else ""
+    for node in flow.live_nodes:
+        if node.op in CALLERS and not callees(node):
+            yield [*node.slots()], "it calls a function that the file does not define in full"
+        elif partners := _partners(node):
+            yield [Slot(other, "T") for other in (node, *partners)], ""
+
+
+def _partners(node: Node) -> list[Node]:
+    producers = [value.node for value in node.inputs]
+    if node.op in MERGES and any(producer.op in NEXT_ITERATIONS for producer in producers):
+        return [producer for producer in producers if producer.op.endswith(("Enter", "NextIteration"))]
+    if node.op in SWITCHES and producers[1].op == "LoopCond" and producers[0].op in MERGES:
+        return producers[:1]
+    if node.op in EXITS and producers[0].op in SWITCHES:
+        return producers
+    # These gradients match their forward op's output, or its scratch space, bit for bit.
+    if node.op in ops.MAX_POOL_GRADIENTS:
+        return [producer for producer in producers[1:2] if producer.op.startswith("MaxPool")]
+    if node.op in ops.FUSED_NORM_GRADIENTS:
+        return [producer for producer in producers[3:4] if producer.op in ops.FUSED_NORMS]
+    return []

@@ -1,0 +1,138 @@
+"""A model's training steps: their backward passes, where they live, and what they update."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from networkx.utils import UnionFind
+
+from mprewrite.analysis import ops
+from mprewrite.analysis.flow import Flow, carries_numbers, closure
+from mprewrite.analysis.own_scaler import OwnScaler, find_own_scaler
+from mprewrite.analysis.scaled_region import Region, looks_backward, tainted_by
+from mprewrite.analysis.seeds import BackwardPass, backward_passes
+from mprewrite.analysis.variable_use import VariableUse
+from mprewrite.ir.calls import CALLERS
+from mprewrite.ir.dtypes import VARIANT
+from mprewrite.ir.graph import Graph, Node, Use, Value
+from mprewrite.ir.model import Model, Variable
+
+
+@dataclass(eq=False)
+class Step:
+    """Backward passes whose updates are applied, or skipped, together."""
+
+    home: Graph  # The innermost graph that holds, or calls, both the seeds and the updates.
+    region: Region
+    fed_writes: list[Node]
+    variables: list[Variable]
+    head: list[Value] = field(default_factory=list)  # The gradients ahead of the first backward matmul.
+    own_scaler: OwnScaler | None = None
+    obstacle: str = ""  # Why it cannot be scaled, if it cannot.
+
+    @property
+    def name(self) -> str:
+        return f"{self.home.origin}: " * (not self.home.is_top_level) + self.region.seeds[0].node.origin
+
+
+class Training:
+    def __init__(self, model: Model) -> None:
+        self.flow = flow = Flow(model)
+        self.use = VariableUse(flow)
+        self.writes = {node: written for node, written in self.use.writes().items() if node.graph in flow.live_graphs}
+        self.passes, forward = backward_passes(flow, self.writes) if self.writes else ([], [])
+        self.steps = list(self._steps())
+        self.unseeded = self._unseeded(forward) if self.writes else {}
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.steps or self.unseeded)
+
+    def in_home(self, node: Node, home: Graph) -> Node:
+        """The node itself, or the call in `home` under which it runs."""
+        return next(iter(self.path_from(home, node.graph)), node)
+
+    def path_from(self, home: Graph, graph: Graph) -> list[Node]:
+        """The calls that lead from `home` down to `graph`."""
+        path: list[Node] = []
+        while graph is not home:
+            below = self.flow.with_callees([home])
+            path.insert(0, next(site for site in self.flow.sites[graph] if site.graph in below))
+            graph = path[0].graph
+        return path
+
+    def _home(self, backward: BackwardPass) -> Graph | None:
+        graphs = dict.fromkeys([backward.seed.node.graph, *(node.graph for node in backward.fed_writes)])
+        callers = [self.flow.with_callers([graph]) for graph in graphs]
+        common = [graph for graph in callers[0] if all(graph in others for others in callers)]
+        return min(common, key=lambda graph: len(self.flow.with_callees([graph])), default=None)
+
+    def _steps(self) -> Iterator[Step]:
+        by_home: dict[Graph, list[BackwardPass]] = {}
+        for backward in self.passes:
+            by_home.setdefault(self._home(backward) or backward.seed.node.graph.program.main, []).append(backward)
+        for home, passes in by_home.items():
+            for group in self._groups(home, passes):
+                region = Region([backward.seed for backward in group], self.flow, self.flow.with_callers([home]))
+                fed = list(dict.fromkeys(node for backward in group for node in backward.fed_writes))
+                step = Step(home, region, fed, list(dict.fromkeys(v for node in fed for v in self.writes[node])))
+                matmuls = [value for value in region.values if value.node.op in ops.MATMULS]
+                late = self.flow.downstream(matmuls, lambda use, region=region: use.value in region.values)  # type: ignore[misc]
+                step.head = [value for value in region.values if value not in late]
+                step.own_scaler = find_own_scaler(region, step.head, self.flow, self.use)
+                step.obstacle = self._obstacle(step)
+                yield step
+
+    def _groups(self, home: Graph, passes: list[BackwardPass]) -> list[list[BackwardPass]]:
+        """Passes that feed one write are one step. In a function so are all that wait for the same updates."""
+        same = UnionFind()
+        for i, backward in enumerate(passes):
+            same.union(i, *backward.fed_writes)
+        below = self.flow.with_callees([home])
+        stages = [0] * len(passes)
+        if len(passes) > 1 and not home.is_top_level:
+            updates = {self.in_home(n, home) for other in passes for n in other.fed_writes if n.graph in below}
+            for i, backward in enumerate(passes):
+                ends = [self.in_home(v.node, home) for v in backward.region.values if v.node.graph in below]
+                earlier = updates.intersection(closure(ends, Node.predecessors)).difference(ends)
+                stages[i] = len(earlier)
+                same.union(i, frozenset(earlier))
+        groups: dict[object, list[BackwardPass]] = {}
+        for i in sorted(range(len(passes)), key=stages.__getitem__):
+            groups.setdefault(same[i], []).append(passes[i])
+        return list(groups.values())
+
+    def _obstacle(self, step: Step) -> str:
+        region, home = step.region, step.home
+        below = self.flow.with_callees([home])
+        edges: list[Use] = [*region.exits(), *region.entries()]
+        graphs = dict.fromkeys(node.graph for node in (*(value.node for value in region.values), *step.fed_writes))
+        if any(graph not in below for graph in graphs):
+            return "its gradients and its updates lie in functions that nothing calls together"
+        for site in [site for graph in graphs if graph is not home for site in self.path_from(home, graph)]:
+            if site.op not in CALLERS:
+                return f"it passes through {site.name}, which calls a function by its bare name"
+        for use in edges:
+            if use.value.dtype == VARIANT or use.port.argument == "flow_in":
+                return f"{use.node.name} mixes gradients with other values in a tensor list or array"
+        checked = closure([self.in_home(use.value.node, home) for use in region.exits()], Node.predecessors)
+        for write in step.fed_writes:
+            if self.in_home(write, home) in checked:
+                return f"{write.name} is applied before the gradients are complete"
+        return ""
+
+    def _unseeded(self, forward: list[Region]) -> dict[Value, None]:
+        """Gradients that reach an update but start from something other than ones, such as a fed tensor."""
+        known: set[Value] = set()
+        for region in (*forward, *(step.region for step in self.steps)):
+            known.update(region.tainted, self.flow.upstream(region.coefficients(region.values)))
+        trained = [node for node, written in self.writes.items() if any(v.trainable is not False for v in written)]
+        updates = self.flow.upstream(use.value for node in self.writes for use in node.reads() if carries_numbers(use))
+        starts = [
+            value
+            for value in updates
+            if value not in known and value.node.op not in ops.MOVEMENT and value.node.inputs
+            if looks_backward(value.node) and any(map(carries_numbers, value.node.reads()))
+        ]
+        return tainted_by(starts, self.flow) if trained else {}

@@ -1,0 +1,148 @@
+"""Checkpoints, streamed through a private session so that memory stays near the largest tensor."""
+
+from __future__ import annotations
+
+import math
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from google.protobuf.message import DecodeError
+
+from mprewrite.errors import ModelError
+from mprewrite.formats.locating import checkpoint_files, refuse_foreign
+from mprewrite.ir.dtypes import STRING, Array
+from mprewrite.ir.model import Checkpoint
+from mprewrite.ir.tensorflow_internals import TrackableObjectGraph
+
+OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
+_SMALLEST_BATCH = 64 * 2**20
+
+
+class _Piece(NamedTuple):
+    key: str
+    slice_spec: str
+    dtype: int
+
+
+@contextmanager
+def _reading(prefix: Path) -> Iterator[None]:
+    try:
+        yield
+    except (tf.errors.OpError, DecodeError, RuntimeError, IndexError, UnicodeError, TypeError) as error:
+        cause = str(getattr(error, "message", error)).strip().splitlines() or ["unreadable"]
+        cause = [line for line in cause if str(prefix.name) in line or "hecksum" in line] or cause[-1:]
+        raise ModelError(
+            f"The checkpoint {prefix} is incomplete or corrupt ({cause[0].strip()[:200]}). Copy or export it again."
+        ) from error
+
+
+@contextmanager
+def private_session() -> Iterator[Any]:
+    """A CPU session that neither reads nor starts the caller's eager context."""
+    config = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
+    config.use_per_session_threads = True
+    with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
+        yield session
+
+
+def open_checkpoint(prefix: Path) -> Checkpoint:
+    for file in checkpoint_files(prefix):
+        if file.stat().st_size < 1024:
+            _refuse_pointer(file)
+    with _reading(prefix):
+        reader = tf.compat.v1.train.NewCheckpointReader(str(prefix))
+        shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
+        checkpoint = Checkpoint(
+            prefix, {key: (dtypes[key].as_datatype_enum, tuple(shapes[key])) for key in sorted(shapes)}
+        )
+        if OBJECT_GRAPH_KEY in shapes:
+            checkpoint.object_graph = TrackableObjectGraph.FromString(reader.get_tensor(OBJECT_GRAPH_KEY))
+    return checkpoint
+
+
+def _refuse_pointer(file: Path) -> None:
+    if file.read_bytes().startswith(b"version "):
+        refuse_foreign(file)
+
+
+def read_tensors(checkpoint: Checkpoint, keys: Iterable[str]) -> Iterator[tuple[str, Array]]:
+    """Numeric tensors as the input holds them, one at a time."""
+    with _reading(checkpoint.prefix):
+        reader = tf.compat.v1.train.NewCheckpointReader(str(checkpoint.prefix))
+    for key in keys:
+        with _reading(checkpoint.prefix):
+            yield key, np.asarray(reader.get_tensor(key))
+
+
+def check_integrity(checkpoint: Checkpoint) -> None:
+    """Reading a tensor checks its stored checksum."""
+    with private_session() as session, _reading(checkpoint.prefix):
+        for batch in _batches(checkpoint, checkpoint.stored):
+            session.run(_restore(checkpoint, batch)[0].op)
+
+
+def write_checkpoint(checkpoint: Checkpoint, prefix: Path) -> None:
+    prefix.parent.mkdir(exist_ok=True)
+    if not checkpoint.is_edited:
+        check_integrity(checkpoint)
+        for file in checkpoint_files(checkpoint.prefix):
+            shutil.copyfile(file, prefix.with_name(prefix.name + file.name[len(checkpoint.prefix.name) :]))
+        return
+    fresh: dict[str, Any] = dict(checkpoint.added)
+    if checkpoint.object_graph is not None:
+        fresh[OBJECT_GRAPH_KEY] = checkpoint.object_graph.SerializeToString(deterministic=True)
+    kept = [key for key in checkpoint.stored if key not in checkpoint.removed and key not in fresh]
+    parts: list[str] = []
+
+    def save(keys: list[str], specs: list[str], tensors: list[Any]) -> None:
+        parts.append(str(prefix.with_name("parts") / f"part-{len(parts)}"))
+        session.run(tf.raw_ops.SaveV2(prefix=parts[-1], tensor_names=keys, shape_and_slices=specs, tensors=tensors))
+
+    with private_session() as session:
+        try:
+            for batch in _batches(checkpoint, kept):
+                tensors = [
+                    tf.cast(tensor, tf.as_dtype(checkpoint.retyped[key])) if key in checkpoint.retyped else tensor
+                    for (key, _, _), tensor in zip(batch, _restore(checkpoint, batch), strict=True)
+                ]
+                save([piece.key for piece in batch], [piece.slice_spec for piece in batch], tensors)
+            if fresh or not parts:
+                fresh = fresh or {"mprewrite/empty": 0}  # A bundle cannot be written without a tensor.
+                save(list(fresh), [""] * len(fresh), [tf.constant(value) for value in fresh.values()])
+            session.run(tf.raw_ops.MergeV2Checkpoints(checkpoint_prefixes=parts, destination_prefix=str(prefix)))
+        except tf.errors.OpError as error:
+            check_integrity(checkpoint)  # Blames the input if it is at fault.
+            raise OSError(0, "the checkpoint could not be written; the disk may be full") from error
+    if checkpoint.removed:
+        with private_session() as session, _reading(checkpoint.prefix):
+            for batch in _batches(checkpoint, sorted(checkpoint.removed)):
+                session.run(_restore(checkpoint, batch)[0].op)
+
+
+def _restore(checkpoint: Checkpoint, batch: list[_Piece]) -> list[Any]:
+    keys, specs, dtypes = zip(*batch, strict=True)
+    return list(
+        tf.raw_ops.RestoreV2(prefix=str(checkpoint.prefix), tensor_names=keys, shape_and_slices=specs, dtypes=dtypes)
+    )
+
+
+def _batches(checkpoint: Checkpoint, keys: Iterable[str]) -> Iterator[list[_Piece]]:
+    batch: list[_Piece] = []
+    filled = 0
+    for key in keys:
+        dtype, shape = checkpoint.stored[key]
+        size = math.prod(shape) * (64 if dtype == STRING else tf.as_dtype(dtype).size)
+        if batch and filled + size > _SMALLEST_BATCH:
+            yield batch
+            batch, filled = [], 0
+        batch += [_Piece(key, spec, dtype) for spec in checkpoint.slices.get(key, [""])]
+        filled += size
+    if batch:
+        yield batch

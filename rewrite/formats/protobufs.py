@@ -1,0 +1,58 @@
+"""Protobuf files, binary or text, within protobuf's limits."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import text_format
+from google.protobuf.message import DecodeError, EncodeError
+
+from mprewrite.errors import ModelError
+
+MOST_BYTES = 2**31 - 1
+_TEXT_START = re.compile(rb"(\xef\xbb\xbf)?\s*(#|[a-z_]{4,}\s*[:{<])")
+
+
+def is_text(file: Path) -> bool:
+    with file.open("rb") as stream:
+        return file.suffix == ".pbtxt" or bool(_TEXT_START.match(stream.read(256)))
+
+
+def read(file: Path, message: Any) -> Any:
+    kind = type(message).__name__
+    if file.stat().st_size > MOST_BYTES:
+        raise ModelError(f"{file} is over protobuf's 2 GiB limit. Export a SavedModel with its weights as variables.")
+    try:
+        if is_text(file):
+            content = file.read_bytes()
+            encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+            text_format.Parse(content.decode(encoding).replace("\r\n", "\n").replace("\r", "\n"), message)
+            message.ParseFromString(message.SerializeToString())  # The binary parser limits nesting.
+        else:
+            message.ParseFromString(file.read_bytes())
+    except (DecodeError, EncodeError, text_format.ParseError, UnicodeError, RecursionError) as error:
+        raise ModelError(
+            f"{file} is not a whole {kind} ({str(error)[:120]}). It may be truncated; copy or export it again."
+        ) from error
+    return message
+
+
+def serialize(message: Any) -> bytes:
+    """Protobuf writes a message above its limit without complaint, and then cannot read it."""
+    too_large = ModelError(
+        "The result is over protobuf's 2 GiB limit. Use --weights auto, or export the weights as variables."
+    )
+    try:
+        content: bytes = message.SerializeToString(deterministic=True)
+    except (EncodeError, ValueError) as error:
+        raise too_large from error
+    if len(content) > MOST_BYTES:
+        raise too_large
+    return content
+
+
+def write(file: Path, message: Any, as_text: bool) -> None:
+    content = serialize(message)
+    file.write_bytes(text_format.MessageToBytes(message) if as_text else content)

@@ -1,0 +1,59 @@
+"""From a Model to files in the format of its source."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+
+from google.protobuf import text_format
+
+from mprewrite.formats import protobufs
+from mprewrite.formats.checkpoints import write_checkpoint
+from mprewrite.formats.locating import Kind, Source
+from mprewrite.ir.lowering import lower
+from mprewrite.ir.model import Model
+from mprewrite.ir.tensorflow_internals import CheckpointState, SavedModel
+
+_KERAS_METADATA = "keras_metadata.pb"
+# These describe the input's graph, and no loader needs them.
+_STALE_WHEN_CHANGED = (_KERAS_METADATA, "fingerprint.pb")
+_OUR_FILES = ("mprewrite-report.json", "mprewrite-report.html")
+
+
+def write_model(model: Model, source: Source, folder: Path, is_changed: bool) -> None:
+    message = SavedModel(saved_model_schema_version=1)
+    for program in model.programs:
+        meta = lower(program, message.meta_graphs.add())
+        for item in meta.object_graph_def.nodes if is_changed else []:
+            if item.user_object.identifier.startswith("_tf_keras"):
+                item.user_object.ClearField("metadata")  # Where Keras 2.3 and older keep their layer configs.
+    if source.kind is not Kind.SAVED_MODEL:
+        message = meta if source.kind is Kind.META_GRAPH else meta.graph_def
+    protobufs.write(folder / source.file.name, message, protobufs.is_text(source.file))
+    if model.checkpoint:
+        write_checkpoint(model.checkpoint, folder / model.checkpoint.prefix.relative_to(source.folder))
+    if source.kind is Kind.SAVED_MODEL:
+        _copy_other_files(source, folder, (*_OUR_FILES, *(_STALE_WHEN_CHANGED if is_changed else ())))
+    elif model.checkpoint:
+        name = model.checkpoint.prefix.name
+        state = CheckpointState(model_checkpoint_path=name, all_model_checkpoint_paths=[name])
+        (folder / "checkpoint").write_bytes(text_format.MessageToBytes(state))
+
+
+def _copy_other_files(source: Source, folder: Path, left_out: tuple[str, ...]) -> None:
+    written = {source.file, *source.checkpoint_files()}
+    for name in ("variables", "assets"):
+        if (source.folder / name).is_dir():
+            (folder / name).mkdir(exist_ok=True)
+    for file in source.files():
+        relative = file.relative_to(source.folder)
+        if file not in written and str(relative) not in (*left_out, "saved_model.pbtxt"):
+            (folder / relative).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, folder / relative)
+
+
+def has_keras_layers(model: Model, source: Source) -> bool:
+    """Keras 2 rebuilds these from their configs, and would run them in float32 whatever the graph says."""
+    objects = (item.user_object for program in model.programs for item in program.meta.object_graph_def.nodes)
+    in_file = source.kind is Kind.SAVED_MODEL and (source.folder / _KERAS_METADATA).exists()
+    return in_file or any(item.identifier.startswith("_tf_keras") and item.metadata for item in objects)
