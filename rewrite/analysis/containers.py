@@ -52,7 +52,7 @@ def find_containers(flow: Flow) -> list[Container]:
             if use.node.op in ops.CONTAINER_OPS:
                 found += _own_handles(use.node)
             found += [value for value in flow.targets(use) if _is_handle(value)] if _forwards(use, flow) else []
-            if use.node.op in ops.CONTAINER_OPS and use.port.attr or not _forwards(use, flow):
+            if (use.node.op in ops.CONTAINER_OPS and use.port.attr) or not _forwards(use, flow):
                 escaping.add(handle)
         node = handle.node
         if handle in flow.crossed_from or (node.op in _FORWARDERS and node.op not in ops.CONTAINER_OPS):

@@ -17,8 +17,11 @@ from mprewrite.ir.graph import Node, Use, Value
 
 _LARGEST_GUARD = 1e-3
 _SAFE_ROOT_GUARD = 1e-6  # Its inverse root, 1000, leaves room below half's limit.
-_BENIGN_SOURCES = ops.RESOURCE_READS | ops.VARIABLES | ops.CONTAINER_OPS | ops.names(
-    "Const ZerosLike OnesLike OneHot RandomUniform RandomStandardNormal StatelessRandomUniformV2"
+_BENIGN_SOURCES = (
+    ops.RESOURCE_READS
+    | ops.VARIABLES
+    | ops.CONTAINER_OPS
+    | ops.names("Const ZerosLike OnesLike OneHot RandomUniform RandomStandardNormal StatelessRandomUniformV2")
 )
 _GUARDS = ops.names("Add AddV2 Sub Maximum Minimum ClipByValue")
 _TAMERS = ops.BOUNDED | ops.LOGARITHMS | ops.RECIPROCALS | ops.SOFTMAXES | ops.MATMULS | {"Sqrt"}
@@ -99,7 +102,9 @@ class Hazards:
         if node.op == "Const":
             elements = stored_elements(node)
             return bool(np.abs(elements).max(initial=0) > 16 and (elements == np.round(elements)).all())
-        return node.op in ("Range", "LinSpace", "Cumsum") or (node.op == "Cast" and node.inputs[0].dtype in WIDE_INTEGERS)
+        return node.op in ("Range", "LinSpace", "Cumsum") or (
+            node.op == "Cast" and node.inputs[0].dtype in WIDE_INTEGERS
+        )
 
     def _guard(self, node: Node) -> float | None:
         """The small term that keeps this op's output off 0 or 1."""

@@ -25,7 +25,12 @@ class Magnitudes:
     """`extreme` maps each tensor that is too large or too small to its estimated size and the constant to blame."""
 
     def __init__(
-        self, flow: Flow, half: HalfFormat, spreads: Mapping[Value, Spread], raw: Container[Value], ignored: Container[Value]
+        self,
+        flow: Flow,
+        half: HalfFormat,
+        spreads: Mapping[Value, Spread],
+        raw: Container[Value],
+        ignored: Container[Value],
     ) -> None:
         self._flow, self._half, self._spreads, self._raw = flow, half, spreads, raw
         self.extreme: dict[Value, tuple[float, Value]] = {}
@@ -77,7 +82,7 @@ class Magnitudes:
             return size * (known.extreme if known else self.extreme.get(other, (1.0,))[0] if is_tiny else 1.0)
         if op == "Neg" or (op == "Sub" and use.position == 1):
             return -size
-        if op in ("Maximum", "Relu") and size < 0 or op == "Minimum" and size > 0:
+        if (op in ("Maximum", "Relu") and size < 0) or (op == "Minimum" and size > 0):
             return 1.0
         if op in ("Sqrt", "Square"):
             return math.sqrt(abs(size)) if op == "Sqrt" else size * size

@@ -71,7 +71,7 @@ def _inverse(value: Value, flow: Flow, use: VariableUse) -> Factor | None:
 def _cancel(factor: Factor, divisor: Factor | None) -> bool:
     if isinstance(factor, float) and isinstance(divisor, float):
         return factor >= _SMALLEST_SCALE and math.isclose(factor, divisor, rel_tol=1e-5)
-    return factor is divisor and (isinstance(factor, Variable) or isinstance(factor, Value) and _is_fed(factor))
+    return factor is divisor and (isinstance(factor, Variable) or (isinstance(factor, Value) and _is_fed(factor)))
 
 
 def _is_fed(value: Value) -> bool:

@@ -46,7 +46,9 @@ def backward_passes(flow: Flow, writes: Mapping[Node, list[Variable]]) -> tuple[
         seed = region.seeds[0]
         fed = list(dict.fromkeys(use.node for value in region.tainted for use in value.uses if use.node in writes))
         is_trained = any(variable.trainable is not False for node in fed for variable in writes[node])
-        is_bare = _is_named_seed(seed.node) and is_trained and all(v.node.op in ops.VIEWS for v in list(region.values)[1:])
+        is_bare = (
+            _is_named_seed(seed.node) and is_trained and all(v.node.op in ops.VIEWS for v in list(region.values)[1:])
+        )
         if seed in claimed or not (region.is_anchored or (is_bare and not _feeds_forward(region))):
             continue
         if fed:

@@ -4,23 +4,47 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from networkx.utils import UnionFind
+
 from mprewrite.analysis import ops
 from mprewrite.analysis.containers import find_containers
 from mprewrite.analysis.flow import Flow
 from mprewrite.ir.calls import CALLERS, callees
-from mprewrite.ir.dtypes import FLOAT32
+from mprewrite.ir.dtypes import FLOATS
 from mprewrite.ir.frames import EXITS, MERGES, NEXT_ITERATIONS, SWITCHES
 from mprewrite.ir.graph import Node, Slot
 
-# The slots, and why they must all stay float32, if they must.
+# The slots, and why they cannot change, if they cannot.
 Tie = tuple[list[Slot | None], str]
 
 _INTERFACE = "it is part of a function's public interface"
 
 
-def ties(flow: Flow) -> Iterator[Tie]:
+class Ties:
+    def __init__(self, flow: Flow) -> None:
+        self._same = UnionFind()
+        self.fixed: dict[Slot, str] = {}  # Slots whose dtype cannot change, with the reason.
+        for slots, reason in _ties(flow):
+            known = [slot for slot in slots if slot is not None]
+            if reason or len(known) < len(slots):
+                self.fixed.update(dict.fromkeys(known, reason or _INTERFACE))
+            if reason is not _INTERFACE:
+                self.join(known)
+
+    def join(self, slots: list[Slot]) -> None:
+        self._same.union(*slots)
+
+    def leader(self, slot: Slot) -> Slot:
+        """One slot that stands for all that are tied to it."""
+        return self._same[slot] if slot in self._same.parents else slot
+
+    def tied_slots(self) -> list[Slot]:
+        return list(self._same.parents)
+
+
+def _ties(flow: Flow) -> Iterator[Tie]:
     for use, values in flow.crossed_to.items():
-        if use.dtype == FLOAT32:
+        if use.dtype in FLOATS:
             yield [use.slot, *(value.slot for value in values)], ""
     for graph in flow.model.graphs():
         if flow.has_fixed_interface(graph) or graph not in flow.live_graphs:

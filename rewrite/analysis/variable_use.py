@@ -10,11 +10,11 @@ from mprewrite.analysis import savers
 from mprewrite.analysis.flow import Flow, closure
 from mprewrite.analysis.ops import ASSIGNMENTS, RESOURCE_READS, names
 from mprewrite.ir.calls import callees
-from mprewrite.ir.variable_collections import variable_definitions
 from mprewrite.ir.dtypes import RESOURCE
 from mprewrite.ir.frames import V1_CONTROL_FLOW
 from mprewrite.ir.graph import RESULT, Node, Use, Value
 from mprewrite.ir.model import Variable
+from mprewrite.ir.variable_collections import variable_definitions
 
 _FORWARDERS = V1_CONTROL_FLOW | names("Identity IdentityN RefIdentity Snapshot StopGradient")
 _INSPECTORS = names("VarIsInitializedOp IsVariableInitialized VariableShape DisableCopyOnRead DestroyResourceOp")
@@ -79,7 +79,7 @@ class VariableUse:
         for use in handle.uses:
             node = use.node
             if handle.port.is_ref:
-                if use.port.is_ref and use.position == 0 or node.op == "RefMerge":
+                if (use.port.is_ref and use.position == 0) or node.op == "RefMerge":
                     yield from (value for value in node.outputs if value.port.is_ref)
             elif node.op in _FORWARDERS or use in self._flow.crossed_to:
                 yield from (value for value in self._flow.targets(use) if value.dtype == RESOURCE)

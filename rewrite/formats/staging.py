@@ -41,7 +41,9 @@ def staged(out_dir: Path) -> Iterator[Path]:
         _flush(stage)
         _replace(out, stage)
     except OSError as error:
-        raise UsageError(f"Cannot write {out_dir}: {error.strerror}. Free some space, or give another folder.") from error
+        raise UsageError(
+            f"Cannot write {out_dir}: {error.strerror}. Free some space, or give another folder."
+        ) from error
     finally:
         shutil.rmtree(stage, ignore_errors=True)
         for parent in created:

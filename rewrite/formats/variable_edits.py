@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,8 @@ def add_variables(model: Model, program: Program, values: dict[str, tuple[Any, i
     has_objects = program.meta.HasField("object_graph_def")
     groups = [] if has_objects else _grouped_initializers(model, program)
     known = {variable.name: variable for variable in model.variables}
+    if all(name in known and any(n.graph is program.main for n in known[name].handles) for name in values):
+        return [known[name] for name in values]
     added = []
     for name, (value, dtype) in values.items():
         variable = known.get(name) or Variable(name, dtype, (), False, key=key_for(name) if has_objects else name)
@@ -47,7 +50,7 @@ def add_variables(model: Model, program: Program, values: dict[str, tuple[Any, i
         add_objects(model, program, added)
     flow = Flow(model)
     for variable in added:
-        join_saver(program, variable, lambda graph, variable=variable: handle_in(graph, variable, flow))  # type: ignore[misc]
+        join_saver(program, variable, partial(handle_in, variable=variable, flow=flow))
     return added
 
 
@@ -143,8 +146,6 @@ def _slots_of(variable: Variable, use: VariableUse) -> Iterator[Slot]:
         attrs = {slot.attr for slot in access.node.slots()}
         if access.node.op != "VariableShape":
             yield from (Slot(access.node, attr) for attr in ("dtype", "T") if attr in attrs)
-        if access.node.op == "IsVariableInitialized":
-            yield Slot(access.node, "dtype")
     for read in accesses.reads:
         if read.node.op in RESOURCE_READS or read.node.op == "Identity":
             yield Slot(read.node, "T" if read.node.op == "Identity" else "dtype")

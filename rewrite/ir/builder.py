@@ -72,6 +72,12 @@ class Builder:
     def cast(self, value: Value, dtype: int) -> Value:
         return value if value.dtype == dtype else self.value("Cast", value, DstT=dtype)
 
+    def read(self, handle: Value, dtype: int) -> Value:
+        node = self.node("ReadVariableOp", handle, dtype=dtype)
+        if self.anchor is not None:
+            node.add_control(self.anchor)
+        return node.output
+
     def reduce(self, op: str, value: Value, shape: Shape | None = None) -> Value:
         """Reduce over every axis. `shape` spares a Reshape where the rank is known."""
         if shape is None:

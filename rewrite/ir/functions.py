@@ -20,6 +20,14 @@ _STATEFUL_FORM = {
     "StatelessWhile": "While",
 }
 
+_LINKS_TO_OTHER_FUNCTIONS = (
+    "forward_function_name",
+    "backward_function_name",
+    "api_implements",
+    "api_preferred_device",
+    "_implements",
+)
+
 
 def new_function(program: Program, stem: str, like: FunctionDef | None = None) -> Graph:
     function = FunctionDef()
@@ -148,10 +156,10 @@ def copy_nodes(nodes: Iterable[Node], graph: Graph, values: dict[Value, Value]) 
     return copies
 
 
-def clone_function(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
+def clone_function(graph: Graph) -> Graph:
     clone = new_function(graph.program, re.sub(r"_\d+$", "", graph.name), graph.function)
     clone.origin = graph.origin
-    for name in ("forward_function_name", "backward_function_name"):
+    for name in _LINKS_TO_OTHER_FUNCTIONS:
         if clone.function is not None and name in clone.function.attr:
             del clone.function.attr[name]
     values: dict[Value, Value] = {}
@@ -167,4 +175,4 @@ def clone_function(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
         clone.parameters[copies[node]] = Parameter(
             parameter.definition, parameter.attrs, parameter.shape, parameter.resource_id
         )
-    return clone, copies
+    return clone

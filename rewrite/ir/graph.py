@@ -17,6 +17,7 @@ ARGUMENT, RESULT = "_Arg", "_Retval"
 _EMPTY_ATTR = AttrValue()
 
 Shape = tuple[int, ...]  # -1 marks an unknown dimension.
+NodeKey = tuple[str, str]  # A node's function and name in the input, which hold from one reading to the next.
 
 
 class Slot(NamedTuple):
@@ -165,8 +166,17 @@ class Node:
         return self.outputs[0]
 
     @property
+    def key(self) -> NodeKey:
+        return self.graph.origin, self.origin
+
+    @property
     def device(self) -> str:
         return str(self.proto.device)
+
+    @property
+    def is_registered(self) -> bool:
+        """Whether this TensorFlow knows the op, as opposed to the file alone describing it."""
+        return registered_signature(self.op) is not None
 
     @property
     def is_stateful(self) -> bool:

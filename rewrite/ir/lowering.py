@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from mprewrite.ir.graph import ARGUMENT, Graph, Node, Value
 from mprewrite.ir.model import Program
-from mprewrite.ir.tensorflow_internals import FunctionDef, MetaGraphDef
+from mprewrite.ir.tensorflow_internals import FunctionDef, GraphDef, MetaGraphDef
 
 
 def lower(program: Program, meta: MetaGraphDef | None = None) -> MetaGraphDef:
@@ -20,6 +20,17 @@ def lower(program: Program, meta: MetaGraphDef | None = None) -> MetaGraphDef:
     for template in program.templates:
         meta.graph_def.library.function.append(template)
     return meta
+
+
+def lower_part(program: Program, nodes: Container[Node], functions: Container[Graph]) -> GraphDef:
+    """Some of the top-level nodes, which must include all that they depend on, and some of the functions."""
+    graph_def = GraphDef(versions=program.meta.graph_def.versions)
+    _lower_nodes(program.main, graph_def.node, nodes)
+    for graph in program.functions.values():
+        if graph in functions:
+            _lower_function(graph, graph_def.library.function.add())
+    graph_def.library.function.extend(program.templates)
+    return graph_def
 
 
 def spell(value: Value) -> str:
@@ -60,8 +71,10 @@ def _lower_function(graph: Graph, function: FunctionDef) -> None:
     _lower_nodes(graph, function.node_def)
 
 
-def _lower_nodes(graph: Graph, protos: Any) -> None:
+def _lower_nodes(graph: Graph, protos: Any, only: Container[Node] | None = None) -> None:
     for node in _producers_first(graph):
+        if only is not None and node not in only:
+            continue
         proto = protos.add()
         proto.CopyFrom(node.proto)
         proto.name, proto.op = node.name, node.op
@@ -82,7 +95,9 @@ def _drop_stale_colocation(graph: Graph, proto: Any) -> None:
     groups = proto.attr["_class"].list.s
     names = [group.decode(errors="replace").removeprefix("loc:@") for group in groups]
     groups[:] = [
-        group for group, name in zip(list(groups), names, strict=True) if name in graph.nodes or name not in graph.removed_names
+        group
+        for group, name in zip(list(groups), names, strict=True)
+        if name in graph.nodes or name not in graph.removed_names
     ]
     if not groups:
         del proto.attr["_class"]

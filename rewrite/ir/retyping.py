@@ -62,7 +62,7 @@ def retype(slots: Iterable[Slot], dtype: int) -> None:
             node.set_type(attr, dtype, position)
 
 
-def reconcile(graph: Graph, is_volatile: Callable[[Value], bool] = lambda value: False) -> None:
+def reconcile(graph: Graph) -> None:
     """Cast each tensor once for all the consumers that expect another dtype, and drop casts that do nothing."""
     casts: dict[tuple[Value, int], Value] = {}
     wrong = sorted(mismatches(graph), key=lambda use: not is_stand_in(use.node))
@@ -75,7 +75,7 @@ def reconcile(graph: Graph, is_volatile: Callable[[Value], bool] = lambda value:
             node.become("Cast", keep=("SrcT", "DstT"))
             if value.node.origin == node.name:
                 casts[value, dtype] = node.output
-        elif node.controls and is_volatile(value):
+        elif node.controls and viewed_ref(value):
             # The consumer sees the variable as it is after its control inputs; so must the cast.
             cast = Builder.beside(node).cast(value, dtype)
             for before in node.controls:

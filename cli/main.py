@@ -1,0 +1,72 @@
+"""The entry point and its exit codes."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import sys
+import traceback
+from typing import NoReturn
+
+import mprewrite
+from mprewrite.cli import summary
+from mprewrite.cli.arguments import options_of, parse
+from mprewrite.cli.terminal import show, working
+
+OUR_BUG, REFUSED, ABOVE_TOLERANCE, INTERRUPTED = 1, 2, 3, 130
+
+
+def _rewrite(given: argparse.Namespace) -> int:
+    options = options_of(given)
+    with working(shows_progress=not given.quiet) as announce:
+        report = mprewrite.rewrite(given.model, given.out_dir, options, progress=announce)
+    for name, text in report.dumps.items() if options.dry_run else []:
+        print(f"# after {name}\n{text}")
+    if not given.quiet:
+        show(summary.rewrite_summary(report, given.verbose))
+        page = os.path.join(given.out_dir, "mprewrite-report.html")
+        show(iter([("Dry run: nothing was written." if options.dry_run else f"Wrote {given.out_dir}; see {page}", "")]))
+    show(summary.warnings(report), to_stderr=True)
+    return 0
+
+
+def _dispatch(command: str, given: argparse.Namespace) -> int:
+    if command == "rewrite":
+        return _rewrite(given)
+    status = 0
+    with working(shows_progress=False):
+        if command == "inspect":
+            lines = summary.description_summary(mprewrite.inspect(given.model))
+        elif command == "bench":
+            lines = summary.timing_summary(
+                mprewrite.bench(given.model, given.other, options_of(given), runs=given.runs)
+            )
+        else:
+            comparison = mprewrite.compare(given.model, given.other, options_of(given))
+            lines, status = summary.comparison_summary(comparison), 0 if comparison.passed else ABOVE_TOLERANCE
+    show(lines)
+    return status
+
+
+def main(arguments: list[str]) -> int:
+    try:
+        return _dispatch(*parse(arguments))
+    except mprewrite.MprewriteError as error:
+        show(iter([(f"mprewrite: {error}", "red")]), to_stderr=True)
+        return REFUSED
+    except KeyboardInterrupt:
+        print("mprewrite: interrupted.", file=sys.stderr)
+        return INTERRUPTED
+    except Exception:
+        traceback.print_exc()
+        print("mprewrite: this is a bug in mprewrite. Please report it with the lines above.", file=sys.stderr)
+        return OUR_BUG
+
+
+def run() -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A pipeline's timeout gets the same clean-up.
+    status = main(sys.argv[1:])
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)  # Freeing TensorFlow and the IR object by object takes seconds.

@@ -1,0 +1,56 @@
+"""Keeping the terminal for our own words: a progress bar, and none of TensorFlow's logging."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+_USUAL_STAGES = 12
+
+
+@contextmanager
+def working(shows_progress: bool) -> Iterator[Callable[[str], None]]:
+    """TensorFlow writes to descriptor 2 whatever its log level, so the descriptor itself is diverted."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    sys.stderr.flush()
+    with os.fdopen(os.dup(2), "w") as terminal, open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+        bar = Progress(
+            TextColumn("{task.description:<22}"),
+            BarColumn(),
+            TimeElapsedColumn(),
+            console=Console(file=terminal),
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            disable=not (shows_progress and terminal.isatty()),
+        )
+        task = bar.add_task("start TensorFlow", total=_USUAL_STAGES + 3)
+        seen: set[str] = set()
+
+        def announce(stage: str) -> None:
+            seen.add(stage)  # Verification repeats stages, which is no progress.
+            bar.update(task, description=stage, completed=min(len(seen), _USUAL_STAGES + 2))
+
+        try:
+            if not bar.disable:
+                bar.start()
+            yield announce
+        finally:
+            if not bar.disable:
+                bar.stop()
+            sys.stderr.flush()
+            os.dup2(terminal.fileno(), 2)
+
+
+def show(lines: Iterator[tuple[str, str]], to_stderr: bool = False) -> None:
+    """Print text with a style. A model's names are never markup, and never control characters."""
+    console = Console(stderr=to_stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    for text, style in lines:
+        printable = "".join(character if character.isprintable() else "?" for character in text)
+        console.print(printable.encode(console.encoding, "replace").decode(console.encoding), style=style)

@@ -1,0 +1,158 @@
+"""conditional-apply: a step whose gradients are not finite changes nothing but the scale."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import ClassVar
+
+from mprewrite.analysis.flow import Flow, closure
+from mprewrite.analysis.step_writes import step_writes
+from mprewrite.analysis.training import Step
+from mprewrite.analysis.variable_use import is_write
+from mprewrite.formats.variable_edits import handle_in
+from mprewrite.ir.builder import Builder
+from mprewrite.ir.calls import callees
+from mprewrite.ir.dtypes import FLOAT32, FLOATS, INT64
+from mprewrite.ir.functions import always_run
+from mprewrite.ir.graph import Graph, Node, Value
+from mprewrite.loss_scale import LossScale
+from mprewrite.passes.context import Context
+from mprewrite.passes.gating import gate_in_place, gate_with_if, writes_under
+from mprewrite.passes.guard import Guard
+from mprewrite.passes.specializing import is_shared
+
+_ACCUMULATING = ("AssignAdd", "AssignSub", "ScatterAdd", "ScatterSub")
+
+
+class ConditionalApply:
+    name: ClassVar[str] = "conditional-apply"
+
+    def run(self, context: Context) -> bool:
+        flags = {guard: guard.flag for guard in context.guards if guard.flag is not None}
+        if not flags or context.loss_scale is None:
+            return False
+        flow = Flow(context.model)
+        by_home: dict[Graph, dict[Step, Guard]] = defaultdict(dict)
+        for guard, flag in flags.items():
+            by_home[guard.step.home][guard.step] = guard
+            _hold_back_numeric_checks(guard, flag, flow)
+        sorted_writes = {
+            home: step_writes(home, {step: flags[guard] for step, guard in guards.items()}, context.training)
+            for home, guards in by_home.items()
+        }
+        gates = {guard.step: _update_state(guard, flag, context.loss_scale, flow) for guard, flag in flags.items()}
+        for home, guards in by_home.items():
+            _order_updates(list(guards.values()), gates)
+            writes = sorted_writes[home]
+            for write in dict.fromkeys(w for node in writes.early for w in (node, *writes_under(callees(node)))):
+                if not _belongs_to_inner_step(write, home, by_home) and _take_finite_values_only(write):
+                    context.note(self, "finite-only", write, "cannot wait for the flag, so it takes finite values only")
+            is_compiled = any(g.function and g.function.attr.get("_XlaMustCompile") for g in flow.with_callers([home]))
+            _gate(writes.waiting, guards, gates, may_lower=not is_compiled)
+            for step in guards:
+                count = sum(step in steps for steps in writes.waiting.values())
+                context.note(self, "gated", step.name, f"{count} updates are skipped when a gradient is not finite")
+        return True
+
+
+def _belongs_to_inner_step(write: Node, home: Graph, by_home: dict[Graph, dict[Step, Guard]]) -> bool:
+    return write.graph is not home and write.graph in by_home
+
+
+def _update_state(guard: Guard, flag: Value, rule: LossScale, flow: Flow) -> Value:
+    """Return the flag as of after the update, so that whatever waits for it also updates the scale."""
+    builder = guard.builder
+    handles = {role: guard.enter(handle_in(builder.graph, variable, flow)) for role, variable in guard.state.items()}
+    skipped = builder.cast(builder.value("LogicalNot", flag), INT64)
+    updates = [builder.node("AssignAddVariableOp", handles["skipped_steps"], skipped)]
+    if (scale := guard.scale) is not None:
+        so_far = builder.read(handles["good_steps"], INT64)
+        so_far.node.add_control(flag.node)
+        count, goes_on = builder.value("Add", so_far, builder.constant(1, INT64)), flag
+        if rule.dynamic:
+            is_due = builder.value("GreaterEqual", count, builder.constant(rule.growth_steps, INT64))
+            goes_on = builder.value("LogicalAnd", flag, builder.value("LogicalNot", is_due))
+            doubled = builder.value("Mul", scale, builder.constant(2, FLOAT32))
+            grows = builder.value("LogicalAnd", is_due, builder.value("IsFinite", doubled))
+            halved = builder.value("Mul", scale, builder.constant(0.5, FLOAT32))
+            lowered = builder.value("Maximum", halved, builder.constant(rule.min_scale, FLOAT32))
+            new_scale = builder.value("Select", flag, builder.value("Select", grows, doubled, scale), lowered)
+            updates.append(builder.node("AssignVariableOp", handles["loss_scale"], new_scale))
+        new_count = builder.value("Select", goes_on, count, builder.constant(0, INT64))
+        updates.append(builder.node("AssignVariableOp", handles["good_steps"], new_count))
+    for update in updates:
+        always_run(update)
+    return builder.after(flag, *updates)
+
+
+def _order_updates(guards: list[Guard], gates: dict[Step, Value]) -> None:
+    """A function's second step on the same variables reads the scale that its first step left."""
+    for i, guard in enumerate(guards):
+        for earlier in guards[:i] if guard.scale and not guard.step.home.is_top_level else []:
+            if guard.scale and earlier.state == guard.state:
+                guard.scale.node.add_control(gates[earlier.step].node)
+
+
+def _gate(
+    waiting: dict[Node, list[Step]], guards: dict[Step, Guard], gates: dict[Step, Value], may_lower: bool
+) -> None:
+    groups: dict[tuple[Step, ...], list[Node]] = defaultdict(list)
+    for node, steps in waiting.items():
+        groups[tuple(steps)].append(node)
+    for steps, nodes in groups.items():
+        guard, home = guards[steps[0]], steps[0].home
+        flag = guard.builder.all_of([gates[step] for step in steps])
+        if not home.is_top_level and not guard.frames(home).has_control_flow:
+            gate_with_if(nodes, flag, may_lower)
+            continue
+        switches: dict[Value, Node] = {}
+        for node, local in [(node, guard.bring(flag, node)) for node in nodes]:
+            if not is_write(node):
+                gate_with_if([node], local, may_lower)
+            elif all(value.port.is_ref for value in node.outputs):
+                if local not in switches:
+                    switches[local] = Builder(home).node("Switch", local, local)
+                gate_in_place(node, switches[local])
+
+
+def _take_finite_values_only(write: Node) -> bool:
+    op = write.op.removeprefix("Resource").removesuffix("VariableOp")
+    if not is_write(write) or write.inputs[-1].dtype not in FLOATS or op not in ("Assign", *_ACCUMULATING):
+        return False
+    builder, (target, *_, value) = Builder.beside(write), write.inputs
+    if op != "Assign":
+        fallback = builder.value("ZerosLike", value)
+    elif not target.port.is_ref:
+        fallback = builder.read(target, value.dtype)
+    elif write.attr("validate_shape").b:
+        fallback = builder.after(target)
+    else:
+        return False
+    for before in (value.node, *write.controls) if op == "Assign" else ():
+        fallback.node.add_control(before)
+    write.set_input(len(write.inputs) - 1, builder.value("Select", builder.value("IsFinite", value), value, fallback))
+    return True
+
+
+def _hold_back_numeric_checks(guard: Guard, flag: Value, flow: Flow) -> None:
+    """An overflow is now routine, so a check on a gradient may fire only on a step that is applied."""
+    home, training = guard.step.home, guard.training
+    derived = flow.downstream(guard.step.region.seeds, lambda use: not is_write(use.node))
+    below, ahead = flow.with_callees([home]), closure([flag.node], Node.predecessors)
+    checks = [use.node for value in derived for use in value.uses if use.position == 0 and use.node.graph in below]
+    for check in dict.fromkeys(node for node in checks if node.op in ("CheckNumerics", "Assert")):
+        builder, operand = Builder.beside(check), check.inputs[0]
+        if check.op == "CheckNumerics" and operand not in guard.step.region.tainted and not operand.node.is_added:
+            continue
+        path = training.path_from(home, check.graph)
+        if training.in_home(check, home) in ahead or any(is_shared(site, flow) for site in path):
+            if check.op == "CheckNumerics":  # The finite check sees the same values.
+                check.become("Identity", keep=("T",))
+        elif check.op == "Assert":
+            check.set_input(
+                0, builder.value("LogicalOr", operand, builder.value("LogicalNot", guard.bring(flag, check)))
+            )
+        else:
+            check.set_input(
+                0, builder.value("Select", guard.bring(flag, check), operand, builder.value("ZerosLike", operand))
+            )

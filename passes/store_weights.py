@@ -1,0 +1,33 @@
+"""store-weights: keep in half the weights that nothing writes, so that none is cast at run time."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from mprewrite.analysis.constants import is_weight
+from mprewrite.analysis.flow import Flow
+from mprewrite.analysis.variable_use import VariableUse
+from mprewrite.formats.variable_edits import retype_variables
+from mprewrite.ir.graph import Slot
+from mprewrite.ir.retyping import drop_idle_casts
+from mprewrite.passes.context import Context
+from mprewrite.passes.retyping import retype_ops
+
+
+class StoreWeights:
+    name: ClassVar[str] = "store-weights"
+
+    def run(self, context: Context) -> bool:
+        model, variables = context.model, context.half_variables
+        constants = [Slot(node, "dtype") for node in model.nodes() if node.planned_half and is_weight(node)]
+        if not (constants or variables):
+            return False
+        flow = Flow(model)
+        retype_ops(flow, constants, context.half.dtype)
+        if variables:
+            retype_variables(model, VariableUse(flow), variables, context.half.dtype)
+            drop_idle_casts(model.nodes())
+            detail = "are stored in half, so older checkpoints do not restore; use --weights float32 to fine-tune"
+            context.note(self, "half-storage", f"{len(variables)} variables", detail)
+        context.report.half_weights = len(constants) + len(variables)
+        return True

@@ -1,0 +1,3 @@
+from mprewrite.cli.main import run
+
+run()

@@ -1,0 +1,161 @@
+"""The ways to call a model: its signatures, the tensors that the user names, or its loose ends."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from mprewrite.analysis import ops
+from mprewrite.analysis.flow import carries_numbers, closure, executed
+from mprewrite.analysis.scaled_region import looks_backward
+from mprewrite.analysis.training import Training
+from mprewrite.analysis.variable_use import is_write
+from mprewrite.errors import UsageError
+from mprewrite.ir.dtypes import FLOATS, RESOURCE, VARIANT
+from mprewrite.ir.frames import Frames
+from mprewrite.ir.graph import Node, Shape, Value, shape_of
+from mprewrite.ir.model import Program
+
+
+@dataclass(frozen=True)
+class Input:
+    tensor: str
+    dtype: int
+    shape: Shape | None
+
+
+@dataclass(eq=False)
+class Endpoint:
+    """Holds names and not nodes, so that it applies to the model both before and after the rewrite."""
+
+    program: int
+    name: str
+    inputs: dict[str, Input]
+    outputs: dict[str, str]
+    targets: list[str] = field(default_factory=list)
+    updated: list[str] = field(default_factory=list)  # The handles of the variables that it trains.
+
+    def nodes(self, program: Program) -> dict[Node, None]:
+        main = program.main
+        ends = [main.nodes[name.partition(":")[0]] for name in (*self.outputs.values(), *self.targets)]
+        return executed(ends, filter(None, (main.find(given.tensor) for given in self.inputs.values())))
+
+
+def find_endpoints(training: Training, signature: str | None) -> list[Endpoint]:
+    found = []
+    for index, program in enumerate(training.flow.model.programs):
+        signatures = list(_signatures(index, program))
+        if signature is not None:
+            found += [endpoint for endpoint in signatures if endpoint.name == signature]
+        elif program.fetched:
+            found += _named(index, program)
+        else:
+            found += signatures or _loose_ends(index, program, training)
+            found += _train_ops(index, program, training)
+    for endpoint in found:
+        nodes = endpoint.nodes(program := training.flow.model.programs[endpoint.program])
+        if any(write in nodes for step in training.steps for write in step.fed_writes):
+            written = (
+                variable for node, variables in training.writes.items() if node in nodes for variable in variables
+            )
+            handles = (next(n for n in v.handles if n.graph is program.main) for v in written if v.dtype in FLOATS)
+            endpoint.updated = sorted({node.name for node in handles if "mprewrite/" not in node.name})
+    return sorted(found, key=lambda endpoint: (bool(endpoint.updated), endpoint.name != "serving_default"))
+
+
+def _signatures(index: int, program: Program) -> Iterator[Endpoint]:
+    for key, (inputs, outputs) in program.signatures().items():
+        stated = program.meta.signature_def[key].inputs
+        fed = {name: program.main.find(tensor) for name, tensor in inputs.items()}
+        if (
+            outputs
+            and all(fed.values())
+            and all(name.partition(":")[0] in program.main.nodes for name in outputs.values())
+        ):
+            shapes = {name: shape_of(stated[name].tensor_shape) if name in stated else None for name in fed}
+            # Old exporters state a scalar for any shape, so the graph's own word comes first.
+            given = {n: _input(v, shapes[n] or None) for n, v in fed.items() if v}
+            yield Endpoint(index, key, given, {name: t for name, t in outputs.items() if program.main.find(t)})
+
+
+def _input(value: Value, fallback: Shape | None = None) -> Input:
+    shape = value.shape
+    is_legacy_unknown = shape == () and value.node.graph.program.meta.graph_def.versions.producer < 22
+    return Input(value.name, value.dtype, fallback if shape is None or is_legacy_unknown else shape)
+
+
+def _with_inputs(index: int, program: Program, name: str, outputs: list[Value], targets: list[Node]) -> Endpoint:
+    fed = [value for tensor in program.fed if (value := program.main.find(tensor))]
+    needed = executed([*(value.node for value in outputs), *targets], fed)
+    used = {value for node in needed for value in node.inputs} | set(outputs)
+    placeholders = [node.output for node in program.main if node.op in ("Placeholder", "PlaceholderV2")]
+    inputs = {_label(value): _input(value) for value in (*fed, *placeholders) if value in used}
+    return Endpoint(index, name, inputs, {_label(v): v.name for v in outputs}, [node.name for node in targets])
+
+
+def _label(value: Value) -> str:
+    return value.name.removesuffix(":0")
+
+
+def _named(index: int, program: Program) -> list[Endpoint]:
+    main = program.main
+    nodes = [main.nodes.get(name.partition(":")[0]) for name in program.fetched]
+    if None in nodes:
+        return []
+    frames = Frames(main)
+    for node in filter(None, nodes):
+        if frames.in_loop(node):
+            raise UsageError(
+                f"--output {node.name} lies inside a loop, where nothing can be fetched. Name a later tensor."
+            )
+    outputs = [value for name in program.fetched if (value := main.find(name))]
+    return [_with_inputs(index, program, "outputs", outputs, [node for node in nodes if node and not node.outputs])]
+
+
+def _forward_ends(program: Program, training: Training) -> list[Value]:
+    """The forward pass's tensors that nothing else in it reads."""
+    main, frames = program.main, Frames(program.main)
+    gradients = [node for node in main if looks_backward(node) and training.trains]
+    gradients += [seed.node for step in training.steps for seed in step.region.seeds]
+    writes = [node for node in main if is_write(node) or node.op.endswith("Summary") or node.op.startswith("Save")]
+    aside = closure([*gradients, *writes], lambda node: [use.node for value in node.outputs for use in value.uses])
+    computing = [
+        node for node in main if node.op in ops.MATMULS or node.op.endswith("Call") or node.op.endswith("While")
+    ]
+    inputs = [node for node in main if node.op in ops.PLACEHOLDERS]
+    forward = closure([node for node in computing if node not in aside] or inputs, Node.successors)
+    updates = closure(
+        [node for node in writes if is_write(node)], lambda n: [v.node for v in n.inputs if v.node not in aside]
+    )
+    ends = []
+    for node in main:
+        if node in forward and node not in aside and node.outputs and not frames.of_value(node.output):
+            uses = [use for value in node.outputs for use in value.uses]
+            is_read = any(
+                use.node not in aside and (carries_numbers(use) or use.value.dtype not in FLOATS) for use in uses
+            )
+            is_plumbing = node.op in ("Exit", "Switch", "Merge", *ops.SHAPE_READERS, *ops.CONTAINER_OPS)
+            if not (is_read or is_plumbing or node in updates or node.output.dtype in (RESOURCE, VARIANT)):
+                ends.append(node.output)
+    return ends
+
+
+def _loose_ends(index: int, program: Program, training: Training) -> list[Endpoint]:
+    ends = _forward_ends(program, training)
+    return [_with_inputs(index, program, "outputs", ends, [])] if ends else []
+
+
+def _train_ops(index: int, program: Program, training: Training) -> Iterator[Endpoint]:
+    for step in training.steps:
+        if step.home is program.main and not program.meta.HasField("object_graph_def"):
+            frames = Frames(step.home)
+            behind = closure((training.in_home(node, step.home) for node in step.fed_writes), Node.successors)
+            sinks = [node for node in behind if not frames.of_node(node) and not any(True for _ in node.successors())]
+            endpoint = _with_inputs(index, program, f"step {step.name}", [], sinks)
+            needed = endpoint.nodes(program)
+            losses = [
+                v
+                for v in _forward_ends(program, training)
+                if all(n in needed for n in v.node.predecessors() if n.op != "Const")
+            ]
+            yield _with_inputs(index, program, endpoint.name, losses, sinks)

@@ -1,0 +1,41 @@
+"""Rewriting one input again and again, each time from a fresh reading and with more ops pinned."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from mprewrite.analysis.constants import Spread
+from mprewrite.ir.graph import NodeKey
+from mprewrite.ir.model import Model
+from mprewrite.options import Options
+from mprewrite.passes.context import Context, Pass
+from mprewrite.passes.pipeline import LOWERING, REPAIRS, run_passes
+from mprewrite.passes.selection import apply_selection
+
+
+class Attempts:
+    def __init__(self, read: Callable[[], Model], options: Options, announce: Callable[[str], None]) -> None:
+        self._read, self.options, self._announce = read, options, announce
+        self._spreads: dict[str, Spread] = {}
+        self.pins: dict[NodeKey, str] = {}
+        self.overflows: dict[NodeKey, float] = {}
+
+    def repaired(self) -> Context:
+        """The float32 reference."""
+        return self._run(REPAIRS, {})
+
+    def planned(self) -> Context:
+        """The reference, with the plan marked on its nodes."""
+        return self._run((*REPAIRS, LOWERING[0]), {})
+
+    def lowered(self, more_pins: Mapping[NodeKey, str] | None = None) -> Context:
+        return self._run((*REPAIRS, *LOWERING), more_pins or {})
+
+    def _run(self, passes: tuple[Pass, ...], more_pins: Mapping[NodeKey, str]) -> Context:
+        self._announce("read")
+        model = self._read()
+        apply_selection(model, self.options)
+        pins = {**more_pins, **self.pins}
+        context = Context(model, self.options, pins=pins, overflows=self.overflows, spreads=self._spreads)
+        run_passes(passes, context, self._announce)
+        return context

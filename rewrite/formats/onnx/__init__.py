@@ -1,0 +1,1 @@
+"""ONNX export through tf2onnx."""

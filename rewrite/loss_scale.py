@@ -1,0 +1,114 @@
+"""How the loss is scaled, and the serialized forms that say so."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mprewrite.errors import UsageError
+
+_FLOAT32_RANGE = (1.2e-38, 3.4e38)
+_WRAPPERS = ("LossScaleOptimizer", "LossScaleOptimizerV1", "LossScaleOptimizerV3", "BaseLossScaleOptimizer")
+_OWN_CLASS = "mprewrite.LossScale"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossScale:
+    """A dynamic scale doubles after `growth_steps` finite steps and halves on overflow; a fixed one stays."""
+
+    dynamic: bool = True
+    initial_scale: float = 2.0**15
+    growth_steps: int = 2000
+    min_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        for name in ("initial_scale", "min_scale"):
+            value = getattr(self, name)
+            if not _is_number(value) or not _FLOAT32_RANGE[0] <= value <= _FLOAT32_RANGE[1]:
+                raise UsageError(f"The loss scale's {name} is {value!r}. Give a positive number, finite in float32.")
+        if not _is_number(self.growth_steps) or not 1 <= self.growth_steps < 2**62 or self.growth_steps % 1:
+            raise UsageError(f"The loss scale's growth_steps is {self.growth_steps!r}. Give a positive whole number.")
+        if not isinstance(self.dynamic, bool):
+            raise UsageError(f"The loss scale's dynamic is {self.dynamic!r}. Give true or false.")
+        if self.dynamic and self.min_scale > self.initial_scale:
+            raise UsageError(f"The initial scale {self.initial_scale:g} is below the minimum. Lower --min-scale.")
+
+    def to_config(self) -> dict[str, Any]:
+        return {"class_name": _OWN_CLASS, "config": dict(vars(self))}
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> LossScale:
+        """Read `to_config()`, a Keras LossScaleOptimizer of any version, or a Fixed or DynamicLossScale."""
+        if not isinstance(config, Mapping) or not isinstance(fields := config.get("config", config), Mapping):
+            raise UsageError(f"The loss scale config is {config!r}. Give an object with class_name and config.")
+        if "optimizer_config" in config:
+            return cls.from_config(config["optimizer_config"])
+        kind = str(config.get("class_name", _guess_class(fields))).rpartition(">")[2]
+        if kind == _OWN_CLASS:
+            if unknown := sorted(set(fields) - set(vars(cls()))):
+                raise UsageError(f"The loss scale config has the unknown key {unknown[0]}. Remove it.")
+            return cls(**fields)
+        if kind in _WRAPPERS and "loss_scale" in fields:
+            inner = fields["loss_scale"]
+            if inner == "dynamic":
+                return cls()
+            return cls(dynamic=False, initial_scale=inner) if _is_number(inner) else cls.from_config(inner)
+        if kind in _WRAPPERS:
+            return cls._of(fields.get("dynamic", True), fields.get("initial_scale"), fields.get("dynamic_growth_steps"))
+        if kind == "FixedLossScale":
+            return cls(dynamic=False, initial_scale=fields.get("loss_scale_value"))  # type: ignore[arg-type]
+        if kind == "DynamicLossScale":
+            if (multiplier := fields.get("multiplier", 2)) != 2:
+                raise UsageError(f"The loss scale's multiplier is {multiplier!r}. Only 2 is supported.")
+            return cls._of(True, fields.get("initial_loss_scale"), fields.get("increment_period"))
+        raise UsageError(
+            f"The loss scale config has the unknown class {kind}. "
+            "Give a LossScaleOptimizer, FixedLossScale or DynamicLossScale."
+        )
+
+    @classmethod
+    def _of(cls, dynamic: bool, initial: Any, steps: Any) -> LossScale:
+        initial = cls.initial_scale if initial is None and dynamic else initial
+        floor = min(initial, 1.0) if _is_number(initial) else 1.0
+        steps = cls.growth_steps if steps is None else steps
+        return cls(dynamic=dynamic, initial_scale=initial, growth_steps=steps, min_scale=floor)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _guess_class(fields: Mapping[str, Any]) -> str:
+    """`get_config()` gives the fields without the class."""
+    telltales = {
+        "inner_optimizer": _WRAPPERS[0],
+        "loss_scale": _WRAPPERS[0],
+        "loss_scale_value": "FixedLossScale",
+        "initial_loss_scale": "DynamicLossScale",
+    }
+    return next((kind for key, kind in telltales.items() if key in fields), "(none given)")
+
+
+def parse_loss_scale(given: object) -> LossScale | None:
+    if isinstance(given, LossScale):
+        return given
+    if isinstance(given, Mapping):
+        return LossScale.from_config(given)
+    if given in ("dynamic", "none"):
+        return LossScale() if given == "dynamic" else None
+    try:
+        number = float(given) if isinstance(given, str) else given
+    except ValueError:
+        number = None
+    if _is_number(number):
+        return LossScale(dynamic=False, initial_scale=number)  # type: ignore[arg-type]
+    if not isinstance(given, str | os.PathLike) or not Path(given).exists():
+        raise UsageError(f"The loss scale is {given!r}. Give dynamic, none, a number or a JSON file that exists.")
+    try:
+        return LossScale.from_config(json.loads(Path(given).read_bytes()))
+    except (OSError, ValueError, RecursionError) as error:
+        raise UsageError(f"{given} is not readable JSON ({error}). Give a serialized loss scale config.") from error

@@ -1,0 +1,93 @@
+"""What the user can ask for."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mprewrite.errors import UsageError
+from mprewrite.loss_scale import LossScale, parse_loss_scale
+
+PathLike = str | os.PathLike[str]
+Samples = PathLike | Mapping[str, Any] | Iterable[Mapping[str, Any]]
+
+PASS_NAMES = (
+    "repair-dtypes",
+    "prune-variables",
+    "master-weights",
+    "plan-precision",
+    "loss-scale",
+    "finite-check",
+    "conditional-apply",
+    "insert-casts",
+    "store-weights",
+)
+_LISTS = ("keep_float32", "force_half", "inputs", "outputs", "skip", "dump_after")
+_OPSETS = range(13, 19)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Each field is the command-line flag of the same name; docs/cli.md explains them."""
+
+    dtype: str = "float16"
+    weights: str = "auto"
+    keep_float32: Sequence[str] = ()
+    force_half: Sequence[str] = ()
+    inputs: Sequence[str] = ()
+    outputs: Sequence[str] = ()
+    samples: Samples | None = None
+    tolerance: float = 0.01
+    signature: str | None = None
+    verify: bool = True
+    loss_scale: LossScale | PathLike | float | Mapping[str, Any] | None = None
+    initial_scale: float | None = None
+    growth_steps: int | None = None
+    min_scale: float | None = None
+    onnx: bool = False
+    opset: int = 17
+    skip: Sequence[str] = ()
+    dump_after: Sequence[str] = ()
+    dry_run: bool = False
+    overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        for name in _LISTS:
+            given = getattr(self, name)
+            items = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+            if not all(isinstance(item, str) for item in items):
+                raise UsageError(f"{name} is {given!r}. Give a list of strings.")
+            object.__setattr__(self, name, items)
+        _choose("--dtype", self.dtype, ("float16", "bfloat16"))
+        _choose("--weights", self.weights, ("auto", "float32"))
+        _choose("--opset", self.opset, _OPSETS)
+        for flag, names in (("--skip", self.skip), ("--dump-after", self.dump_after)):
+            for name in names:
+                _choose(flag, name, PASS_NAMES)
+        if not isinstance(self.tolerance, int | float) or not 0 <= self.tolerance < math.inf:
+            raise UsageError(f"--tolerance is {self.tolerance!r}. Give a finite number, 0 or above.")
+        if self.samples is not None and not self.verify:
+            raise UsageError("--samples asks to run the model and --no-verify forbids it. Drop one of them.")
+        chosen_loss_scale(self)
+
+
+def _choose(flag: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise UsageError(f"{flag} is {value!r}. Give one of {', '.join(map(str, choices))}.")
+
+
+def chosen_loss_scale(options: Options) -> LossScale | None:
+    tuning: dict[str, Any] = {
+        name: value
+        for name in ("initial_scale", "growth_steps", "min_scale")
+        if (value := getattr(options, name)) is not None
+    }
+    default = "dynamic" if options.dtype == "float16" or tuning else "none"
+    scale = parse_loss_scale(default if options.loss_scale is None else options.loss_scale)
+    if tuning and not (scale and scale.dynamic):
+        flag = next(iter(tuning)).replace("_", "-")
+        raise UsageError(f"--{flag} applies to a dynamic scale only. Drop it, or pass --loss-scale dynamic.")
+    return replace(scale, **tuning) if scale else None

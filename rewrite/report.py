@@ -1,0 +1,91 @@
+"""What a rewrite did and why. docs/report.md describes the JSON form."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from mprewrite.errors import UsageError
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Decision:
+    """The precision of one op that was float32."""
+
+    graph: str
+    node: str
+    op: str
+    dtype: str
+    reason: str
+    is_matmul: bool = False
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something that a pass changed or noticed, or a warning."""
+
+    stage: str
+    kind: str
+    subject: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Range:
+    """The largest magnitude that an op's output reached in float32."""
+
+    graph: str
+    node: str
+    op: str
+    largest: float
+
+
+@dataclass
+class Report:
+    version: str = ""
+    source: str = ""
+    source_format: str = ""
+    dtype: str = "float16"
+    changed: bool = False
+    verdict: str = "not checked"
+    verdict_detail: str = ""
+    errors: dict[str, float] = field(default_factory=dict)
+    matmuls: int = 0
+    half_matmuls: int = 0
+    half_work_share: float = 0.0
+    casts: int = 0
+    half_weights: int = 0
+    bytes_before: int = 0
+    bytes_after: int = 0
+    decisions: list[Decision] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    ranges: list[Range] = field(default_factory=list)
+    dumps: dict[str, str] = field(default_factory=dict)
+
+    def to_json(self) -> str:
+        content = {"format_version": FORMAT_VERSION, **vars(self)}
+        content["errors"] = {name: error if math.isfinite(error) else None for name, error in self.errors.items()}
+        del content["dumps"]
+        return json.dumps(content, default=vars, allow_nan=False) + "\n"
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Report:
+        try:
+            content = json.loads(text)
+            if content["format_version"] > FORMAT_VERSION:
+                raise UsageError(f"The report has format version {content['format_version']}. Upgrade mprewrite.")
+            report: Report = _build(cls, content)
+            report.errors = {name: math.inf if error is None else error for name, error in report.errors.items()}
+            for name, kind in (("decisions", Decision), ("findings", Finding), ("ranges", Range)):
+                setattr(report, name, [_build(kind, item) for item in getattr(report, name)])
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise UsageError(f"This is not a whole mprewrite-report.json ({error!r}).") from error
+        return report
+
+
+def _build(kind: Any, content: dict[str, Any]) -> Any:
+    return kind(**{item.name: content[item.name] for item in fields(kind) if item.name in content})

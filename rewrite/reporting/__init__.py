@@ -1,0 +1,1 @@
+"""Turning a rewritten model into the report's figures and its HTML page."""

@@ -1,0 +1,68 @@
+"""What inspect, compare and bench return."""
+
+from __future__ import annotations
+
+import statistics
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """A signature's input or output, or a variable. A size of -1 is unknown, and so is a shape of None."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...] | None
+
+
+@dataclass(frozen=True)
+class SignatureInfo:
+    tags: tuple[str, ...]
+    name: str
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+
+
+@dataclass(frozen=True)
+class Description:
+    format: str
+    signatures: tuple[SignatureInfo, ...]
+    variables: tuple[TensorInfo, ...]
+    nodes: int
+    matmuls: dict[str, int]  # By dtype.
+    trains: bool
+    scales_loss: bool
+
+
+@dataclass(frozen=True)
+class OutputComparison:
+    name: str
+    error: float
+    top1_agreement: float | None
+    non_finite: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    outputs: tuple[OutputComparison, ...]
+    tolerance: float
+    on_samples: bool
+    skipped: dict[str, str]  # Signatures that were not run, with the reason.
+
+    @property
+    def passed(self) -> bool:
+        return all(
+            output.error <= self.tolerance and output.non_finite[1] <= output.non_finite[0] for output in self.outputs
+        )
+
+
+@dataclass(frozen=True)
+class Timing:
+    device: str
+    signature: str
+    seconds: tuple[tuple[float, ...], tuple[float, ...]]
+
+    @property
+    def speedup(self) -> float:
+        """The first model's median time over the second's."""
+        return statistics.median(self.seconds[0]) / statistics.median(self.seconds[1])

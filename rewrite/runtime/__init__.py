@@ -1,0 +1,1 @@
+"""Running models in a subprocess: to calibrate, compare and time them."""

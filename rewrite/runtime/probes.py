@@ -1,0 +1,85 @@
+"""Plausible inputs, made from an endpoint's dtypes and shapes alone."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from mprewrite.analysis import ops
+from mprewrite.analysis.endpoints import Endpoint, Input
+from mprewrite.analysis.flow import Flow
+from mprewrite.analysis.variable_use import VariableUse
+from mprewrite.ir.dtypes import BOOL, FLOATS, STRING, Array, dtype_name, numpy_dtype
+from mprewrite.ir.graph import Shape, Use, Value
+from mprewrite.runtime.jobs import Batch
+from mprewrite.runtime.worker import CannotRun
+
+# Batch size, other unknown sizes and the bound on integers. A later guess serves if the model refuses an earlier one.
+_GUESSES = ((2, 32, 1000), (1, 224, 2), (1, 1, 1))
+_MOST_ELEMENTS = 2**26
+
+
+def probe_batches(endpoint: Endpoint, flow: Flow, use: VariableUse) -> list[Batch]:
+    main = flow.model.programs[endpoint.program].main
+    random = np.random.default_rng(0)
+    batches: list[Batch] = []
+    for batch_size, other_size, bound in _GUESSES if endpoint.inputs else _GUESSES[:1]:
+        batch = {}
+        for name, given in endpoint.inputs.items():
+            value = main.find(given.tensor)
+            stated = given.shape if given.shape is not None or value is None else _shape_from_use(value, use)
+            shape = tuple(size if size >= 0 else other_size if i else batch_size for i, size in enumerate(stated or ()))
+            if math.prod(shape) > _MOST_ELEMENTS:
+                break
+            rows = _table_rows(value, flow, use) if value and given.dtype not in FLOATS else None
+            batch[name] = _make(name, given, shape, min(bound, rows or 2), random)
+        else:
+            batches.append(batch)
+    if not batches:
+        raise CannotRun("its inputs are too large to make up")
+    return batches
+
+
+def _make(name: str, given: Input, shape: Shape, bound: int, random: np.random.Generator) -> Array:
+    if given.dtype == STRING:
+        return np.full(shape, b"the quick brown fox" if bound > 1 else b"", object)
+    if dtype_name(given.dtype) in ("resource", "variant", "unknown"):
+        raise CannotRun(f"no value can be made up for its input {name}")
+    dtype = numpy_dtype(given.dtype)
+    if shape and (given.dtype == BOOL or "mask" in name.lower()):
+        mask = np.ones(shape)
+        mask[-1:, ..., shape[-1] - shape[-1] // 8 :] = 0 if len(shape) > 1 else 1
+        return mask.astype(dtype)
+    if given.dtype in FLOATS or np.dtype(dtype).kind == "c":
+        return np.asarray(random.uniform(1e-3, 1 - 1e-3, shape)).astype(dtype)
+    if not shape:
+        return np.asarray(given.dtype != BOOL, dtype)
+    return random.integers(0, 256 if dtype == np.uint8 and bound > 1 and len(shape) > 2 else bound, shape).astype(dtype)
+
+
+def _known_shape(value: Value, use: VariableUse) -> Shape | None:
+    while value.shape is None and value not in use.variables_at and value.node.op in ("Identity", "ReadVariableOp"):
+        value = value.node.inputs[0]
+    variables = use.variables_at.get(value)
+    return variables[0].shape if variables else value.shape
+
+
+def _table_rows(value: Value, flow: Flow, use: VariableUse) -> int | None:
+    """The size of the smallest table that these integers index."""
+
+    def keeps_index(edge: Use) -> bool:
+        return edge in flow.crossed_to or edge.node.op in ops.VIEWS | {"Cast", "StridedSlice", "SelectV2"}
+
+    lookups = [edge.node for v in flow.downstream([value], keeps_index) for edge in v.uses if edge.position == 1]
+    shapes = [_known_shape(node.inputs[0], use) for node in lookups if node.op in ops.LOOKUPS]
+    return min((shape[0] for shape in shapes if shape and shape[0] > 0), default=None)
+
+
+def _shape_from_use(value: Value, use: VariableUse) -> Shape | None:
+    """An input of unknown rank must still fit the weight that it meets."""
+    for node, position in value.uses:
+        weight = _known_shape(node.inputs[1], use) if node.op in ("MatMul", "Conv2D") and position == 0 else None
+        if weight and len(weight) >= 2:
+            return (-1, weight[node.attr("transpose_b").b]) if node.op == "MatMul" else (-1, -1, -1, weight[-2])
+    return None

@@ -1,0 +1,61 @@
+"""What must never be run: ops that reach the network, Python, queues, iterators or foreign files."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Container, Iterable
+
+from mprewrite.analysis import ops
+from mprewrite.analysis.flow import Flow, closure
+from mprewrite.analysis.variable_use import VariableUse, is_write
+from mprewrite.ir.calls import CALLERS
+from mprewrite.ir.frames import V1_CONTROL_FLOW
+from mprewrite.ir.graph import ARGUMENT, RESULT, Node, Value
+from mprewrite.runtime.worker import CannotRun
+
+# An op that keeps state is refused unless it is known to keep it in memory.
+_CONTAINED = (CALLERS | V1_CONTROL_FLOW | ops.CONTAINER_OPS | ops.VARIABLES | ops.RESOURCE_READS) | ops.names(f"""
+    {ARGUMENT} {RESULT} Assert CheckNumerics CheckNumericsV2 Print Timestamp VarIsInitializedOp IsVariableInitialized
+    VariableShape DisableCopyOnRead TemporaryVariable Multinomial InitializeTable InitializeTableV2 MutexV2
+    MutexLock ConsumeMutexLock
+""")
+_CONTAINED_KINDS = re.compile(
+    r"Random|Rng|TruncatedNormal|CandidateSampler$|HashTable|^LookupTable|^Cudnn|^TensorArray"
+)
+# These reach outside although TensorFlow calls some of them stateless.
+_OUTWARD = re.compile(
+    r"File|PyFunc|Dataset|Iterator|Queue|Reader|Rpc|^Debug(?!Gradient)|^ImmutableConst|^Abort|^Save|^Restore|^Load"
+    r"|Checkpoint|Vocab|Send|Recv|Collective|Nccl|Remote|Host|XlaCallModule|XlaCustomCall|TPU"
+)
+_ASSET_READERS = {"ReadFile": 0, "InitializeTableFromTextFile": 1, "InitializeTableFromTextFileV2": 1}
+
+
+def refuse_unsafe(nodes: Iterable[Node], flow: Flow, use: VariableUse, assets: Container[str]) -> None:
+    for node in nodes:
+        if node.op in node.graph.program.functions:
+            continue
+        if node.op in _ASSET_READERS and _is_asset(node.inputs[_ASSET_READERS[node.op]], flow, use, assets):
+            continue
+        if node.op == "PrintV2" and b"file:" not in node.attr("output_stream").s:
+            continue
+        if not node.is_registered:
+            raise CannotRun(f"it needs the custom op {node.op}")
+        is_contained = node.op in _CONTAINED or is_write(node) or _CONTAINED_KINDS.search(node.op)
+        if _OUTWARD.search(node.op) or (node.is_stateful and not is_contained):
+            raise CannotRun(f"it reaches {node.op} ({node.origin}), which may touch something outside the model")
+
+
+def _is_asset(path: Value, flow: Flow, use: VariableUse, assets: Container[str]) -> bool:
+    def origins(value: Value) -> list[Value]:
+        node = value.node
+        if node.graph.is_top_level and value.name in assets:
+            return []
+        variables = use.variables_at.get(node.inputs[0] if node.op == "ReadVariableOp" else value, [])
+        if variables and not any(use.of[variable].writes or variable.key for variable in variables):
+            return [load.node.inputs[1] for variable in variables for load in use.of[variable].loads]
+        return (
+            [edge.value for edge in flow.sources(value)] if value in flow.crossed_from or node.op == "Identity" else []
+        )
+
+    leaves = [value for value in closure([path], origins) if not origins(value)]
+    return all(value.node.graph.is_top_level and value.name in assets for value in leaves)

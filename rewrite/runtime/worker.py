@@ -1,0 +1,128 @@
+"""A subprocess that runs functions for us within limits, because made-up inputs can loop or allocate for ever."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import queue
+import resource
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import IO, Any, Self, TypeVar
+
+Result = TypeVar("Result")
+
+_OUT_OF_MEMORY = 86
+_MEMORY_SHARE = 0.7
+
+
+class CannotRun(Exception):
+    """The message says why the model was not run, or did not finish."""
+
+
+class RunFailed(CannotRun):
+    """TensorFlow raised an error."""
+
+
+def memory_limit() -> int:
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with suppress(OSError, ValueError), open("/sys/fs/cgroup/memory.max") as stream:
+        total = min(total, int(stream.read()))
+    return int(total * _MEMORY_SHARE)
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> subprocess.Popen[bytes]:
+        """Calling this early lets the subprocess import TensorFlow while we do."""
+        if self._process is None:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(memory_limit())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "TF_CPP_MIN_LOG_LEVEL": "3"},
+            )
+        return self._process
+
+    def call(self, seconds: float, function: Callable[..., Result], *arguments: Any) -> Result:
+        process = self.start()
+        replies: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+
+        def exchange(requests: IO[bytes], answers: IO[bytes]) -> None:
+            try:
+                pickle.dump((function, arguments), requests)
+                requests.flush()
+                replies.put(pickle.load(answers))
+            except (OSError, EOFError, ValueError, pickle.UnpicklingError):
+                replies.put(("died", None))
+
+        threading.Thread(target=exchange, args=(process.stdin, process.stdout), daemon=True).start()
+        try:
+            outcome, content = replies.get(timeout=seconds)
+        except queue.Empty:
+            self.stop()
+            raise CannotRun(f"it ran past the limit of {seconds:g} seconds") from None
+        if outcome == "died":
+            self.stop()
+            is_memory = process.returncode == _OUT_OF_MEMORY
+            raise CannotRun("it ran past the memory limit" if is_memory else "TensorFlow crashed while running it")
+        if outcome == "raised":
+            raise content
+        result: Result = content
+        return result
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process is not None:
+            process.kill()
+            process.wait()
+            for stream in filter(None, (process.stdin, process.stdout)):
+                with suppress(OSError):
+                    stream.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+
+def _watch(limit: int, parent: int) -> None:
+    unit = 1 if sys.platform == "darwin" else 1024
+    inherited = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit  # Linux carries the peak over an exec.
+    while os.getppid() == parent and resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit <= max(limit, inherited):
+        time.sleep(0.05)
+    os._exit(_OUT_OF_MEMORY)
+
+
+def _serve(limit: int) -> None:
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # What a model prints must not reach the channel.
+    threading.Thread(target=_watch, args=(limit, os.getppid()), daemon=True).start()
+    from mprewrite.errors import MprewriteError
+    from mprewrite.runtime import sessions, worker  # noqa: F401  # Loads TensorFlow ahead of the first request.
+
+    while True:
+        function, arguments = pickle.load(sys.stdin.buffer)
+        reply: tuple[str, Any]
+        try:
+            reply = ("returned", function(*arguments))
+        except (worker.CannotRun, MprewriteError) as error:
+            reply = ("raised", error)
+        except Exception:
+            reply = ("raised", RuntimeError(traceback.format_exc()))
+        pickle.dump(reply, answers)
+        answers.flush()
+        del function, arguments, reply
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]))

@@ -1,0 +1,93 @@
+"""From the ranges that float32 reaches to the ops that must keep it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from mprewrite.analysis import ops
+from mprewrite.analysis.flow import Flow, carries_numbers
+from mprewrite.analysis.training import Training
+from mprewrite.ir.calls import CALLERS
+from mprewrite.ir.dtypes import FLOAT32, Array, HalfFormat
+from mprewrite.ir.graph import ARGUMENT, Node, NodeKey, Use, Value
+from mprewrite.runtime.taps import UNSEEN
+
+HEADROOM = 4  # Other inputs reach further than the ones tried.
+_NOT_COMPUTED = (ops.MOVEMENT | ops.VARIABLES | ops.SHAPE_READERS | CALLERS) | {"Const", "ReadVariableOp"}
+
+
+def computed_values(nodes: Iterable[Node], training: Training) -> list[Value]:
+    """Forward float32 tensors that hold new numbers; a fused batch norm's other outputs hold junk."""
+    gradients = {value for step in training.steps for value in step.region.tainted}
+    return [
+        value
+        for node in nodes
+        if node.op not in _NOT_COMPUTED
+        for value in node.outputs[: 1 if node.op in ops.FUSED_NORMS else None]
+        if value.dtype == FLOAT32 and value not in gradients and not value.port.is_ref
+    ]
+
+
+def _copies(flow: Flow, values: Iterable[Value]) -> dict[Value, None]:
+    def copies(use: Use) -> bool:
+        return carries_numbers(use) and (use.node.op in ops.MOVEMENT or use in flow.crossed_to)
+
+    return flow.downstream(values, copies)
+
+
+def values_meeting_half(values: list[Value], flow: Flow) -> list[Value]:
+    """More pins only ever shrink the half side of the cut, so no other range can matter."""
+    half = [node for node in flow.live_nodes if node.planned_half and node.op not in CALLERS]
+    touched = [value for node in half for value in (*node.inputs, *node.outputs)]
+    near = flow.upstream(touched, lambda use: use.node.op in ops.MOVEMENT or use in flow.crossed_to)
+    return [value for value in values if value in near]
+
+
+def largest_magnitudes(values: list[Value], records: Iterable[Array]) -> dict[Value, float]:
+    """An inf that float32 holds on purpose is an inf in half too, so only finite extremes count."""
+    rows = np.max([np.where(np.isfinite(record), record, 0).max(axis=1) for record in records], axis=0)
+    return {value: float(row) for value, row in zip(values, rows, strict=False) if row != UNSEEN}
+
+
+def range_pins(
+    magnitudes: Mapping[Value, float], flow: Flow, half: HalfFormat, with_underflow: Iterable[Value]
+) -> tuple[dict[NodeKey, str], dict[Value, str]]:
+    """The ops to pin, and the out-of-range tensors with what is wrong with each."""
+    faults = {
+        value: f"reaches {size:,.0f}" if size < 1e9 else f"reaches {size:.3g}"
+        for value, size in magnitudes.items()
+        if size > half.largest / HEADROOM
+    }
+    for value in with_underflow:
+        if 0 < magnitudes[value] < half.smallest_normal:
+            faults[value] = f"never exceeds {magnitudes[value]:.3g}"
+    pins = {
+        value.node.key: f"its output {fault}, at the edge of half's range or past it" for value, fault in faults.items()
+    }
+    for source, fault in faults.items():
+        for value in _copies(flow, [source]):
+            for use in filter(carries_numbers, value.uses):
+                nodes = [target.node for target in flow.targets(use) if target.node.op == ARGUMENT]
+                for node in nodes if use.node.op in CALLERS else [use.node]:
+                    pins.setdefault(node.key, f"it reads {source.node.origin}, which {fault}")
+    return pins, faults
+
+
+def twins(training: Training, observed: Iterable[Node], pinned: Iterable[NodeKey]) -> dict[NodeKey, NodeKey]:
+    """A saved object holds further traces of its layers. A matmul there is known by the weight that it reads."""
+    weights: dict[Node, set[object]] = {}
+    for variable in training.flow.model.variables:
+        for value in _copies(training.flow, training.use.values_read(variable)):
+            for use in value.uses:
+                if use.node.op in ops.MATMULS and len(variable.shape or ()) > 1:
+                    weights.setdefault(use.node, set()).add(variable)
+    keys, seen = set(pinned), set(observed)
+    gradients = {value.node for step in training.steps for value in step.region.tainted}
+    originals = {frozenset(found): node.key for node, found in weights.items() if node.key in keys}
+    return {
+        node.key: originals[frozenset(found)]
+        for node, found in weights.items()
+        if node not in seen and node not in gradients and frozenset(found) in originals
+    }
