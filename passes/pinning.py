@@ -12,6 +12,7 @@ from mprewrite.analysis.containers import element_slots
 from mprewrite.analysis.flow import carries_numbers
 from mprewrite.analysis.hazards import Hazards
 from mprewrite.analysis.kernels import LOWERABLE, cpu_objection, has_half_kernels
+from mprewrite.analysis.optimizer_state import variables_with_slots
 from mprewrite.analysis.ties import Ties
 from mprewrite.analysis.training_hazards import training_hazards
 from mprewrite.analysis.variable_use import is_write
@@ -78,8 +79,10 @@ class Pinning:
             self.ties.join(storage_slots(variable, self._use))
             self.slots += [Slot(node, "dtype") for node in variable.handles if node.op == "VarHandleOp"]
         self._storage = {slot for variable in variables for slot in storage_slots(variable, self._use)}
+        with_slots = variables_with_slots(self._context.model)
         for variable in variables:
-            if obstacle := storage_obstacle(self._context, variable, self._use):
+            obstacle = storage_obstacle(self._context, variable, self._use)
+            if obstacle := obstacle or "it has optimizer slots" * (variable in with_slots):
                 self._pin(storage_slots(variable, self._use), Rank.IMPOSSIBLE, obstacle)
 
     def _pin_by_op(self) -> None:

@@ -64,18 +64,19 @@ class Spread:
     extreme: float  # The element of largest magnitude, with its sign.
     gain: float  # What a matmul with it does to the size of its other operand, roughly.
     vanishes: bool  # Whether rounding to half loses a real share of its norm.
+    span: float = 0.0  # From its least element to its greatest.
 
 
 def spread_of(array: Array, half: HalfFormat) -> Spread:
     flat = array.ravel()
-    extreme = squares = 0.0
+    extreme = squares = span = 0.0
     for start in range(0, flat.size, _CHUNK):
         chunk = flat[start : start + _CHUNK]
         low, high = float(chunk.min()), float(chunk.max())
         if not math.isfinite(high - low):
             chunk = chunk[np.isfinite(chunk)]
             low, high = float(chunk.min(initial=0)), float(chunk.max(initial=0))
-        peak = max(-low, high)
+        peak, span = max(-low, high), max(span, high - low)
         extreme = max(extreme, low, high, key=abs)
         if peak:
             squares += float(np.square(chunk / peak).sum()) * peak * peak
@@ -85,4 +86,4 @@ def spread_of(array: Array, half: HalfFormat) -> Spread:
         sample = sample[np.isfinite(sample)]
         lost = np.linalg.norm(sample - sample.astype(numpy_dtype(half.dtype)).astype(np.float64))
         vanishes = flat.size == 1 or bool(lost > _MOST_LOSS * np.linalg.norm(sample))
-    return Spread(extreme, math.sqrt(squares / max(array.shape[-1:] or (1,))) if flat.size else 0.0, vanishes)
+    return Spread(extreme, math.sqrt(squares / max(array.shape[-1:] or (1,))) if flat.size else 0.0, vanishes, span)

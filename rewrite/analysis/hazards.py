@@ -17,6 +17,8 @@ from mprewrite.ir.graph import Node, Use, Value
 
 _LARGEST_GUARD = 1e-3
 _SAFE_ROOT_GUARD = 1e-6  # Its inverse root, 1000, leaves room below half's limit.
+_VARIED = 0.01
+_SUM_PATH = ops.ADDITIONS | ops.names("Identity Reshape Maximum Square SquaredDifference")
 _BENIGN_SOURCES = (
     ops.RESOURCE_READS
     | ops.VARIABLES
@@ -70,7 +72,10 @@ class Hazards:
             return False
         if node.op in ops.PLACEHOLDERS:
             return True
-        return not any(map(carries_numbers, node.reads())) and not (node.op == "Cast" and node.inputs[0].dtype == BOOL)
+        if node.op == "Cast" and not carries_numbers(Use(node, 0)):
+            number = uniform_value(value, self._flow)
+            return node.inputs[0].dtype != BOOL and (number is None or abs(number) > self._half.exact_integers)
+        return not any(map(carries_numbers, node.reads()))
 
     def _extreme_values(self) -> Iterator[Hazard]:
         magnitudes = Magnitudes(self._flow, self._half, self._spreads, self._raw, self._scaled)
@@ -126,7 +131,7 @@ class Hazards:
             if node.op in ops.POWERS or (node.op in ops.REDUCTIONS and "Mean" not in node.op):
                 powers.append(node.output)
             elif node.op in ops.RECIPROCALS:
-                if node.op != "Rsqrt" or (self._guard(node.inputs[0].node) or 0) < _SAFE_ROOT_GUARD:
+                if node.op != "Rsqrt" or not self._stays_off_zero(node.inputs[0]):
                     inverses.append(node.output)
             elif self._guard(node):
                 guarded.append(node.output)
@@ -142,6 +147,22 @@ class Hazards:
             ("it holds a guard term that half would round away", self._spread_out(guarded, self._is_data)),
         ):
             yield from (Hazard(value, reason) for value in self._needed(values))
+
+    def _stays_off_zero(self, variance: Value) -> bool:
+        """A large epsilon ensures that. So does a varied bias in the normalized rows, where padding would be all zeros."""
+        if (self._guard(variance.node) or 0) >= _SAFE_ROOT_GUARD:
+            return True
+        terms = self._flow.upstream([variance], lambda use: use.node.op in _SUM_PATH)
+        means = [term.node for term in terms if term.node.op == "Mean"]
+        if not all(map(self._reduces_last_axis, means)):
+            return False
+        addends = self._flow.upstream((mean.inputs[0] for mean in means), lambda use: use.node.op in _SUM_PATH)
+        return any(value in self._spreads and self._spreads[value].span > _VARIED for value in addends)
+
+    def _reduces_last_axis(self, mean: Node) -> bool:
+        axes = source_of(mean.inputs[1], self._flow).node
+        last = {-1, len(mean.inputs[0].shape or ()) - 1}
+        return axes.op == "Const" and not last.isdisjoint(stored_elements(axes).tolist())
 
     def _is_data(self, value: Value) -> bool:
         return value in self._computed or value in self._raw

@@ -62,6 +62,17 @@ def _is_colocated(variable: Variable, weights: dict[str, Variable]) -> bool:
     return any(owner and owner.shape == variable.shape and f"{owner.name}/" in variable.name for owner in owners)
 
 
+def variables_with_slots(model: Model) -> set[Variable]:
+    """The object loader gives a legacy optimizer's slots the dtype of their variable."""
+    owners = {
+        (program, slot.original_variable_node_id)
+        for program in model.programs
+        for item in program.meta.object_graph_def.nodes
+        for slot in item.slot_variables
+    }
+    return {variable for variable in model.variables if not owners.isdisjoint(variable.object_ids.items())}
+
+
 def _owned_by_optimizers(program: Program) -> set[int]:
     objects = program.meta.object_graph_def.nodes
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.ops import ASSIGNMENTS
 from mprewrite.ir.builder import constant_array
-from mprewrite.ir.graph import Node, Slot, Use, Value
+from mprewrite.ir.graph import ARGUMENT, Node, Slot, Use, Value
 
 SAVE, RESTORE = "SaveV2", "RestoreV2"
 FIRST_SAVED_INPUT = 3
@@ -23,10 +24,12 @@ class Entry:
     slice_spec: str
     copies: tuple[Node, ...]  # The reads and Identities between the op and the variable.
     access: Use  # Where the variable's handle enters.
+    passed: tuple[Use, ...] = ()  # Older exports read outside the traced save, and pass the value in.
 
     @property
     def slots(self) -> list[Slot]:
-        return [Slot(self.op, "dtypes", self.position), *(slot for node in self.copies for slot in node.slots())]
+        copied = [slot for node in self.copies for slot in node.slots()]
+        return [Slot(self.op, "dtypes", self.position), *copied, *(use.slot for use in self.passed if use.slot)]
 
 
 def listed_strings(op: Node, position: int) -> list[str]:
@@ -36,22 +39,27 @@ def listed_strings(op: Node, position: int) -> list[str]:
     return [item.decode(errors="replace") for item in constant_array(node) if isinstance(item, bytes)]
 
 
-def entries(op: Node) -> Iterator[Entry]:
+def entries(op: Node, flow: Flow) -> Iterator[Entry]:
     """The entries that may belong to a variable; the caller knows whether `access` is one's handle."""
     for position, (key, spec) in enumerate(zip(listed_strings(op, 1), listed_strings(op, 2), strict=False)):
-        path = _saved(Use(op, FIRST_SAVED_INPUT + position)) if op.op == SAVE else _restored(op.outputs[position])
+        path = _saved(Use(op, FIRST_SAVED_INPUT + position), flow) if op.op == SAVE else _restored(op.outputs[position])
         if path is not None:
             yield Entry(op, position, key, spec, *path)
 
 
-def _saved(use: Use) -> tuple[tuple[Node, ...], Use]:
-    copies = []
-    while (node := use.value.node).op in ("Identity", "ReadVariableOp") and len(node.output.uses) == 1:
+def _saved(use: Use, flow: Flow) -> tuple[tuple[Node, ...], Use, tuple[Use, ...]]:
+    copies, passed = [], []
+    while (node := use.value.node).op in ("Identity", "ReadVariableOp", ARGUMENT) and len(node.output.uses) == 1:
+        sources = list(flow.sources(node.output))
+        if len(sources) != 1:
+            break
         copies.append(node)
-        use = Use(node, 0)
+        use = sources[0]
+        if node.op == ARGUMENT:
+            passed.append(use)
         if node.op == "ReadVariableOp":
             break
-    return tuple(copies), use
+    return tuple(copies), use, tuple(passed)
 
 
 def _restored(value: Value) -> tuple[tuple[Node, ...], Use] | None:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Container, Iterable, Iterator
 
 from mprewrite.analysis import ops
-from mprewrite.analysis.constants import uniform_value
+from mprewrite.analysis.constants import source_of, uniform_value
 from mprewrite.analysis.flow import Flow, carries_numbers, closure
 from mprewrite.analysis.linearity import COLLECTIVES, linearity
 from mprewrite.analysis.variable_use import is_write
@@ -126,7 +126,14 @@ class Region:
     def entries(self) -> list[Use]:
         """Where an unscaled tensor joins scaled ones."""
         uses = dict.fromkeys(use for value in self.values for use in self._operands(value) or [])
-        return [use for use in uses if use.value not in self.values and not is_zero(use.value, self._flow)]
+        foreign = (use for use in uses if use.value not in self.values)
+        return [use for use in foreign if not (is_zero(use.value, self._flow) or self._only_orders(use))]
+
+    def _only_orders(self, use: Use) -> bool:
+        """A gradient array starts as zeros; the forward array's flow merely says when it may be written."""
+        if use.port.argument != "flow_in":
+            return False
+        return source_of(use.node.inputs[0], self._flow).node.op.startswith("TensorArrayGrad")
 
     def coefficients(self, values: Iterable[Value]) -> list[Value]:
         """The operands that these scaled values are not scaled through."""

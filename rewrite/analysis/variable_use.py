@@ -54,7 +54,7 @@ class VariableUse:
             entry.access: entry
             for node in model.nodes()
             if node.op in (savers.SAVE, savers.RESTORE)
-            for entry in savers.entries(node)
+            for entry in savers.entries(node, flow)
             if entry.access.node not in self._initializers
         }
         captures: dict[Variable, list[Value]] = defaultdict(list)

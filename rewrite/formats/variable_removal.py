@@ -39,9 +39,10 @@ def remove_variables(model: Model, variables: list[Variable]) -> None:
         if merge.op == "MergeSummary":
             _drop_summaries(merge, doomed)
     doomed.update(_only_feeding(doomed, model))
+    passed = dict.fromkeys(filter(_is_passed, doomed))
     for graph in model.graphs():
-        graph.remove(node for node in doomed if node.graph is graph and not _is_passed(node))
-    _remove_passed_handles([node for node in doomed if _is_passed(node)], flow)
+        graph.remove(node for node in doomed if node.graph is graph and node not in passed)
+    _remove_passed_handles(list(passed), flow)
     drop_entries(entry for entry in entries if entry.op.op != SAVE)
     for program in model.programs:
         _clean_collections(program)
@@ -54,7 +55,8 @@ def remove_variables(model: Model, variables: list[Variable]) -> None:
 
 
 def _is_passed(node: Node) -> bool:
-    return node.op in (ARGUMENT, "VarHandleOp")
+    is_argument = any(use.node.op in CALLS for value in node.outputs for use in value.uses)
+    return is_argument or node.op in (ARGUMENT, "VarHandleOp")
 
 
 def _dependents(node: Node) -> Iterable[Node]:

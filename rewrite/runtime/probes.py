@@ -10,6 +10,7 @@ from mprewrite.analysis import ops
 from mprewrite.analysis.endpoints import Endpoint, Input
 from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.variable_use import VariableUse
+from mprewrite.ir.builder import constant_array
 from mprewrite.ir.dtypes import BOOL, FLOATS, STRING, Array, dtype_name, numpy_dtype
 from mprewrite.ir.graph import Shape, Use, Value
 from mprewrite.runtime.jobs import Batch
@@ -29,6 +30,7 @@ def probe_batches(endpoint: Endpoint, flow: Flow, use: VariableUse) -> list[Batc
         for name, given in endpoint.inputs.items():
             value = main.find(given.tensor)
             stated = given.shape if given.shape is not None or value is None else _shape_from_use(value, use)
+            stated = (1,) if stated is None and batches else stated
             shape = tuple(size if size >= 0 else other_size if i else batch_size for i, size in enumerate(stated or ()))
             if math.prod(shape) > _MOST_ELEMENTS:
                 break
@@ -55,7 +57,10 @@ def _make(name: str, given: Input, shape: Shape, bound: int, random: np.random.G
         return np.asarray(random.uniform(1e-3, 1 - 1e-3, shape)).astype(dtype)
     if not shape:
         return np.asarray(given.dtype != BOOL, dtype)
-    return random.integers(0, 256 if dtype == np.uint8 and bound > 1 and len(shape) > 2 else bound, shape).astype(dtype)
+    if dtype == np.uint8 and bound > 1 and len(shape) > 2:
+        return random.integers(0, 256, shape, dtype)
+    # As in text, low ids are the most frequent. They hold the special tokens, which give the largest activations.
+    return np.floor((bound + 1) ** random.uniform(0, 1, shape) - 1).astype(dtype)
 
 
 def _known_shape(value: Value, use: VariableUse) -> Shape | None:
@@ -79,6 +84,8 @@ def _table_rows(value: Value, flow: Flow, use: VariableUse) -> int | None:
 def _shape_from_use(value: Value, use: VariableUse) -> Shape | None:
     """An input of unknown rank must still fit the weight that it meets."""
     for node, position in value.uses:
+        if node.op == "Reshape" and position == 0 and node.inputs[1].node.op == "Const":
+            return tuple(constant_array(node.inputs[1].node).ravel().tolist())
         weight = _known_shape(node.inputs[1], use) if node.op in ("MatMul", "Conv2D") and position == 0 else None
         if weight and len(weight) >= 2:
             return (-1, weight[node.attr("transpose_b").b]) if node.op == "MatMul" else (-1, -1, -1, weight[-2])
