@@ -9,7 +9,6 @@ from typing import Any
 
 from mprewrite.attempts import Attempts
 from mprewrite.errors import ModelError, UsageError
-from mprewrite.exporting import export_onnx
 from mprewrite.formats.checkpoints import check_integrity
 from mprewrite.formats.locating import Source
 from mprewrite.formats.reading import model_of, read_model
@@ -68,6 +67,8 @@ def convert_files(source: Source, out_dir: Path, options: Options, worker: Worke
         write_model(model, source, stage, report.changed)
         report.bytes_after = sum(file.stat().st_size for file in stage.rglob("*") if file.is_file())
         if options.onnx:
+            from mprewrite.exporting import export_onnx  # Importing onnx takes time that most runs need not spend.
+
             announce("export to ONNX")
             report.findings += export_onnx(stage, source, options, samples, worker)
         for name, text in report.dumps.items():

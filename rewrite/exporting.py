@@ -1,1 +1,136 @@
-def export_onnx(*a): ...
+"""--onnx: export the model as it was written, and check the translation against TensorFlow."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mprewrite.analysis.endpoints import Endpoint, find_endpoints
+from mprewrite.analysis.training import Training
+from mprewrite.formats.locating import Source, locate
+from mprewrite.formats.onnx.assembling import write_onnx
+from mprewrite.formats.onnx.errors import refusal
+from mprewrite.formats.onnx.freezing import freeze
+from mprewrite.formats.reading import read_model
+from mprewrite.ir.builder import Builder
+from mprewrite.ir.dtypes import Array
+from mprewrite.ir.model import Model
+from mprewrite.options import Options
+from mprewrite.passes.selection import apply_selection
+from mprewrite.report import Finding
+from mprewrite.runtime import metrics
+from mprewrite.runtime.jobs import Batch
+from mprewrite.runtime.sessions import Outcome
+from mprewrite.runtime.trials import SAMPLE_SECONDS, Trial, Trials
+from mprewrite.runtime.worker import CannotRun, Worker
+
+ONNX_FILE = "model.onnx"
+_STAGE = "onnx"
+# onnxruntime computes in float32 where TensorFlow rounds, so the two differ by half's own error.
+_ALLOWED_ON_SAMPLES, _ALLOWED_ON_PROBES = 0.02, 0.1
+
+
+def export_onnx(folder: Path, source: Source, options: Options, samples: list[Batch], worker: Worker) -> list[Finding]:
+    model = read_model(locate(folder / source.file.name))
+    apply_selection(model, replace(options, keep_float32=(), force_half=()))
+    training = Training(model)
+    endpoints = find_endpoints(training, options.signature)
+    trials = Trials(worker, folder, training, endpoints, samples)
+    sampled = {trial.endpoint for trial in trials.trials if trial.is_sample}
+    serving = [endpoint for endpoint in endpoints if endpoint.outputs and not endpoint.updated]
+    if not serving:
+        raise refusal("it has no inference signature; name one with --signature, or tensors with --input and --output")
+    endpoint = min(serving, key=lambda endpoint: endpoint not in sampled)
+    trials.trials = [trial for trial in trials.trials if trial.endpoint is endpoint and options.verify]
+    try:
+        expected = trials.run_reference(model)
+    except CannotRun as reason:
+        expected, trials.skipped[endpoint.name] = {}, str(reason)
+    is_random = any("Random" in node.op for node in endpoint.nodes(model.programs[endpoint.program]))
+    _write(model, endpoint, trials, expected, folder / ONNX_FILE, options, worker)
+    findings = [Finding(_STAGE, "exported", ONNX_FILE, f"holds {endpoint.name} at opset {options.opset}")]
+    if options.verify:
+        errors = _check(folder / ONNX_FILE, expected, options, worker, is_random)
+        if errors:
+            findings.append(Finding(_STAGE, "checked", ONNX_FILE, f"runs, and differs from TensorFlow by {max(errors):.2g}"))
+        else:
+            reason = trials.skipped.get(endpoint.name, "it draws random numbers")
+            findings.append(Finding(_STAGE, "warning", ONNX_FILE, f"loads, but was not compared with TensorFlow: {reason}"))
+    return findings
+
+
+def _call(worker: Worker, function: str, *arguments: Any) -> Any:
+    try:
+        return worker.call(SAMPLE_SECONDS, _in_worker, function, *arguments)
+    except CannotRun as reason:
+        raise refusal(str(reason)) from None
+
+
+def _in_worker(function: str, *arguments: Any) -> Any:
+    from mprewrite.formats.onnx import translating  # Keeps tf2onnx out of the caller's process.
+
+    return getattr(translating, function)(*arguments)
+
+
+def _write(
+    model: Model, endpoint: Endpoint, trials: Trials, expected: dict[Trial, Outcome], file: Path, options: Options, worker: Worker
+) -> None:
+    shown = {name: array.ndim for trial in expected for name, array in trial.batch.items()}
+    inputs = {
+        name: replace(given, shape=(-1,) * shown[name]) if given.shape is None and name in shown else given
+        for name, given in endpoint.inputs.items()
+    }
+    tables = _tables(model, endpoint, trials)
+    frozen = freeze(model, replace(endpoint, inputs=inputs), trials.drawn[endpoint.program])
+    names = frozen.inputs | {tensor: _output_name(name, endpoint) for tensor, name in frozen.outputs.items()}
+    content = _call(worker, "translate", frozen.graph, [*frozen.inputs, *frozen.weights], names, options.opset, tables)
+    ranks = {_output_name(name, endpoint): array.ndim for run in expected.values() for name, array in run.outputs.items()}
+    write_onnx(content, frozen.weights, ranks, file)
+
+
+def _output_name(name: str, endpoint: Endpoint) -> str:
+    """ONNX has one namespace for inputs and outputs."""
+    return f"{name}_output" if name in endpoint.inputs else name
+
+
+def _tables(model: Model, endpoint: Endpoint, trials: Trials) -> dict[bytes, tuple[Array, Array]]:
+    """A lookup table's content exists only once its initializer has run."""
+    program = model.programs[endpoint.program]
+    tables = [node for node in endpoint.nodes(program) if node.op == "HashTableV2" and node.graph is program.main]
+    outputs = {}
+    for table in tables:
+        types = {"Tkeys": table.type_of("key_dtype"), "Tvalues": table.type_of("value_dtype")}
+        export = Builder(program.main).node("LookupTableExportV2", table.output, **types)  # type: ignore[arg-type]
+        outputs |= {f"{table.name}/{i}": value.name for i, value in enumerate(export.outputs)}
+    if not tables:
+        return {}
+    reading = Trial(Endpoint(endpoint.program, "tables", {}, outputs), {}, is_sample=False)
+    try:
+        outcome = trials.run(model, trials=[reading])[reading]
+    except CannotRun as reason:
+        raise refusal(f"HashTableV2 ({tables[0].name}) cannot be filled: {reason}") from None
+    if not isinstance(outcome, Outcome):
+        raise refusal(f"HashTableV2 ({tables[0].name}) cannot be filled: {outcome}")
+    content = {}
+    for table in tables:
+        keys, values = (outcome.outputs[f"{table.name}/{i}"] for i in (0, 1))
+        order = np.argsort(keys)
+        content[table.attr("shared_name").s] = keys[order], values[order]
+    return content
+
+
+def _check(file: Path, expected: dict[Trial, Outcome], options: Options, worker: Worker, is_random: bool) -> list[float]:
+    is_bfloat16 = options.dtype == "bfloat16"
+    results = _call(worker, "run_onnx", str(file), [trial.batch for trial in expected], is_bfloat16)
+    errors = []
+    for (trial, outcome), result in [] if is_random else zip(expected.items(), results, strict=True):
+        allowed = max(_ALLOWED_ON_SAMPLES if trial.is_sample else _ALLOWED_ON_PROBES, 2 * options.tolerance)
+        for name, array in outcome.outputs.items():
+            other = result[_output_name(name, trial.endpoint)]
+            errors.append(metrics.error(array, np.char.encode(other.astype(str)).astype(object) if array.dtype == object else other))
+            if errors[-1] > allowed:
+                raise refusal(f"its output {name} differs from TensorFlow's by {errors[-1]:.2g}")
+    return errors

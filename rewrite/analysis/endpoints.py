@@ -11,7 +11,7 @@ from mprewrite.analysis.scaled_region import looks_backward
 from mprewrite.analysis.training import Training
 from mprewrite.analysis.variable_use import is_write
 from mprewrite.errors import UsageError
-from mprewrite.ir.dtypes import FLOATS, RESOURCE, VARIANT
+from mprewrite.ir.dtypes import FLOATS, RESOURCE, STRING, VARIANT
 from mprewrite.ir.frames import Frames
 from mprewrite.ir.graph import Node, Shape, Value, shape_of
 from mprewrite.ir.model import Program
@@ -122,7 +122,7 @@ def _forward_ends(program: Program, training: Training) -> list[Value]:
     computing = [
         node for node in main if node.op in ops.MATMULS or node.op.endswith("Call") or node.op.endswith("While")
     ]
-    inputs = [node for node in main if node.op in ops.PLACEHOLDERS]
+    inputs = [node for node in main if node.op in ops.PLACEHOLDERS and node.output.dtype != STRING]
     forward = closure([node for node in computing if node not in aside] or inputs, Node.successors)
     updates = closure(
         [node for node in writes if is_write(node)], lambda n: [v.node for v in n.inputs if v.node not in aside]

@@ -17,7 +17,7 @@ from mprewrite.ir.tensorflow_internals import CheckpointState, SavedModel
 _KERAS_METADATA = "keras_metadata.pb"
 # These describe the input's graph, and no loader needs them.
 _STALE_WHEN_CHANGED = (_KERAS_METADATA, "fingerprint.pb")
-_OUR_FILES = ("mprewrite-report.json", "mprewrite-report.html")
+_OUR_FILES = ("mprewrite-report.json", "mprewrite-report.html", "model.onnx", "model.onnx.data")
 
 
 def write_model(model: Model, source: Source, folder: Path, is_changed: bool) -> None:

@@ -79,6 +79,8 @@ class Value:
         if node.op == "Const":
             return shape_of(node.attr("value").tensor.tensor_shape)
         stated = node.attr("_output_shapes").list.shape
+        if not stated and node.op.startswith("IteratorGetNext"):
+            stated = node.attr("output_shapes").list.shape
         if self.index < len(stated):
             return shape_of(stated[self.index])
         if node.op in ("Placeholder", "PlaceholderWithDefault", "VariableV2"):

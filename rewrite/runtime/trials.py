@@ -36,7 +36,7 @@ class Trials:
         self, worker: Worker, folder: Path | None, training: Training, endpoints: list[Endpoint], samples: list[Batch]
     ) -> None:
         self._worker, self.folder = worker, folder
-        self._drawn: dict[int, dict[str, Array]] = defaultdict(dict)
+        self.drawn: dict[int, dict[str, Array]] = defaultdict(dict)
         self.trials: list[Trial] = []
         self.skipped: dict[str, str] = {}  # Endpoints that are not run, with the reason.
         maker, matched = JobMaker(training.flow.model, folder), match_samples(samples, endpoints)
@@ -60,7 +60,7 @@ class Trials:
             by_program[trial.endpoint.program].append(trial)
         results: dict[Trial, Outcome | RunFailed] = {}
         for index, group in by_program.items():
-            job = maker.job(((trial.endpoint, trial.batch) for trial in group), self._drawn[index])
+            job = maker.job(((trial.endpoint, trial.batch) for trial in group), self.drawn[index])
             job.taps = taps
             seconds = SAMPLE_SECONDS if any(trial.is_sample for trial in group) else PROBE_SECONDS
             files = model.checkpoint.prefix.parent.glob("*.data-*") if model.checkpoint else []
@@ -69,7 +69,7 @@ class Trials:
                 outcomes, drawn = self._worker.call(seconds + round(_SECONDS_PER_GIGABYTE * size / 1e9), execute, job)
             except RunFailed as failure:
                 outcomes, drawn = [failure] * len(group), {}
-            self._drawn[index].update(drawn)
+            self.drawn[index].update(drawn)
             results.update(zip(group, outcomes, strict=True))
         return results
 

@@ -1,0 +1,114 @@
+"""Putting the weights back into tf2onnx's graph, and writing a file that passes the checker."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnx import helper, numpy_helper
+
+from mprewrite.formats.onnx.errors import refusal
+from mprewrite.ir.dtypes import Array
+
+MOST_INLINE_BYTES = 2**31 - 2**26
+_HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
+
+
+def _all_nodes(graph: Any) -> Iterator[Any]:
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _all_nodes(attribute.g)
+
+
+def _attribute(node: Any, name: str) -> Any:
+    return next((helper.get_attribute_value(item) for item in node.attribute if item.name == name), None)
+
+
+def _remove(items: Any, is_gone: Any) -> None:
+    for position in reversed(range(len(items))):
+        if is_gone(items[position]):
+            del items[position]
+
+
+def _fold_into_weights(graph: Any, weights: dict[str, Array]) -> None:
+    """Apply to each weight the casts, transposes and reshapes that are its only reader."""
+    readers: dict[str, int] = defaultdict(int)
+    for name in (*(name for node in _all_nodes(graph) for name in node.input), *(item.name for item in graph.output)):
+        readers[name] += 1
+    small = {tensor.name: tensor for tensor in graph.initializer}
+    outputs, folded = {item.name for item in graph.output}, set()
+    for node in graph.node:
+        if not node.input or node.input[0] not in weights or readers[node.input[0]] > 1 or node.output[0] in outputs:
+            continue
+        array = weights[node.input[0]]
+        if node.op_type == "Transpose":
+            array = array.transpose(_attribute(node, "perm"))
+        elif node.op_type == "Cast" and _attribute(node, "to") in _HALVES:
+            array = array.astype(helper.tensor_dtype_to_np_dtype(_attribute(node, "to")))
+        elif node.op_type == "Reshape" and node.input[1] in small and numpy_helper.to_array(small[node.input[1]]).all():
+            array = array.reshape(numpy_helper.to_array(small[node.input[1]]))
+        elif node.op_type != "Identity":
+            continue
+        del weights[node.input[0]]
+        weights[node.output[0]] = array
+        folded.add(node.output[0])
+    _remove(graph.node, lambda node: node.output[0] in folded)
+
+
+def _bypass_cast_pairs(model: Any) -> None:
+    """half -> float32 -> half changes no value. The other way round it rounds, and stays."""
+    graph = model.graph
+    inferred = onnx.shape_inference.infer_shapes(model).graph
+    types = {item.name: item.type.tensor_type.elem_type for item in (*inferred.value_info, *inferred.input)}
+    casts = {node.output[0]: node for node in graph.node if node.op_type == "Cast"}
+    same: dict[str, str] = {}
+    for name, cast in casts.items():
+        wanted, before = _attribute(cast, "to"), casts.get(cast.input[0])
+        if types.get(cast.input[0]) == wanted:
+            same[name] = same.get(cast.input[0], cast.input[0])
+        elif before and types.get(before.input[0]) == wanted in _HALVES and _attribute(before, "to") == onnx.TensorProto.FLOAT:
+            same[name] = same.get(before.input[0], before.input[0])
+    for node in _all_nodes(graph):
+        node.input[:] = [same.get(name, name) for name in node.input]
+    for _ in range(2):
+        read = _names_read(graph)
+        _remove(graph.node, lambda node, read=read: node.op_type == "Cast" and node.output[0] not in read)
+
+
+def _names_read(graph: Any) -> set[str]:
+    bodies = [attribute.g for node in _all_nodes(graph) for attribute in node.attribute if attribute.HasField("g")]
+    returned = {item.name for body in (graph, *bodies) for item in body.output}
+    return returned | {name for node in _all_nodes(graph) for name in node.input}
+
+
+def write_onnx(content: bytes, weights: dict[str, Array], ranks: dict[str, int], file: Path) -> None:
+    """Uses `weights` up. `ranks` serves the outputs whose rank tf2onnx could not infer."""
+    model = onnx.ModelProto.FromString(content)
+    graph = model.graph
+    _bypass_cast_pairs(model)
+    _remove(graph.input, lambda item: item.name in weights)
+    _fold_into_weights(graph, weights)
+    read = _names_read(graph)
+    _remove(graph.initializer, lambda tensor: tensor.name not in read)
+    size = len(content) + sum(array.nbytes for array in weights.values())
+    for name in [name for name in weights if name in read]:
+        graph.initializer.append(numpy_helper.from_array(weights.pop(name), name))
+    for item in (*graph.input, *graph.output):
+        tensor = item.type.tensor_type
+        if not tensor.HasField("shape"):
+            if item.name not in ranks:
+                raise refusal(f"ONNX needs the rank of {item.name}, which the model does not state; --samples shows it")
+            tensor.shape.SetInParent()
+            for axis in range(ranks[item.name]):
+                tensor.shape.dim.add(dim_param=f"{item.name}_{axis}")
+    onnx.save_model(model, file, save_as_external_data=size > MOST_INLINE_BYTES, location=f"{file.name}.data")
+    del model, graph
+    try:
+        onnx.checker.check_model(file, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise refusal(f"opset rules reject it: {' '.join(str(error).split())[:300]}") from None

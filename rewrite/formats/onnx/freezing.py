@@ -1,0 +1,179 @@
+"""One endpoint as a GraphDef without calls or variables, and with its large weights set aside."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from mprewrite.analysis import ops
+from mprewrite.analysis.endpoints import Endpoint
+from mprewrite.analysis.flow import Flow, executed
+from mprewrite.analysis.variable_use import VariableUse, is_write
+from mprewrite.formats import protobufs
+from mprewrite.formats.checkpoints import read_tensors
+from mprewrite.formats.onnx.errors import refusal
+from mprewrite.ir.builder import Builder, constant_array
+from mprewrite.ir.calls import BRANCHES, LOOPS, callees, referenced_functions
+from mprewrite.ir.dtypes import FLOATS, INT32, RESOURCE, Array
+from mprewrite.ir.frames import Frames
+from mprewrite.ir.functions import copy_nodes
+from mprewrite.ir.graph import Graph, Node, Value
+from mprewrite.ir.lowering import lower_part
+from mprewrite.ir.model import Model, Variable
+
+# tf2onnx copies every constant many times over, and folds a transpose of a shared one into a second copy.
+_LARGE = 2**16
+_LARGE_IF_SHARED = 2**8
+_PASS_THROUGH = ops.names("CheckNumerics EnsureShape PreventGradient Snapshot RefIdentity PlaceholderWithDefault")
+
+
+@dataclass
+class Frozen:
+    graph: bytes = b""
+    inputs: dict[str, str] = field(default_factory=dict)  # From the tensor's name to the endpoint's name for it.
+    outputs: dict[str, str] = field(default_factory=dict)
+    weights: dict[str, Array] = field(default_factory=dict)  # By the name of the placeholder that stands in.
+
+
+def freeze(model: Model, endpoint: Endpoint, drawn: dict[str, Array]) -> Frozen:
+    """Uses the model up. `drawn` holds values for the variables that its checkpoint lacks."""
+    program = model.programs[endpoint.program]
+    main, frozen = program.main, Frozen()
+    for node in endpoint.nodes(program):
+        if is_write(node):
+            raise refusal(f"{node.op} ({node.origin}) changes a variable, which an ONNX model cannot do")
+    builder = Builder(main)
+    for name, given in endpoint.inputs.items():
+        shape = None if given.shape is None else [None if size < 0 else size for size in given.shape]
+        placeholder = builder.value("Placeholder", dtype=given.dtype, shape=shape)
+        frozen.inputs[placeholder.name] = name
+    fed = {main.find(given.tensor): main.find(name) for given, name in zip(endpoint.inputs.values(), frozen.inputs, strict=True)}
+    ends = [builder.after(value).node for tensor in endpoint.outputs.values() if (value := main.find(tensor))]
+    frozen.outputs = {node.output.name: name for node, name in zip(ends, endpoint.outputs, strict=True)}
+    for old, new in fed.items():
+        if old and new:
+            old.replace_uses(new)
+    _inline_calls(main, ends, set())
+    _embed_variables(model, main, executed(ends), drawn)
+    for node in executed(ends):
+        _simplify(node)
+    _set_weights_aside([node for node in executed(ends) if node.graph is main and node.op == "Const"], frozen)
+    needed = executed([*ends, *(new.node for new in fed.values() if new)])
+    graph = lower_part(program, needed, {function for node in needed for function in referenced_functions(node)})
+    frozen.graph = protobufs.serialize(graph)
+    return frozen
+
+
+def _inline_calls(graph: Graph, ends: list[Node], done: set[Graph]) -> None:
+    """Nothing here has side effects, so only v1 control flow still needs its control edges."""
+    done.add(graph)
+    graph.effects.clear()
+    frames = Frames(graph)
+    for node in graph:
+        for before in [b for b in node.controls if not frames.of_node(node) or b.op in ("Assert", "NoOp")]:
+            node.drop_control(before)
+    for call in [node for node in executed(ends) if node.graph is graph]:
+        functions = callees(call)
+        for function in functions:
+            if function not in done:
+                _inline_calls(function, function.results, done)
+        if functions and call.op not in BRANCHES | LOOPS:
+            (function,) = functions
+            values = dict(zip((argument.output for argument in function.arguments), call.inputs, strict=True))
+            body = [n for n in executed(function.results) if n.graph is function and n not in function.parameters]
+            copy_nodes(body[::-1], graph, values)
+            for output, result in zip(call.outputs, function.results, strict=True):
+                output.replace_uses(values[result.inputs[0]])
+    if not graph.is_top_level:
+        needed = executed([*ends, *graph.arguments])
+        graph.remove([node for node in graph if node not in needed])
+
+
+def _values(model: Model, variables: list[Variable], drawn: dict[str, Array]) -> Iterator[tuple[Variable, Array]]:
+    for variable in variables:
+        if model.checkpoint and variable.key:
+            ((_, array),) = read_tensors(model.checkpoint, [variable.key])
+            for axis, extent in enumerate(variable.slice_spec.rpartition(" ")[2].split(":")):
+                if "," in extent:
+                    start, length = map(int, extent.split(","))
+                    array = array.take(range(start, start + length), axis)
+            yield variable, array
+        elif found := [drawn[node.name] for node in variable.handles if node.name in drawn]:
+            yield variable, found[0]
+        else:
+            raise refusal(f"the variable {variable.name} ({variable.handles[0].op}) has no stored value")
+
+
+def _embed_variables(model: Model, main: Graph, needed: dict[Node, None], drawn: dict[str, Array]) -> None:
+    """A handle becomes the value itself, within loops and branches too."""
+    use = VariableUse(Flow(model))
+    variables = [variable for variable in model.variables if any(node in needed for node in variable.handles)]
+    for variable, array in _values(model, variables, drawn):
+        constant = Builder(main, variable.name.partition(":")[0]).constant(array, variable.dtype)
+        for handle in use.of[variable].handles:
+            for slot in (handle.slot, *(edge.slot for edge in handle.uses)):
+                if slot and slot.dtype == RESOURCE:
+                    slot.node.set_type(slot.attr, variable.dtype, slot.position)
+                    _forget_handle_shape(slot.node)
+            if handle.node in variable.handles and handle.node.graph is main:
+                handle.replace_uses(constant)
+
+
+def _forget_handle_shape(node: Node) -> None:
+    for name in ("_output_shapes", "output_shapes", "_read_only_resource_inputs"):
+        node.drop_attr(name)
+    if parameter := node.graph.parameters.get(node):
+        parameter.definition.ClearField("handle_data")
+        parameter.attrs = parameter.shape = None
+
+
+def _simplify(node: Node) -> None:
+    """Spell with other ops what tf2onnx has no rule for."""
+    node.proto.device = ""
+    for name in [name for name in node.proto.attr if name.startswith("_") and name != "_output_shapes"]:
+        node.drop_attr(name)
+    builder, operand = Builder.beside(node), node.inputs[0] if node.inputs else None
+    if operand is None or not node.outputs:
+        return
+
+    def one() -> Value:
+        return builder.constant(1, operand.dtype)
+
+    if node.op in ("RefEnter", "RefSwitch", "RefMerge"):
+        node.become(node.op.removeprefix("Ref"), keep=list(node.proto.attr))
+    elif node.op in _PASS_THROUGH or node.op == "ReadVariableOp":
+        node.proto.attr["T"].type = operand.dtype
+        node.become("Identity", keep=["T"])
+    elif node.op == "ResourceGather":
+        batch = node.attr("batch_dims").i
+        node.output.replace_uses(builder.value("GatherV2", *node.inputs, builder.constant(batch, INT32), batch_dims=batch))
+    elif node.op == "ResourceGatherNd":
+        node.output.replace_uses(builder.value("GatherNd", *node.inputs))
+    elif node.op == "Erfc":
+        node.output.replace_uses(builder.value("Sub", one(), builder.value("Erf", operand)))
+    elif node.op == "Expm1":
+        node.output.replace_uses(builder.value("Sub", builder.value("Exp", operand), one()))
+    elif node.op == "Log1p":
+        node.output.replace_uses(builder.value("Log", builder.value("Add", operand, one())))
+
+
+def _readers(value: Value) -> int:
+    return sum(_readers(use.node.output) if use.node.op == "Identity" else 1 for use in value.uses)
+
+
+def _set_weights_aside(constants: list[Node], frozen: Frozen) -> None:
+    placeholders: dict[object, Value] = {}
+    for node in constants:
+        shape = node.output.shape or ()
+        limit = _LARGE_IF_SHARED if len(shape) > 1 and _readers(node.output) > 1 else _LARGE
+        if node.output.dtype in FLOATS and math.prod(shape) >= limit and not node.controls:
+            array = constant_array(node)
+            content = (shape, node.output.dtype, hashlib.sha256(array.tobytes()).digest())
+            if content not in placeholders:
+                builder = Builder(node.graph, node.name.removesuffix("/Const"))
+                placeholders[content] = builder.value("Placeholder", dtype=node.output.dtype, shape=shape)
+                frozen.weights[placeholders[content].name] = array
+            node.output.replace_uses(placeholders[content])
+            node.drop_attr("value")

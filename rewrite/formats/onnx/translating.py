@@ -1,0 +1,91 @@
+"""Running tf2onnx. It edits TensorFlow's global state and we edit its tables, so this runs in the worker."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+import numpy as np
+import onnx
+import tensorflow as tf
+from tf2onnx import optimizer, tf_loader, tf_utils, tfonnx, utils
+
+from mprewrite.formats.onnx.errors import refusal
+from mprewrite.ir.dtypes import BFLOAT16, Array, numpy_dtype
+from mprewrite.ir.tensorflow_internals import GraphDef
+
+
+class _Complaints(logging.Handler):
+    """tf2onnx only logs an op that it cannot convert, and leaves it in the model."""
+
+    def __init__(self, ops_by_name: dict[str, str]) -> None:
+        super().__init__(logging.ERROR)
+        self._ops_by_name = ops_by_name
+        self.ops: dict[str, str] = {}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if str(record.msg).startswith(("Tensorflow op", "Failed to convert node")) and isinstance(record.args, tuple):
+            name = str(record.args[0])
+            self.ops.setdefault(self._ops_by_name.get(name, str(record.args[1])[:40]), name)
+
+    def __str__(self) -> str:
+        return ", ".join(f"{op} ({name})" for op, name in self.ops.items())
+
+
+def translate(content: bytes, inputs: list[str], names: dict[str, str], opset: int, tables: dict[bytes, Any]) -> bytes:
+    """`names` gives the ONNX name of each endpoint input and output; `inputs` also lists the weights set aside."""
+    tf_utils.TF_TO_ONNX_DTYPE[BFLOAT16] = onnx.TensorProto.BFLOAT16  # It would write float16.
+    utils.ONNX_TO_NUMPY_DTYPE[onnx.TensorProto.BFLOAT16] = numpy_dtype(BFLOAT16)
+    utils.INTERNAL_NAME = 1  # Generated names start afresh, so that two exports are the same.
+    outputs = [name for name in names if name not in inputs]
+    graph_def = GraphDef.FromString(content)
+    nodes = [*graph_def.node, *(node for function in graph_def.library.function for node in function.node_def)]
+    complaints = _Complaints({node.name: node.op for node in nodes})
+    logging.getLogger("tf2onnx").addHandler(complaints)
+    try:
+        with tf.Graph().as_default():
+            graph_def = tf_loader.tf_optimize(inputs, outputs, graph_def)
+        with tf.Graph().as_default() as graph:
+            tf.graph_util.import_graph_def(graph_def, name="")
+            converted = tfonnx.process_tf_graph(
+                graph, opset=opset, input_names=inputs, output_names=outputs, tensors_to_rename=names, initialized_tables=tables
+            )
+        if not complaints.ops:
+            return bytes(optimizer.optimize_graph(converted).make_model("mprewrite").SerializeToString())
+    except Exception as error:  # Its handlers raise whatever they happen to.
+        cause = " ".join(str(error).split())[:200]
+        raise refusal(f"tf2onnx fails on {complaints or _likely_culprits(nodes)}: {cause}") from None
+    finally:
+        logging.getLogger("tf2onnx").removeHandler(complaints)
+    raise refusal(f"there is no ONNX form for {complaints}")
+
+
+def _likely_culprits(nodes: list[Any]) -> str:
+    """What fails outside an op's own handler is the rewriting of control flow."""
+    flow = sorted({node.op for node in nodes if node.op.startswith(("Enter", "Switch", "TensorArrayV", "TensorList"))})
+    return ", ".join(flow) or "this graph"
+
+
+def run_onnx(file: str, batches: list[dict[str, Array]], is_bfloat16: bool) -> list[dict[str, Array]]:
+    """onnxruntime has no bfloat16 kernels for the CPU, so ONNX's own evaluator runs those models."""
+    import onnxruntime
+    from onnx.reference import ReferenceEvaluator
+
+    try:
+        if is_bfloat16:
+            session = ReferenceEvaluator(file)
+            names = session.output_names
+        else:
+            session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+            names = [output.name for output in session.get_outputs()]
+        feeds = [{name: _as_text(array) for name, array in batch.items()} for batch in batches]
+        return [dict(zip(names, map(np.asarray, session.run(None, feed)), strict=True)) for feed in feeds]
+    except Exception as error:  # Its errors share no base class.
+        raise refusal(f"the exported model does not run: {' '.join(str(error).split())[:300]}") from None
+
+
+def _as_text(array: Array) -> Array:
+    if array.dtype != object:
+        return array
+    text = [item.decode(errors="replace") if isinstance(item, bytes) else item for item in array.ravel()]
+    return np.array(text, object).reshape(array.shape)
