@@ -49,9 +49,13 @@ def export_onnx(folder: Path, source: Source, options: Options, samples: list[Ba
         expected = trials.run_reference(model)
     except CannotRun as reason:
         expected, trials.skipped[endpoint.name] = {}, str(reason)
-    is_random = any("Random" in node.op for node in endpoint.nodes(model.programs[endpoint.program]))
+    nodes = endpoint.nodes(model.programs[endpoint.program])
+    is_random = any("Random" in node.op for node in nodes)
     _write(model, endpoint, trials, expected, folder / ONNX_FILE, options, worker)
     findings = [Finding(_STAGE, "exported", ONNX_FILE, f"holds {endpoint.name} at opset {options.opset}")]
+    if any(node.name in trials.drawn[endpoint.program] for node in nodes):
+        detail = "holds freshly initialized variables, because the model stores no values for them"
+        findings.append(Finding(_STAGE, "warning", ONNX_FILE, detail))
     if options.verify:
         errors = _check(folder / ONNX_FILE, expected, options, worker, is_random)
         if errors:

@@ -1,2 +1,53 @@
-def to_html(*a):
-    return ""
+"""The report as one offline page. The data goes in as JSON, and the script shows it only as text."""
+
+from __future__ import annotations
+
+import json
+from importlib import resources
+from typing import Any
+
+from mprewrite.analysis.flow import Flow, carries_numbers
+from mprewrite.ir.calls import CALLERS
+from mprewrite.ir.dtypes import FLOAT32, FLOATS, HALF_FORMATS, HALVES
+from mprewrite.ir.graph import ARGUMENT, RESULT, Node
+from mprewrite.ir.model import Model
+from mprewrite.report import Report
+
+_PLUMBING = CALLERS | {"Const", "VarHandleOp", "Variable", "VariableV2", "ReadVariableOp", "Identity", ARGUMENT, RESULT}
+
+
+def _is_drawn(node: Node) -> bool:
+    is_ours = node.is_added and node.origin == node.name
+    return bool(node.outputs) and node.output.dtype in FLOATS and node.op not in _PLUMBING and not is_ours
+
+
+def _graphs(model: Model) -> list[dict[str, Any]]:
+    """Each graph's float ops, with edges that skip the plumbing between them."""
+    drawings = []
+    for graph in Flow(model).live_graphs:
+        index = {node: i for i, node in enumerate(filter(_is_drawn, graph))}
+        edges = []
+        for node, i in index.items():
+            pending, seen = [node], {node}
+            for reached in pending:
+                for producer in (use.value.node for use in reached.reads() if carries_numbers(use)):
+                    if producer in index:
+                        edges.append((index[producer], i))
+                    elif producer not in seen and producer.op not in CALLERS:
+                        seen.add(producer)
+                        pending.append(producer)
+        kinds = {node: "half" if node.output.dtype in HALVES else "single" if node.output.dtype == FLOAT32 else "other" for node in index}
+        if index:
+            nodes = [(node.origin, node.op, kinds[node]) for node in index]
+            drawings.append({"name": graph.name or "top-level graph", "nodes": nodes, "edges": edges})
+    return sorted(drawings, key=lambda drawing: -len(drawing["nodes"]))
+
+
+def to_html(report: Report, model: Model) -> str:
+    half = HALF_FORMATS[report.dtype]
+    extras = json.dumps({"graphs": _graphs(model), "largest": half.largest, "smallest": half.smallest_normal})
+    data = f"[{report.to_json()},{extras}]".replace("<", "\\u003c")
+    files = resources.files(__package__)
+    script = "".join(files.joinpath(name).read_text(encoding="utf-8") for name in ("page.js", "ranges.js", "graph.js"))
+    page = files.joinpath("page.html").read_text(encoding="utf-8").replace("/*SCRIPT*/", script)
+    return page.replace("/*DATA*/", data)

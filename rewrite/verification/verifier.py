@@ -95,7 +95,8 @@ class Verifier:
             for t in self.trials.trials
             for i in t.endpoint.inputs.values()
         ]
-        values = calibration.computed_values(nodes, context.training)
+        ordered = (node for graph in context.model.graphs() for node in graph if node in nodes)
+        values = calibration.computed_values(ordered, context.training)
         return list(
             dict.fromkeys([*(value for value in fed if value and value.dtype in FLOATS and value.uses), *values])
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -13,6 +14,13 @@ from tf2onnx import optimizer, tf_loader, tf_utils, tfonnx, utils
 from mprewrite.formats.onnx.errors import refusal
 from mprewrite.ir.dtypes import BFLOAT16, Array, numpy_dtype
 from mprewrite.ir.tensorflow_internals import GraphDef
+
+_RECURRENT_RULES = (
+    "rewriter_lstm_tf2",
+    "rewrite_gru_tf2",
+    "rewrite_single_direction_lstm",
+    "rewrite_single_direction_gru",
+)
 
 
 class _Complaints(logging.Handler):
@@ -45,19 +53,32 @@ def translate(content: bytes, inputs: list[str], names: dict[str, str], opset: i
     try:
         with tf.Graph().as_default():
             graph_def = tf_loader.tf_optimize(inputs, outputs, graph_def)
-        with tf.Graph().as_default() as graph:
-            tf.graph_util.import_graph_def(graph_def, name="")
-            converted = tfonnx.process_tf_graph(
-                graph, opset=opset, input_names=inputs, output_names=outputs, tensors_to_rename=names, initialized_tables=tables
-            )
+        settings = {"input_names": inputs, "output_names": outputs, "tensors_to_rename": names, "opset": opset}
+        try:
+            converted = _convert(graph_def, **settings, initialized_tables=tables)
+        except Exception:
+            # Its rules for LSTM and GRU ops need constant weights and no casts; a plain Loop needs neither.
+            complaints.ops.clear()
+            with mock.patch.multiple(tfonnx, **dict.fromkeys(_RECURRENT_RULES, _leave_alone)):
+                converted = _convert(graph_def, **settings, initialized_tables=tables)
         if not complaints.ops:
             return bytes(optimizer.optimize_graph(converted).make_model("mprewrite").SerializeToString())
     except Exception as error:  # Its handlers raise whatever they happen to.
-        cause = " ".join(str(error).split())[:200]
-        raise refusal(f"tf2onnx fails on {complaints or _likely_culprits(nodes)}: {cause}") from None
+        cause = " ".join(str(error).split())[:200].rstrip(".")
+        raise refusal(f"tf2onnx fails on {str(complaints) or _likely_culprits(nodes)}: {cause}") from None
     finally:
         logging.getLogger("tf2onnx").removeHandler(complaints)
     raise refusal(f"there is no ONNX form for {complaints}")
+
+
+def _convert(graph_def: GraphDef, **settings: Any) -> Any:
+    with tf.Graph().as_default() as graph:
+        tf.graph_util.import_graph_def(graph_def, name="")
+        return tfonnx.process_tf_graph(graph, **settings)
+
+
+def _leave_alone(graph: Any, nodes: Any) -> Any:
+    return nodes
 
 
 def _likely_culprits(nodes: list[Any]) -> str:

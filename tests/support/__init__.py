@@ -1,0 +1,1 @@
+"""Building small models, and running them with plain TensorFlow."""
