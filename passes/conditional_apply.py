@@ -138,7 +138,7 @@ def _hold_back_numeric_checks(guard: Guard, flag: Value, flow: Flow) -> None:
     """An overflow is now routine, so a check on a gradient may fire only on a step that is applied."""
     home, training = guard.step.home, guard.training
     derived = flow.downstream(guard.step.region.seeds, lambda use: not is_write(use.node))
-    below, ahead = flow.with_callees([home]), closure([flag.node], Node.predecessors)
+    below, ahead = flow.with_callees([home]), guard.step.ahead_of([flag.node])
     checks = [use.node for value in derived for use in value.uses if use.position == 0 and use.node.graph in below]
     for check in dict.fromkeys(node for node in checks if node.op in ("CheckNumerics", "Assert")):
         builder, operand = Builder.beside(check), check.inputs[0]

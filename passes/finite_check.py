@@ -49,7 +49,7 @@ def _share_local_overflows(guard: Guard) -> None:
     collectives = [value.node for value in guard.step.region.values if value.node.op in COLLECTIVES]
     home = guard.step.home
     ends = [guard.training.in_home(node, home) for node in collectives]
-    before, after = closure(ends, Node.predecessors), closure(ends, Node.successors)
+    before, after = guard.step.ahead_of(ends), guard.step.behind(ends)
     places = {value: guard.training.in_home(value.node, home) for value in guard.checked}
     local = [value for value, node in places.items() if node in before and node not in after]
     if local:

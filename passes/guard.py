@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from mprewrite.analysis.training import Step, Training
 from mprewrite.ir.builder import Builder
 from mprewrite.ir.carrying import carry_in, carry_out
-from mprewrite.ir.frames import Context, Frames, common_context
+from mprewrite.ir.frames import Context, Frames
 from mprewrite.ir.functions import pass_into, return_flag
 from mprewrite.ir.graph import Graph, Node, Value
 from mprewrite.ir.model import Variable
@@ -26,11 +26,8 @@ class Guard:
     _carried: dict[tuple[Value, Context], Value] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        step = self.step
-        ends = [*(seed.node for seed in step.region.seeds), *step.fed_writes]
-        ends = [self.training.in_home(node, step.home) for node in ends]
-        frames = self.frames(step.home)
-        self.context = common_context([frames.of_node(node) for node in ends])
+        step, frames = self.step, self.frames(self.step.home)
+        self.context = step.context
         inside = [v for v in step.region.values if v.node.graph is step.home and frames.of_value(v) == self.context]
         # Builds what happens once per step, also where the step lies in a v1 loop or branch.
         self.builder = Builder(step.home).within(inside[0]) if self.context and inside else Builder(step.home)

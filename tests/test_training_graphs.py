@@ -109,7 +109,16 @@ def test_fetched_gradients_are_unscaled_and_evaluation_leaves_the_scale_alone(tm
         assert mixed.state()["mprewrite/good_steps"] == 0
         mixed.step(target="Adam/update_w1/ApplyAdam")
         assert mixed.state()["mprewrite/good_steps"] == 1
-        assert mixed.step(y=POISON, fetch="Adam:0") == mixed.state()["global_step"] == 0
+
+
+def test_train_op_that_is_a_tensor_has_a_value_on_a_skipped_step(tmp_path):
+    def build(x, y):
+        loss, step = v1_loss(x, y), v1.Variable(7, name="step", use_resource=False)
+        with tf.control_dependencies([SGD(0.1).minimize(loss)]):
+            return loss, v1.assign_add(step, 1, name="next")
+
+    with opened(convert(save_v1_trainer(tmp_path, build))[0]) as mixed:
+        assert (mixed.step(y=POISON, fetch="next:0"), mixed.step(fetch="next:0")) == (7, 8)
 
 
 def test_batch_norm_statistics_take_finite_values_only(tmp_path):

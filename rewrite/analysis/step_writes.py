@@ -25,7 +25,7 @@ def step_writes(home: Graph, flags: Mapping[Step, Value], training: Training) ->
     """`flags` holds the steps that live in `home`, in the order in which they run."""
     writing = training.flow.with_callers(node.graph for node in training.writes)
     writers = [node for node in home if node in training.writes or any(f in writing for f in callees(node))]
-    ahead = {step: closure([flag.node], Node.predecessors) for step, flag in flags.items()}
+    ahead = {step: step.ahead_of([flag.node]) for step, flag in flags.items()}
     fed = {step: [training.in_home(node, home) for node in step.fed_writes] for step in flags}
     assign = _at_top_level if home.is_top_level else _in_function
     return assign(writers, ahead, fed)
@@ -38,7 +38,7 @@ def _data_predecessors(node: Node) -> list[Node]:
 def _in_function(writers: list[Node], ahead: dict[Step, dict[Node, None]], fed: dict[Step, list[Node]]) -> StepWrites:
     """Every write of a function belongs to a step; where one step follows another, to the one it serves."""
     result, steps = StepWrites(), list(fed)
-    behind = {step: closure(fed[step], Node.successors) for step in steps}
+    behind = {step: step.behind(fed[step]) for step in steps}
     inputs = {
         step: closure([node for node in writers if node in behind[step]], _data_predecessors) for step in steps[1:]
     }
@@ -63,8 +63,8 @@ def _at_top_level(writers: list[Node], ahead: dict[Step, dict[Node, None]], fed:
     graph = writers[0].graph
     inputs = [node for node in graph if node.op in ("Placeholder", "PlaceholderV2") or node.op.startswith(_INPUT_OPS)]
     needs_input = closure(inputs, Node.successors)
-    behind = {step: closure(fed[step], Node.successors) for step in fed}
-    grouped = {step: closure(behind[step], Node.predecessors) for step in fed}
+    behind = {step: step.behind(fed[step]) for step in fed}
+    grouped = {step: step.ahead_of(behind[step]) for step in fed}
     after_matmul = closure([node for node in graph if node.op in ops.MATMULS], Node.successors)
     for node in writers:
         steps = [step for step in fed if node in behind[step] and node not in ahead[step]]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from networkx.utils import UnionFind
@@ -15,6 +15,7 @@ from mprewrite.analysis.seeds import BackwardPass, backward_passes
 from mprewrite.analysis.variable_use import VariableUse
 from mprewrite.ir.calls import CALLERS
 from mprewrite.ir.dtypes import VARIANT
+from mprewrite.ir.frames import NEXT_ITERATIONS, Context, Frames, common_context, loops
 from mprewrite.ir.graph import Graph, Node, Use, Value
 from mprewrite.ir.model import Model, Variable
 
@@ -27,6 +28,8 @@ class Step:
     region: Region
     fed_writes: list[Node]
     variables: list[Variable]
+    context: Context  # The v1 loops and branches that hold the whole step.
+    back_edges: set[Node]  # Of those loops: across one lies the next step.
     head: list[Value] = field(default_factory=list)  # The gradients ahead of the first backward matmul.
     own_scaler: OwnScaler | None = None
     obstacle: str = ""  # Why it cannot be scaled, if it cannot.
@@ -34,6 +37,12 @@ class Step:
     @property
     def name(self) -> str:
         return f"{self.home.origin}: " * (not self.home.is_top_level) + self.region.seeds[0].node.origin
+
+    def ahead_of(self, nodes: Iterable[Node]) -> dict[Node, None]:
+        return closure(nodes, lambda node: [other for other in node.predecessors() if other not in self.back_edges])
+
+    def behind(self, nodes: Iterable[Node]) -> dict[Node, None]:
+        return closure(nodes, lambda node: [other for other in node.successors() if other not in self.back_edges])
 
 
 class Training:
@@ -73,16 +82,23 @@ class Training:
         for backward in self.passes:
             by_home.setdefault(self._home(backward) or backward.seed.node.graph.program.main, []).append(backward)
         for home, passes in by_home.items():
-            for group in self._groups(home, passes):
-                region = Region([backward.seed for backward in group], self.flow, self.flow.with_callers([home]))
-                fed = list(dict.fromkeys(node for backward in group for node in backward.fed_writes))
-                step = Step(home, region, fed, list(dict.fromkeys(v for node in fed for v in self.writes[node])))
-                matmuls = [value for value in region.values if value.node.op in ops.MATMULS]
-                late = self.flow.downstream(matmuls, lambda use, region=region: use.value in region.values)  # type: ignore[misc]
-                step.head = [value for value in region.values if value not in late]
-                step.own_scaler = find_own_scaler(region, step.head, self.flow, self.use)
-                step.obstacle = self._obstacle(step)
-                yield step
+            yield from (self._step(home, group) for group in self._groups(home, passes))
+
+    def _step(self, home: Graph, passes: list[BackwardPass]) -> Step:
+        flow, frames = self.flow, Frames(home)
+        region = Region([backward.seed for backward in passes], flow, flow.with_callers([home]))
+        fed = list(dict.fromkeys(node for backward in passes for node in backward.fed_writes))
+        ends = [node for node in (*(seed.node for seed in region.seeds), *fed) if node.graph in flow.with_callees([home])]
+        context = common_context([frames.of_node(self.in_home(node, home)) for node in ends])
+        back_edges = {n for n in home if n.op in NEXT_ITERATIONS and set(loops(frames.of_node(n))) <= set(context)}
+        variables = list(dict.fromkeys(variable for node in fed for variable in self.writes[node]))
+        step = Step(home, region, fed, variables, context, back_edges)
+        matmuls = [value for value in region.values if value.node.op in ops.MATMULS]
+        late = flow.downstream(matmuls, lambda use: use.value in region.values)
+        step.head = [value for value in region.values if value not in late]
+        step.own_scaler = find_own_scaler(region, step.head, flow, self.use)
+        step.obstacle = self._obstacle(step)
+        return step
 
     def _groups(self, home: Graph, passes: list[BackwardPass]) -> list[list[BackwardPass]]:
         """Passes that feed one write are one step. In a function so are all that wait for the same updates."""
@@ -116,7 +132,7 @@ class Training:
         for use in edges:
             if use.value.dtype == VARIANT or use.port.argument == "flow_in":
                 return f"{use.node.name} mixes gradients with other values in a tensor list or array"
-        checked = closure([self.in_home(use.value.node, home) for use in region.exits()], Node.predecessors)
+        checked = step.ahead_of(self.in_home(use.value.node, home) for use in region.exits())
         for write in step.fed_writes:
             if self.in_home(write, home) in checked:
                 return f"{write.name} is applied before the gradients are complete"

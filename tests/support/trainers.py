@@ -48,11 +48,11 @@ def plain_step(net, x, y):
 
 
 def save_trainer(folder, step=plain_step, net=None, dtype=tf.float32, jit=False):
-    net = net or Net()
+    net, options = net or Net(), tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     specs = [tf.TensorSpec([None, 8], dtype, "x"), tf.TensorSpec([None, 4], dtype, "y")]
     net.train = tf.function(lambda x, y: {"loss": step(net, x, y)}, specs, autograph=False, jit_compile=jit)
     net.serve = tf.function(lambda x: {"y": net.predict(x)}, specs[:1], autograph=False)
-    tf.saved_model.save(net, str(folder / "model"), {"train": net.train, "serving_default": net.serve})
+    tf.saved_model.save(net, str(folder / "model"), {"train": net.train, "serving_default": net.serve}, options)
     return folder / "model"
 
 
@@ -83,6 +83,7 @@ def save_v1_trainer(folder, build, dtype=tf.float32, old_control_flow=True):
         loss, train = build(v1.placeholder(dtype, [None, 8], "x"), v1.placeholder(dtype, [None, 4], "y"))
         tf.identity(loss, name="loss")
         tf.group(train, name="train")
+        session.graph.clear_collection("train_op")  # An optimizer within a function leaves a stale name there.
         session.run(v1.global_variables_initializer())
         v1.train.Saver().save(session, str(folder / "in" / "model"))
     return folder / "in" / "model.meta"

@@ -1,0 +1,92 @@
+"""What must stay float32 with no sample data, and what must not."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from support.graphs import dense, normal, rewritten, run
+
+X = normal(4, 8)
+WITH_ZERO_ROW = {"x": X * np.float32([[0], [1], [1], [1]])}
+MASKED = {"x": X, "mask": np.float32([[0] * 8, [1] * 8, [1] * 4 + [0] * 4, [1] * 8])}
+
+
+def layer_norm(h, epsilon):
+    mean, variance = tf.nn.moments(h, [-1], keepdims=True)
+    return tf.nn.batch_normalization(h, mean, variance, None, normal(8), epsilon)
+
+
+HAZARDS = {
+    "fully masked row": (lambda x, mask: dense(tf.nn.softmax(dense(x) + (1 - mask) * -3.4e38)), MASKED),
+    "mask within range": (lambda x, mask: dense(tf.nn.softmax(dense(x) + (1 - mask) * -1e4)), MASKED),
+    "selected mask": (lambda x, mask: dense(tf.nn.softmax(tf.where(mask > 0, dense(x), -1e9))), MASKED),
+    "huge constant times zero": (lambda x, mask: dense(x) + mask * 0 * -1e5, MASKED),
+    "layer norm of large values": (lambda x: dense(layer_norm(dense(x, scale=300), 1e-12)), WITH_ZERO_ROW),
+    "layer norm with a zero bias": (lambda x: dense(layer_norm(dense(x) + np.zeros(8, np.float32), 1e-12)), WITH_ZERO_ROW),
+    "l2 normalize": (lambda x: dense(tf.nn.l2_normalize(dense(x, scale=300), 1)), WITH_ZERO_ROW),
+    "guarded division": (lambda x: dense((h := tf.nn.relu(dense(x))) / (tf.abs(h) + 1e-12)), WITH_ZERO_ROW),
+    "sum of exponentials": (lambda x: dense((e := tf.exp(dense(x) + 12)) / tf.reduce_sum(e, 1, True)), None),
+    "square by multiplying": (lambda x: tf.reduce_mean((h := dense(x, scale=300)) * h, 1), None),
+    "log of a sigmoid": (lambda x: tf.math.log(tf.sigmoid(dense(x) - 25)), None),
+    "clipped probability": (lambda x: tf.math.log(1 - tf.clip_by_value(tf.sigmoid(dense(x) + 25), 1e-6, 1 - 1e-6)), None),
+    "raw input": (lambda x: dense((x - 1e6) / 1e3), {"x": X * 1e3 + 1e6}),
+    "mean over many": (lambda x: dense(tf.reduce_sum(dense(x), 0, True) / tf.cast(tf.shape(x)[0], tf.float32)), {"x": np.ones((70000, 8), np.float32)}),
+    "float size": (lambda x: tf.tile(dense(x), [1, tf.cast(tf.cast(tf.size(x) + 2019, tf.float32) * 0.4, tf.int32)]), None),
+}
+
+
+@pytest.mark.parametrize("name", HAZARDS)
+def test_hazard_stays_right_while_matmuls_become_half(name):
+    result = rewritten(*HAZARDS[name])
+    assert result.error() < 5e-3
+    assert set(result.matmuls) == {"float16"}
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_positions_reach_a_sine_exactly(dtype):
+    def build(x):
+        positions = tf.cast(tf.range(4096) * tf.shape(x)[0], tf.float32)[:, None]
+        return dense(tf.sin(tf.matmul(positions, normal(1, 8), name="phases")), name="after")
+
+    result = rewritten(build, dtype=dtype)
+    assert (result.dtype("phases"), result.dtype("after")) == ("float32", dtype) and result.error() < 0.01
+
+
+@pytest.mark.parametrize("scale", [1e6, 1e-8])
+def test_weight_outside_the_range_keeps_its_matmuls(scale):
+    result = rewritten(lambda x: dense(dense(dense(x, name="odd", scale=scale), name="back", scale=1 / scale), name="last"))
+    assert [result.dtype(name) for name in ("odd", "back", "last")] == ["float32", "float32", "float16"]
+    assert result.error() < 5e-3
+
+
+def test_one_tiny_element_is_no_hazard():
+    weight = normal(8, 8)
+    weight[0, 0] = 1e-20
+    result = rewritten(lambda x: x @ weight)
+    assert result.matmuls == ["float16"] and result.report.half_weights == 1 and result.error() < 5e-3
+
+
+def test_weight_is_no_hazard_to_bfloat16():
+    result = rewritten(lambda x: dense(x, scale=1e6), dtype="bfloat16")
+    assert result.matmuls == ["bfloat16"] and result.error() < 0.02
+
+
+def test_constant_shared_with_a_comparison_stays_exact():
+    weight = np.full((8, 8), 1.0001, np.float32) + np.eye(8, dtype=np.float32)
+    result = rewritten(lambda x: (x @ (w := tf.constant(weight))) * tf.cast(tf.reduce_all(w > 1.00005), tf.float32))
+    assert result.matmuls == ["float16"] and result.error() < 5e-3
+
+
+def test_ordinary_layers_need_no_cast_between_them():
+    result = rewritten(lambda x: dense(tf.nn.relu(dense(tf.tanh(dense(x) + normal(8))) * 0.5 + normal(8))))
+    assert result.error() < 5e-3
+    assert {d.dtype for d in result.report.decisions if d.op in ("Relu", "Tanh", "AddV2", "Mul")} == {"float16"}
+
+
+def test_unrelated_branch_is_left_alone():
+    def build(x):
+        tf.tile(tf.nn.relu(x), [1, 50], name="aside")
+        return dense(x)
+
+    result = rewritten(build)
+    np.testing.assert_array_equal(run(result.after, "aside:0", x=X), run(result.before, "aside:0", x=X))
