@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import ClassVar
 
-from mprewrite.analysis.flow import Flow, closure
+from mprewrite.analysis.flow import Flow
+from mprewrite.ir.reachability import closure
 from mprewrite.analysis.step_writes import step_writes
 from mprewrite.analysis.training import Step
 from mprewrite.analysis.variable_use import is_write

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import ClassVar
 
-from mprewrite.analysis.flow import closure
+from mprewrite.ir.reachability import closure
 from mprewrite.analysis.linearity import COLLECTIVES
 from mprewrite.ir.builder import Builder
 from mprewrite.ir.dtypes import FLOAT32, FLOAT64

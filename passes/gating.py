@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from mprewrite.analysis import ops
-from mprewrite.analysis.flow import closure
+from mprewrite.ir.reachability import closure
 from mprewrite.analysis.variable_use import is_write
 from mprewrite.ir.builder import SCOPE, Builder
 from mprewrite.ir.calls import CALLERS, callees, function_references

@@ -9,6 +9,7 @@ from mprewrite.analysis import ops
 from mprewrite.analysis.constants import is_weight
 from mprewrite.analysis.cut import HALF, SINGLE, Cut
 from mprewrite.analysis.flow import carries_numbers, executed
+from mprewrite.analysis.savers import SAVE
 from mprewrite.analysis.sizes import Sizes
 from mprewrite.ir.calls import CALLERS
 from mprewrite.ir.dtypes import FLOAT32
@@ -95,7 +96,8 @@ class _Problem:
         if is_stored:
             # Stored values are never widened: that would round them for nothing, and cast them on every run.
             uses = [use for use in uses if self._matters(use)]
-        consumers = [self._vertex(use.slot) for use in uses] + [SINGLE] * (value in self._fetched)
+        is_loose_end = not (self._fetched or value.uses or is_stored) and node.is_public and value.index == 0
+        consumers = [self._vertex(use.slot) for use in uses] + [SINGLE] * (value in self._fetched or is_loose_end)
         narrowing = 0 if value in self._constants else 2 * elements + _LAUNCH
         self._cut.add_tensor(producer, consumers, narrowing, _FORBIDDEN if is_stored else 4 * elements + _LAUNCH)
 
@@ -105,7 +107,7 @@ class _Problem:
             variables = self._use.variables_at.get(use.value, [])
             if not any(use in self._use.of[variable].reads for variable in variables):
                 return False
-        if use.node.op.endswith("Summary"):
+        if use.node.op.endswith(("Summary", SAVE)):
             return False
         is_kept = use.node.op in ops.MATMULS or (not is_weight(use.value.node) and use.value in self._constants)
         return is_kept or not self._served or use.node in self._served or self._context.training.trains

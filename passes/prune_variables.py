@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Container
 from typing import ClassVar
 
-from mprewrite.analysis.flow import Flow, closure
+from mprewrite.analysis.flow import Flow
+from mprewrite.ir.reachability import closure
 from mprewrite.analysis.ops import RESOURCE_READS
 from mprewrite.analysis.optimizer_state import is_slot_name, optimizer_state
+from mprewrite.analysis.savers import SAVE
 from mprewrite.analysis.seeds import backward_passes
 from mprewrite.analysis.variable_use import VariableUse
 from mprewrite.formats.variable_removal import remove_variables
@@ -91,16 +93,16 @@ def _is_only_bookkept(variable: Variable, use: VariableUse, dead_loads: Containe
     if any(not read.node.graph.is_top_level for read in accesses.reads):
         return False
 
+    def is_end(node: Node) -> bool:
+        return node.op.endswith(("Summary", SAVE)) or node in dead_loads
+
     def users(node: Node) -> list[Node]:
-        is_end = node.op.endswith("Summary") or node in dead_loads
-        return [] if is_end else [user.node for value in node.outputs for user in value.uses]
+        return [] if is_end(node) else [user.node for value in node.outputs for user in value.uses]
 
     own_scopes = tuple(f"{handle.name}/" for handle in variable.handles)
     for node in closure((read.node for read in accesses.reads), users):
         is_own_read = node.op in _PLAIN_READS and node.name.startswith(own_scopes)
-        is_bookkeeping = node.op.endswith("Summary") or node in dead_loads or is_own_read
-        if node in named or not (
-            is_bookkeeping or ((users(node) and not node.is_stateful) or (node.op in _PLAIN_READS and users(node)))
-        ):
+        is_on_the_way = users(node) and (node.op in _PLAIN_READS or not node.is_stateful)
+        if node in named or not (is_end(node) or is_own_read or is_on_the_way):
             return False
-    return True
+    return variable.key not in use.keys_saved_obscurely

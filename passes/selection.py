@@ -6,7 +6,7 @@ import difflib
 import fnmatch
 import re
 
-from mprewrite.analysis.flow import closure
+from mprewrite.ir.reachability import closure
 from mprewrite.errors import UsageError
 from mprewrite.ir.calls import callees
 from mprewrite.ir.graph import Node

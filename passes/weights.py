@@ -25,7 +25,7 @@ def storage_obstacle(context: Context, variable: Variable, use: VariableUse) -> 
         return variable.fixed_because
     if not (context.model.checkpoint and variable.key):
         return "the model stores no value for it"
-    if len({entry.op.op for entry in accesses.entries}) == 1:
+    if variable.key in use.keys_saved_obscurely:
         return "its saver is not understood in full"
     if accesses.escapes:
         return f"{accesses.escapes[0].node.origin} uses it in a way that cannot be retyped"

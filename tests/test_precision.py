@@ -43,12 +43,12 @@ def input_gradient(x):
 @pytest.mark.parametrize("build", [branch, scanned, input_gradient, lambda x: loop(branch, x, 2)])
 def test_control_flow(build, old_control_flow):
     result = rewritten(build, old_control_flow=old_control_flow)
-    assert set(result.matmuls) == {"float16"} and result.error() < 5e-3
+    assert result.report.half_matmuls == result.report.matmuls > 0 and result.error() < 5e-3
 
 
 def test_call_by_function_name():
     def build(x):
-        return dense(function.Defun(tf.float32)(lambda h: tf.matmul(h, normal(8, 8)))(dense(x)) + tf.zeros_like(x))
+        return dense(function.Defun(tf.float32, func_name="layer")(lambda h: tf.matmul(h, normal(8, 8)))(dense(x)) + tf.zeros_like(x))
 
     result = rewritten(build)
     assert result.matmuls == ["float16"] * 3 and result.error() < 5e-3
@@ -193,7 +193,7 @@ def trainable_graph():
 @pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="this build lists no GPU kernels")
 def test_every_op_has_kernels_for_its_dtypes_on_both_devices():
     for node in (*trainable_graph().node, *all_nodes(rewritten(scanned).after)):
-        for devices in (("GPU", "DEFAULT"), ("CPU",)):
+        for devices in (("GPU", "DEFAULT"), ("CPU", "DEFAULT")):
             assert any(
                 all(node.attr[c.name].type in c.allowed_values.list.type for c in kernel.constraint if c.name in node.attr)
                 for kernel in kernels.get_registered_kernels_for_op(node.op).kernel

@@ -123,11 +123,11 @@ def applies_in_branch(net, x, y):
 @contextmanager
 def without_reassociation():
     """Grappler turns c * (a * b) into a * (c * b) outside a branch but not inside, which moves the last bit."""
-    tf.config.optimizer.set_experimental_options({"constant_folding": False})
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
     try:
         yield
     finally:
-        tf.config.optimizer.set_experimental_options({"constant_folding": True})
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
 
 
 STEPS = [

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from networkx.utils import UnionFind
 
 from mprewrite.analysis import ops
-from mprewrite.analysis.flow import Flow, closure
+from mprewrite.analysis.flow import Flow
+from mprewrite.ir.reachability import closure
 from mprewrite.ir.dtypes import RESOURCE, STRING, VARIANT
 from mprewrite.ir.graph import ARGUMENT, RESULT, Node, Slot, Use, Value
 

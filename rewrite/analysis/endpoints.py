@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from mprewrite.analysis import ops
-from mprewrite.analysis.flow import carries_numbers, closure, executed
+from mprewrite.analysis.flow import carries_numbers, executed
+from mprewrite.ir.reachability import closure
 from mprewrite.analysis.scaled_region import looks_backward
 from mprewrite.analysis.training import Training
 from mprewrite.analysis.variable_use import is_write

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from typing import TypeVar
 
 from mprewrite.analysis.ops import SHAPE_READERS
 from mprewrite.ir.calls import CALLERS, callees, crossings, referenced_functions
@@ -13,26 +12,14 @@ from mprewrite.ir.dtypes import FLOATS, VARIANT
 from mprewrite.ir.frames import V1_CONTROL_FLOW
 from mprewrite.ir.graph import Graph, Node, Use, Value
 from mprewrite.ir.model import Model
+from mprewrite.ir.reachability import closure
 
-Item = TypeVar("Item")
 Filter = Callable[[Use], bool]
 
 _PUSHES = frozenset({"StackPush", "StackPushV2"})
 _POPS = frozenset({"StackPop", "StackPopV2"})
 _CONTRACT_ATTRS = ("api_implements", "_implements")
 _NUMERIC = FLOATS | {VARIANT}
-
-
-def closure(starts: Iterable[Item], neighbours: Callable[[Item], Iterable[Item]]) -> dict[Item, None]:
-    """All that the starts reach, as an ordered set so that results do not depend on memory addresses."""
-    found = dict.fromkeys(starts)
-    pending = list(found)
-    for item in pending:
-        for other in neighbours(item):
-            if other not in found:
-                found[other] = None
-                pending.append(other)
-    return found
 
 
 def carries_numbers(use: Use) -> bool:

@@ -9,7 +9,8 @@ import numpy as np
 
 from mprewrite.analysis import ops
 from mprewrite.analysis.constants import Spread, source_of, uniform_value
-from mprewrite.analysis.flow import Flow, carries_numbers, closure
+from mprewrite.analysis.flow import Flow, carries_numbers
+from mprewrite.ir.reachability import closure
 from mprewrite.analysis.magnitudes import Magnitudes
 from mprewrite.ir.builder import stored_elements
 from mprewrite.ir.dtypes import BOOL, FLOAT32, FLOATS, WIDE_INTEGERS, HalfFormat
@@ -128,7 +129,8 @@ class Hazards:
         for node in self._nodes:
             if not node.outputs or node.output.dtype != FLOAT32 or node.output in self._scaled:
                 continue
-            if node.op in ops.POWERS or (node.op in ops.REDUCTIONS and "Mean" not in node.op):
+            is_square = node.op == "Mul" and node.inputs[0] is node.inputs[1]
+            if is_square or node.op in ops.POWERS or (node.op in ops.REDUCTIONS and "Mean" not in node.op):
                 powers.append(node.output)
             elif node.op in ops.RECIPROCALS:
                 if node.op != "Rsqrt" or not self._stays_off_zero(node.inputs[0]):

@@ -34,23 +34,27 @@ class Magnitudes:
     ) -> None:
         self._flow, self._half, self._spreads, self._raw = flow, half, spreads, raw
         self.extreme: dict[Value, tuple[float, Value]] = {}
+        self._ignored, self._visits = ignored, Counter[Value]()
         for value, spread in spreads.items():
             limit = LARGE_OFFSET if math.prod(value.shape or ()) == 1 else half.largest
             if spread.vanishes or abs(spread.extreme) > limit:
                 self.extreme[value] = (spread.extreme, value)
-        pending, visits = list(self.extreme), Counter[Value]()
+                self._follow(value)
+
+    def _follow(self, cause: Value) -> None:
+        pending = [cause]
         for value in pending:
-            size, cause = self.extreme[value]
+            size = self.extreme[value][0]
             for use in filter(carries_numbers, value.uses):
                 result = self._through(use, size)
                 if not self._is_extreme(result) and not (use.node.op in ops.MOVEMENT and result == size):
                     continue
-                for target in flow.targets(use):
+                for target in self._flow.targets(use):
                     known = self.extreme.get(target)
-                    is_new = known is None or (abs(result) > 2 * abs(known[0]) and visits[target] < _MOST_VISITS)
-                    if is_new and target.dtype in (FLOAT32, VARIANT) and target not in ignored:
+                    is_new = known is None or (abs(result) > 2 * abs(known[0]) and self._visits[target] < _MOST_VISITS)
+                    if is_new and target.dtype in (FLOAT32, VARIANT) and target not in self._ignored:
                         self.extreme[target] = (result, cause)
-                        visits[target] += 1
+                        self._visits[target] += 1
                         pending.append(target)
 
     def _is_extreme(self, size: float) -> bool:
@@ -70,7 +74,8 @@ class Magnitudes:
         if op in _FORGETFUL or (is_tiny and op in _MIXERS):
             return 1.0
         if op in ops.MATMULS:
-            return abs(size) * (known.gain if known else 1.0) if self.breaks_matmul(size) else 1.0
+            gain = known.gain if known else self.extreme.get(other, (1.0,))[0]
+            return abs(size * gain) if self.breaks_matmul(size) else 1.0
         if op in ops.DIVISIONS and use.position == 1:
             op, size, is_tiny = "Mul", 1 / size, not is_tiny
         elif op in ops.DIVISIONS:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from mprewrite.analysis.flow import closure
+from mprewrite.ir.reachability import closure
 from mprewrite.ir.dtypes import FLOATS
 from mprewrite.ir.graph import Shape
 from mprewrite.ir.model import Model, Program, Variable

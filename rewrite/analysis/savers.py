@@ -27,6 +27,11 @@ class Entry:
     passed: tuple[Use, ...] = ()  # Older exports read outside the traced save, and pass the value in.
 
     @property
+    def is_shared(self) -> bool:
+        """Whether the read on the way to the save op serves other ops too."""
+        return any(len(node.output.uses) > 1 for node in self.copies)
+
+    @property
     def slots(self) -> list[Slot]:
         copied = [slot for node in self.copies for slot in node.slots()]
         return [Slot(self.op, "dtypes", self.position), *copied, *(use.slot for use in self.passed if use.slot)]
@@ -49,7 +54,7 @@ def entries(op: Node, flow: Flow) -> Iterator[Entry]:
 
 def _saved(use: Use, flow: Flow) -> tuple[tuple[Node, ...], Use, tuple[Use, ...]]:
     copies, passed = [], []
-    while (node := use.value.node).op in ("Identity", "ReadVariableOp", ARGUMENT) and len(node.output.uses) == 1:
+    while (node := use.value.node).op in ("Identity", "ReadVariableOp", ARGUMENT):
         sources = list(flow.sources(node.output))
         if len(sources) != 1:
             break

@@ -7,7 +7,8 @@ from collections.abc import Container, Iterable, Iterator
 
 from mprewrite.analysis import ops
 from mprewrite.analysis.constants import source_of, uniform_value
-from mprewrite.analysis.flow import Flow, carries_numbers, closure
+from mprewrite.analysis.flow import Flow, carries_numbers
+from mprewrite.ir.reachability import closure
 from mprewrite.analysis.linearity import COLLECTIVES, linearity
 from mprewrite.analysis.variable_use import is_write
 from mprewrite.ir.builder import SCOPE

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from mprewrite.analysis import ops
-from mprewrite.analysis.flow import closure
+from mprewrite.ir.reachability import closure
 from mprewrite.analysis.training import Step, Training
 from mprewrite.ir.calls import callees
 from mprewrite.ir.graph import Graph, Node, Value

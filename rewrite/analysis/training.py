@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from networkx.utils import UnionFind
 
 from mprewrite.analysis import ops
-from mprewrite.analysis.flow import Flow, carries_numbers, closure
+from mprewrite.analysis.flow import Flow, carries_numbers
+from mprewrite.ir.reachability import closure
 from mprewrite.analysis.own_scaler import OwnScaler, find_own_scaler
 from mprewrite.analysis.scaled_region import Region, looks_backward, tainted_by
 from mprewrite.analysis.seeds import BackwardPass, backward_passes

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from mprewrite.analysis import savers
-from mprewrite.analysis.flow import Flow, closure
+from mprewrite.analysis.flow import Flow
+from mprewrite.ir.reachability import closure
 from mprewrite.analysis.ops import ASSIGNMENTS, RESOURCE_READS, names
 from mprewrite.ir.calls import callees
 from mprewrite.ir.dtypes import RESOURCE
@@ -50,13 +51,11 @@ class VariableUse:
             for definition in variable_definitions(program)
         }
         self._fed = {value for program in model.programs for value in program.fed_values()}
-        self._entries = {
-            entry.access: entry
-            for node in model.nodes()
-            if node.op in (savers.SAVE, savers.RESTORE)
-            for entry in savers.entries(node, flow)
-            if entry.access.node not in self._initializers
-        }
+        self._entries: dict[Use, list[savers.Entry]] = defaultdict(list)
+        saver_ops = [node for node in model.nodes() if node.op in (savers.SAVE, savers.RESTORE)]
+        for entry in (entry for node in saver_ops for entry in savers.entries(node, flow)):
+            if entry.access.node not in self._initializers:
+                self._entries[entry.access].append(entry)
         captures: dict[Variable, list[Value]] = defaultdict(list)
         strangers = []
         for graph in model.graphs():
@@ -74,6 +73,13 @@ class VariableUse:
                 self.variables_at[handle].append(variable)
                 for use in handle.uses:
                     self._classify(use, variable, accesses)
+        traced = {(entry.op, entry.position) for accesses in self.of.values() for entry in accesses.entries}
+        self.keys_saved_obscurely = {
+            key
+            for node in saver_ops
+            for position, key in enumerate(savers.listed_strings(node, 1))
+            if node.op == savers.SAVE and (node, position) not in traced
+        }
 
     def _aliases(self, handle: Value) -> Iterator[Value]:
         for use in handle.uses:
@@ -86,9 +92,11 @@ class VariableUse:
 
     def _classify(self, use: Use, variable: Variable, accesses: Accesses) -> None:
         node, is_ref = use.node, use.value.port.is_ref
-        if use in self._entries:
-            accesses.entries.append(self._entries[use])
-        elif node.op in ASSIGNMENTS and use.position == 0 and self._is_load(node, variable):
+        entries = self._entries.get(use, [])
+        accesses.entries += entries
+        if entries and not any(entry.is_shared for entry in entries):
+            return
+        if node.op in ASSIGNMENTS and use.position == 0 and self._is_load(node, variable):
             accesses.loads.append(use)
         elif is_write(node) and (use.port.is_ref or not is_ref):
             accesses.writes.append(use)

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from mprewrite.errors import ModelError
+from mprewrite.errors import ModelError, UsageError
 from mprewrite.formats.locating import checkpoint_files, refuse_foreign
 from mprewrite.ir.dtypes import STRING, Array
 from mprewrite.ir.model import Checkpoint
@@ -53,6 +53,8 @@ def private_session() -> Iterator[Any]:
 
 
 def open_checkpoint(prefix: Path) -> Checkpoint:
+    if set("[*?") & set(str(prefix)):
+        raise UsageError(f"TensorFlow cannot read {prefix}, as it takes [, * and ? for wildcards. Rename the folder.")
     for file in checkpoint_files(prefix):
         if file.stat().st_size < 1024:
             _refuse_pointer(file)

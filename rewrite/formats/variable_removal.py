@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from mprewrite.analysis.flow import Flow, closure
+from mprewrite.analysis.flow import Flow
+from mprewrite.ir.reachability import closure
 from mprewrite.analysis.savers import SAVE
 from mprewrite.analysis.variable_use import VariableUse
 from mprewrite.formats.object_graph import remove_objects

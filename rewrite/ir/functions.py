@@ -139,6 +139,7 @@ def copy_node(node: Node, graph: Graph) -> Node:
     proto.name, proto.op = node.name, node.op
     copy = graph.adopt(proto)
     copy.origin, copy.is_added, copy.planned_half = node.origin, node.is_added, set(node.planned_half)
+    copy.input_ports = node.input_ports
     copy.outputs = [Value(copy, value.index, value.port) for value in node.outputs]
     return copy
 

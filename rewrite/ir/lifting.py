@@ -5,6 +5,7 @@ from __future__ import annotations
 import networkx as nx
 
 from mprewrite.errors import ModelError
+from mprewrite.ir.dtypes import UNKNOWN
 from mprewrite.ir.graph import ARGUMENT, RESULT, Graph, Node, Parameter, Value, output_at
 from mprewrite.ir.model import Program
 from mprewrite.ir.signatures import Port, Signature
@@ -25,6 +26,7 @@ def lift(meta: MetaGraphDef) -> Program:
         else:
             program.functions[function.signature.name] = _lift_function(program, function)
     _lift_nodes(program.main, nodes)
+    _type_unknown_ops(program.main)
     for node in program.main:
         node.is_public = True
     if functions:
@@ -41,7 +43,7 @@ def _lift_function(program: Program, function: FunctionDef) -> Graph:
         graph.arguments.append(argument)
         graph.parameters[argument] = Parameter(
             definition,
-            function.arg_attr[i] if i in function.arg_attr else None,
+            function.arg_attr.get(i),
             shapes[i] if i < len(shapes) else None,
             function.resource_arg_unique_id.get(i),
         )
@@ -53,6 +55,7 @@ def _lift_function(program: Program, function: FunctionDef) -> Graph:
         result.add_input(_resolve(result, function.ret.get(definition.name, "")))
         graph.results.append(result)
         graph.parameters[result] = Parameter(definition)
+    _type_unknown_ops(graph)
     for label in function.signature.control_output:
         effect = graph.nodes.get(function.control_ret.get(label, ""))
         if effect is None:
@@ -96,6 +99,16 @@ def _lift_nodes(graph: Graph, protos: list[NodeDef]) -> None:
         seen.add(node)
     if not is_sorted:
         _refuse_cycles(graph)
+
+
+def _type_unknown_ops(graph: Graph) -> None:
+    """An op without a definition takes and gives what its neighbours do now, whatever becomes of them."""
+    unknown = [node for node in graph if node.signature is None]
+    for value in (value for node in unknown for value in node.outputs):
+        value.dtype = next((use.dtype for use in value.uses if use.dtype != UNKNOWN), UNKNOWN)
+        value.port = value.port._replace(fixed=value.dtype)
+    for node in unknown:
+        node.input_ports = tuple(Port("", fixed=value.dtype) for value in node.inputs)
 
 
 def _resolve(consumer: Node, name: str) -> Value:

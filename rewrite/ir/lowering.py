@@ -103,6 +103,10 @@ def _drop_stale_colocation(graph: Graph, proto: Any) -> None:
         del proto.attr["_class"]
 
 
+def _is_out_of_place(node: Node) -> bool:
+    return node.is_added or node.name != node.origin
+
+
 def _producers_first(graph: Graph) -> Iterator[Node]:
     """The input's order, with each added node ahead of its first consumer, for readers that need that."""
     started = set(graph.arguments)
@@ -112,8 +116,8 @@ def _producers_first(graph: Graph) -> Iterator[Node]:
         started.add(root)
         stack = [(root, root.predecessors())]
         while stack:
-            node, pending = stack[-1]
-            before = next((before for before in pending if before.is_added and before not in started), None)
+            pending = stack[-1][1]
+            before = next((before for before in pending if _is_out_of_place(before) and before not in started), None)
             if before is None:
                 yield stack.pop()[0]
             else:

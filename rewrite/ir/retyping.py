@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 from mprewrite.ir.builder import SCOPE, Builder, retype_constant
 from mprewrite.ir.dtypes import UNKNOWN
-from mprewrite.ir.frames import Frames
+from mprewrite.ir.frames import MERGES, Frames
 from mprewrite.ir.graph import Graph, Node, Slot, Use, Value
+from mprewrite.ir.reachability import closure
 
 _REF_VIEWS = frozenset({"Identity", "Enter", "Switch"})
 
@@ -66,6 +67,8 @@ def reconcile(graph: Graph) -> None:
     """Cast each tensor once for all the consumers that expect another dtype, and drop casts that do nothing."""
     casts: dict[tuple[Value, int], Value] = {}
     wrong = sorted(mismatches(graph), key=lambda use: not is_stand_in(use.node))
+    writes = [node for node in graph if node.input_ports and node.input_ports[0].is_ref] if wrong else []
+    after_writes = closure((node for node in writes if not node.op.startswith(("Ref", "Is"))), Node.successors)
     for use in wrong:
         node, value, dtype = use.node, use.value, use.dtype
         if node.op == "Cast":
@@ -75,10 +78,11 @@ def reconcile(graph: Graph) -> None:
             node.become("Cast", keep=("SrcT", "DstT"))
             if value.node.origin == node.name:
                 casts[value, dtype] = node.output
-        elif node.controls and viewed_ref(value):
-            # The consumer sees the variable as it is after its control inputs; so must the cast.
-            cast = Builder.beside(node).cast(value, dtype)
-            for before in node.controls:
+        elif node in after_writes and viewed_ref(value) and node.op not in MERGES:
+            # The consumer sees the variable as it is when the consumer runs; so must the cast.
+            builder = Builder.beside(node)
+            cast = builder.cast(value, dtype)
+            for before in (*node.controls, *(builder.control_for(other) for other in node.inputs if other is not value)):
                 cast.node.add_control(before)
             node.set_input(use.position, cast)
         else:

@@ -6,7 +6,8 @@ import re
 from collections.abc import Container, Iterable
 
 from mprewrite.analysis import ops
-from mprewrite.analysis.flow import Flow, closure
+from mprewrite.analysis.flow import Flow
+from mprewrite.ir.reachability import closure
 from mprewrite.analysis.variable_use import VariableUse, is_write
 from mprewrite.ir.calls import CALLERS
 from mprewrite.ir.frames import V1_CONTROL_FLOW

@@ -85,6 +85,7 @@ def save_v1_trainer(folder, build, dtype=tf.float32, old_control_flow=True):
         tf.group(train, name="train")
         session.graph.clear_collection("train_op")  # An optimizer within a function leaves a stale name there.
         session.run(v1.global_variables_initializer())
+        (folder / "in").mkdir(parents=True)
         v1.train.Saver().save(session, str(folder / "in" / "model"))
     return folder / "in" / "model.meta"
 

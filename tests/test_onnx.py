@@ -1,0 +1,105 @@
+import keras
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import tensorflow as tf
+from onnx.reference import ReferenceEvaluator
+
+import mprewrite
+from mprewrite.formats.onnx import assembling
+from support.graphs import dense, error, findings, graph_of, normal, run
+from support.saved import DIGIT_SAMPLES, DIGITS, convert, digest, save_module, serve_object
+from support.trainers import Net, save_trainer, save_v1_trainer, v1_loss
+from test_hazards import HAZARDS
+from test_verification import overflows_in_the_middle
+
+X = normal(4, 8)
+
+
+def export(model, out=None, **options):
+    folder, report = convert(model, out, **{"onnx": True, "verify": True, **options})
+    return str(folder / "model.onnx"), report
+
+
+def serve_onnx(file, **inputs):
+    return onnxruntime.InferenceSession(file).run(None, inputs)[0]
+
+
+def write_graph(folder, graph):
+    (folder / "in").mkdir()
+    (folder / "in" / "graph.pb").write_bytes(graph.SerializeToString())
+    return folder / "in" / "graph.pb"
+
+
+def test_interface_weights_and_casts(tmp_path):
+    file, report = export(DIGITS, tmp_path / "a", samples=DIGIT_SAMPLES, opset=15)
+    model, images = onnx.load(file), np.load(DIGIT_SAMPLES)["image"]
+    (given,), (returned,) = model.graph.input, model.graph.output
+    assert (given.name, returned.name, model.opset_import[0].version) == ("image", "probabilities", 15)
+    assert given.type.tensor_type.elem_type == onnx.TensorProto.FLOAT and given.type.tensor_type.shape.dim[0].dim_param
+    assert onnx.TensorProto.FLOAT not in {tensor.data_type for tensor in model.graph.initializer}
+    assert sum(node.op_type == "Cast" for node in model.graph.node) == 2 and findings(report, "checked")
+    assert error(serve_object(DIGITS, image=images), serve_onnx(file, image=images)) < 5e-3
+    export(DIGITS, tmp_path / "b", samples=DIGIT_SAMPLES, opset=15)
+    assert digest(tmp_path / "a") == digest(tmp_path / "b")
+
+
+@pytest.mark.parametrize("name", ["fully masked row", "layer norm of large values", "guarded division", "overflow"])
+def test_hazards_hold_in_real_half_arithmetic(tmp_path, name):
+    build, inputs = HAZARDS.get(name, (overflows_in_the_middle, {"x": X}))
+    graph = graph_of(build, **inputs)
+    file, _ = export(write_graph(tmp_path, graph))
+    assert error(run(graph, **inputs), ReferenceEvaluator(file).run(None, inputs)[0]) < 0.01
+
+
+def test_tied_weights_are_stored_once_with_exact_gelu_and_external_data(tmp_path, monkeypatch):
+    def function(m, x):
+        h = tf.gather(m.table, x)
+        return tf.matmul(0.5 * h * tf.math.erfc(-h / 2**0.5), m.table, transpose_b=True)
+
+    ids = np.int32([1, 2])
+    model = save_module(tmp_path, function, ids, table=normal(100, 32))
+    monkeypatch.setattr(assembling, "MOST_INLINE_BYTES", 0)
+    file, _ = export(model, tmp_path / "out")
+    assert (tmp_path / "out" / "model.onnx.data").stat().st_size == 100 * 32 * 2
+    assert error(serve_object(model, x=ids), serve_onnx(file, x=ids)) < 5e-3
+
+
+@pytest.mark.parametrize("units", [8, 160])
+def test_recurrent_layer(tmp_path, units):
+    x, layer = normal(2, 3, units), keras.layers.LSTM(units)
+    layer(x)
+    model = save_module(tmp_path, lambda m, x: layer(x), x, weights=[weight.value for weight in layer.weights])
+    assert error(layer(x).numpy(), serve_onnx(export(model)[0], x=x)) < 0.01
+
+
+def test_lookup_table(tmp_path):
+    table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["a", "b"], np.int64([1, 2])), 0)
+    words = np.array(["b", "zz", "a"], object)
+    model = save_module(tmp_path, lambda m, x: dense(tf.gather(m.w, table.lookup(x))), words, table=table, w=normal(3, 8))
+    assert error(serve_object(model, x=words), serve_onnx(export(model)[0], x=words)) < 5e-3
+
+
+def test_training_models_export_their_inference_path(tmp_path):
+    file, _ = export(save_trainer(tmp_path))
+    assert error(Net().predict(X).numpy(), serve_onnx(file, x=X)) < 5e-3
+    assert {tensor.data_type for tensor in onnx.load(file).graph.initializer} == {onnx.TensorProto.FLOAT16}
+    meta = save_v1_trainer(tmp_path, lambda x, y: (loss := v1_loss(x, y), tf.compat.v1.train.AdamOptimizer().minimize(loss)))
+    file, _ = export(meta, inputs=["x"], outputs=["matmul_1"], verify=False)
+    assert error(Net().predict(X).numpy(), serve_onnx(file, x=X)) < 5e-3
+
+
+def test_bfloat16_is_written_as_bfloat16(tmp_path):
+    graph = graph_of(lambda x: dense(x, scale=1e6), x=X)
+    file, _ = export(write_graph(tmp_path, graph), dtype="bfloat16")
+    assert {tensor.data_type for tensor in onnx.load(file).graph.initializer} == {onnx.TensorProto.BFLOAT16}
+    assert error(run(graph, x=X), ReferenceEvaluator(file).run(None, {"x": X})[0]) < 0.02
+
+
+def test_refusals_name_the_op_and_leave_nothing(tmp_path):
+    with pytest.raises(mprewrite.ModelError, match=r"Conv.*bfloat16.*Drop --onnx"):
+        export(DIGITS, tmp_path / "out", dtype="bfloat16")
+    with pytest.raises(mprewrite.ModelError, match=r"Digamma.*Drop --onnx"):
+        export(write_graph(tmp_path, graph_of(lambda x: tf.math.digamma(dense(x)), x=X)), tmp_path / "out")
+    assert [path.name for path in tmp_path.iterdir()] == ["in"]

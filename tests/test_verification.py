@@ -1,0 +1,177 @@
+"""Probing, calibration, the search for the ops at fault, compare and bench."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import mprewrite
+from mprewrite.runtime import trials, worker
+from mprewrite.verification.verifier import Verifier
+from support.graphs import dense, error, findings, normal, rewritten, v1
+from support.saved import DIGIT_SAMPLES, DIGITS, convert, save_module, serve_object, stored
+from support.trainers import X, Y, save_trainer
+
+SAMPLES = {"x": normal(16, 8)}
+
+
+def overflows_in_the_middle(x):
+    for i, scale in enumerate([1, 1, 1, 1, 1, 300, 3000, 1e-3, 1e-3, 1], 1):
+        x = dense(x, name=f"m{i}", scale=scale, seed=i)
+    return x
+
+
+def within_loop(build, x):
+    return tf.while_loop(lambda i, _: i < 2, lambda i, h: (i + 1, tf.tanh(build(h))), (0, x))[1]
+
+
+@pytest.mark.parametrize("samples", [None, SAMPLES])
+def test_overflow_is_found_and_named(samples):
+    with pytest.raises(AssertionError):
+        rewritten(overflows_in_the_middle).error()
+    result = rewritten(overflows_in_the_middle, verify=True, samples=samples)
+    assert result.error() < 0.01 and result.matmuls.count("float16") == 8
+    assert [(f.subject, f.detail[:7]) for f in findings(result.report, "out-of-range")] == [("m7", "reaches")]
+    assert result.report.verdict == ("verified" if samples else "probed")
+    assert ("prove no accuracy" in result.report.verdict_detail) == (samples is None)
+
+
+@pytest.mark.parametrize("old_control_flow", [True, False])
+def test_overflow_inside_a_loop(old_control_flow):
+    def build(x):
+        return within_loop(lambda h: overflows_in_the_middle(h) * 0.2, x)
+
+    result = rewritten(build, None, old_control_flow, verify=True)
+    assert result.error() < 0.01 and result.matmuls.count("float16") == 8
+
+
+def test_large_input_and_underflow_show_on_samples():
+    large = {"x": SAMPLES["x"] * 1e6}
+    assert rewritten(lambda x: dense(dense(x, scale=1e-3)), large, verify=True, samples=large).error() < 0.01
+    tiny = {"x": SAMPLES["x"] * 1e-7}
+    result = rewritten(lambda x: dense(dense(dense(x, scale=3e3), scale=3e3)), tiny, verify=True, samples=tiny)
+    assert result.error() < 0.01 and "float16" in result.matmuls
+
+
+def test_healthy_model_is_not_pinned():
+    checked, static = (rewritten(lambda x: dense(tf.tanh(dense(x))), verify=verify) for verify in (True, False))
+    assert checked.after == static.after and checked.report.ranges
+
+
+def cancels(x):
+    for i in range(30):
+        x = x + 0.1 * tf.tanh(dense(x, seed=i))
+        if i == 12:
+            x = dense(x + 500, name="shifted") - dense(tf.fill([1, 8], 500.0), name="offset")
+    return x
+
+
+def test_search_pins_few_ops_in_a_handful_of_runs(monkeypatch):
+    assert rewritten(cancels, SAMPLES).error() > 0.01
+    runs, original = [], Verifier._try
+    monkeypatch.setattr(Verifier, "_try", lambda *arguments: runs.append(1) or original(*arguments))
+    result = rewritten(cancels, SAMPLES, verify=True, samples=SAMPLES)
+    assert result.error() <= 0.01 and result.matmuls.count("float16") >= 28 and len(runs) <= 8
+    assert findings(result.report, "given-up")
+
+
+def test_impossible_tolerance_ends_with_nothing_converted():
+    result = rewritten(lambda x: dense(dense(x)), verify=True, samples=SAMPLES, tolerance=0)
+    assert result.after == result.before and result.report.verdict == "verified"
+    with pytest.raises(mprewrite.ModelError, match="Drop --force-half"):
+        rewritten(overflows_in_the_middle, verify=True, force_half=["m7"])
+
+
+def test_dropout_is_compared_with_the_same_draws():
+    result = rewritten(lambda x: dense(tf.nn.dropout(dense(x), 0.5)), verify=True, samples=SAMPLES)
+    assert result.matmuls == ["float16"] * 2 and max(result.report.errors.values()) < 0.01
+
+
+def test_pins_reach_the_other_traces_of_a_layer(tmp_path):
+    a, b = tf.Variable(normal(8, 8, scale=300)), tf.Variable(normal(8, 8, seed=1, scale=300))
+    method = tf.function(lambda x: tf.tanh((x @ a @ b) / 3e2 / 3e3), [tf.TensorSpec([None, 8])])
+    model = save_module(tmp_path, lambda m, x: method.python_function(x), a=a, b=b, method=method)
+    loaded = tf.saved_model.load(str(convert(model, verify=True)[0]))
+    assert error(method(X).numpy(), loaded.method(X).numpy()) < 0.01
+
+
+def test_ops_that_reach_outside_are_never_run(tmp_path):
+    target = tmp_path / "written"
+
+    def writes(x):
+        with tf.control_dependencies([tf.io.write_file(str(target), "")]):
+            return dense(x)
+
+    def prints_to_file(x):
+        with tf.control_dependencies([tf.print(x, output_stream=f"file://{target}")]):
+            return dense(x)
+
+    builds = {
+        "WriteFile": writes,
+        "PrintV2": prints_to_file,
+        "ReadFile": lambda x: dense(x) + tf.strings.to_number(tf.io.read_file(str(target))),
+        "PyFunc": lambda x: dense(x) + v1.py_func(np.negative, [x], tf.float32, stateful=False),
+        "Queue": lambda x: dense(x) + tf.queue.FIFOQueue(1, tf.float32).dequeue(),
+        "Iterator": lambda x: dense(x) + v1.data.make_one_shot_iterator(tf.data.Dataset.from_tensors(1.0)).get_next(),
+    }
+    for op, build in builds.items():
+        report = rewritten(build, verify=True, outputs=["y"]).report
+        assert (report.verdict, report.half_matmuls) == ("not checked", 1) and op in report.verdict_detail
+    assert not target.exists()
+
+
+def test_probe_that_never_ends_or_is_not_finite(monkeypatch):
+    report = rewritten(lambda x: tf.sqrt(dense(x) - 100), verify=True).report
+    assert report.verdict == "not checked" and "float32 itself" in report.verdict_detail
+    monkeypatch.setattr(trials, "PROBE_SECONDS", 1)
+    report = rewritten(lambda x: tf.while_loop(lambda h: tf.size(h) > 0, tf.tanh, [dense(x)]), verify=True).report
+    assert (report.verdict, report.half_matmuls) == ("not checked", 1) and "seconds" in report.verdict_detail
+
+
+def test_memory_limit(monkeypatch):
+    monkeypatch.setattr(worker, "memory_limit", lambda: 1)
+    with worker.Worker() as limited, pytest.raises(worker.CannotRun, match="memory"):
+        limited.call(60, bytearray, 10**6)
+
+
+def test_training_step_is_compared_and_its_weights_are_not_changed(tmp_path):
+    model = save_trainer(tmp_path)
+    out, report = convert(model, verify=True, samples=[{"x": X, "y": Y}])
+    assert report.verdict == "verified" and 0 < report.errors["train/updates"] < 0.01 > report.errors["train/loss"]
+    for key, array in stored(model).items():
+        np.testing.assert_array_equal(stored(out)[key], array)
+
+
+def test_samples_are_forgiving(tmp_path):
+    def build(x, ids, words):
+        return dense(x + tf.cast(ids + tf.strings.length(words), tf.float32)[:, None])
+
+    inputs = {"x": X, "ids": np.ones(16, np.int32), "words": np.array([b"a"] * 16, object)}
+    for i in range(2):
+        np.savez(tmp_path / f"{i}.npz", **{"x:0": X.astype(np.float64), "ids": np.ones(16, np.int64), "words": ["é"] * 16})
+    assert rewritten(build, inputs, verify=True, samples=tmp_path).report.verdict == "verified"
+    np.savez(tmp_path / "lone.npz", X)
+    for samples in (tmp_path / "lone.npz", (dict(x=row[None]) for row in X[:2])):
+        assert rewritten(dense, verify=True, samples=samples).report.verdict == "verified"
+
+
+@pytest.mark.parametrize("samples", [{"z": X}, {"x": X[:, :3]}, {"x": X, "z": X}, {"x": np.array([["a"] * 8])}])
+def test_wrong_samples_list_what_is_expected(samples):
+    with pytest.raises(mprewrite.UsageError, match=r"takes x float32\[\?, 8\]"):
+        rewritten(dense, verify=True, samples=samples)
+
+
+def test_compare_and_bench(tmp_path):
+    out, _ = convert(DIGITS, tmp_path / "out")
+    images = np.load(DIGIT_SAMPLES)["image"]
+    comparison = mprewrite.compare(DIGITS, out, mprewrite.Options(samples=DIGIT_SAMPLES))
+    (output,) = comparison.outputs
+    assert comparison.passed and (output.top1_agreement, output.non_finite) == (1, (0, 0))
+    assert output.error == pytest.approx(error(serve_object(DIGITS, image=images), serve_object(out, image=images)), rel=0.5)
+    timing = mprewrite.bench(DIGITS, out, runs=4)
+    assert [len(seconds) for seconds in timing.seconds] == [4, 4] and 0.01 < timing.speedup < 100
+
+
+def test_compare_counts_what_is_not_finite(tmp_path):
+    model = save_module(tmp_path, lambda m, x: overflows_in_the_middle(x))
+    comparison = mprewrite.compare(model, convert(model)[0])
+    assert not comparison.passed and comparison.outputs[0].non_finite[0] == 0 < comparison.outputs[0].non_finite[1]
