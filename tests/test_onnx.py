@@ -15,6 +15,7 @@ from test_hazards import HAZARDS
 from test_verification import overflows_in_the_middle
 
 X = normal(4, 8)
+FLOAT, FLOAT16 = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
 
 
 def export(model, out=None, **options):
@@ -36,10 +37,11 @@ def test_interface_weights_and_casts(tmp_path):
     file, report = export(DIGITS, tmp_path / "a", samples=DIGIT_SAMPLES, opset=15)
     model, images = onnx.load(file), np.load(DIGIT_SAMPLES)["image"]
     (given,), (returned,) = model.graph.input, model.graph.output
+    targets = [node.attribute[0].i for node in model.graph.node if node.op_type == "Cast"]
     assert (given.name, returned.name, model.opset_import[0].version) == ("image", "probabilities", 15)
     assert given.type.tensor_type.elem_type == onnx.TensorProto.FLOAT and given.type.tensor_type.shape.dim[0].dim_param
     assert onnx.TensorProto.FLOAT not in {tensor.data_type for tensor in model.graph.initializer}
-    assert sum(node.op_type == "Cast" for node in model.graph.node) == 2 and findings(report, "checked")
+    assert [to for to in targets if to in (FLOAT, FLOAT16)] == [FLOAT16, FLOAT] and findings(report, "checked")
     assert error(serve_object(DIGITS, image=images), serve_onnx(file, image=images)) < 5e-3
     export(DIGITS, tmp_path / "b", samples=DIGIT_SAMPLES, opset=15)
     assert digest(tmp_path / "a") == digest(tmp_path / "b")

@@ -48,7 +48,8 @@ def test_control_flow(build, old_control_flow):
 
 def test_call_by_function_name():
     def build(x):
-        return dense(function.Defun(tf.float32, func_name="layer")(lambda h: tf.matmul(h, normal(8, 8)))(dense(x)) + tf.zeros_like(x))
+        layer = function.Defun(tf.float32, func_name="layer")(lambda h: tf.matmul(h, normal(8, 8)))
+        return tf.matmul(layer(dense(x)), normal(8, 8))
 
     result = rewritten(build)
     assert result.matmuls == ["float16"] * 3 and result.error() < 5e-3

@@ -95,10 +95,14 @@ class Worker:
         self.stop()
 
 
+def _resident_bytes() -> int:
+    with suppress(OSError), open("/proc/self/statm") as stream:
+        return int(stream.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS, which counts it in bytes.
+
+
 def _watch(limit: int, parent: int) -> None:
-    unit = 1 if sys.platform == "darwin" else 1024
-    inherited = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit  # Linux carries the peak over an exec.
-    while os.getppid() == parent and resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit <= max(limit, inherited):
+    while os.getppid() == parent and _resident_bytes() <= limit:
         time.sleep(0.05)
     os._exit(_OUT_OF_MEMORY)
 

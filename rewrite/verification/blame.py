@@ -14,6 +14,7 @@ from mprewrite.ir.reachability import closure
 from mprewrite.ir.dtypes import Array
 from mprewrite.ir.graph import NodeKey, Value
 
+_ROUNDING = 2.0**-11
 _WORST = 1e3  # Stands for a tensor that is not finite.
 
 
@@ -26,11 +27,15 @@ def row_errors(expected: Array, actual: Array) -> Array:
     return np.where(np.isfinite(errors), np.minimum(errors, _WORST / 2), _WORST)
 
 
+def _share_passed_on(value: Value) -> float:
+    return 1.0 if value.node.op in ops.MOVEMENT else 0.7 if value.node.op in ops.MATMULS else 0.9
+
+
 def suspects(errors: Mapping[Value, float], flow: Flow, half: Iterable[NodeKey]) -> list[list[NodeKey]]:
     """Groups of ops, most suspect first.
 
     Where the error jumps, the op either rounds badly or amplifies what earlier ops rounded. So its blame
-    flows upstream, and halves at each matmul on the way.
+    flows upstream, and fades with each op on the way.
     """
 
     def operands(value: Value) -> list[Value]:
@@ -39,7 +44,8 @@ def suspects(errors: Mapping[Value, float], flow: Flow, half: Iterable[NodeKey])
     queue = []
     for order, (value, error) in enumerate(errors.items()):
         near = closure(operands(value), lambda other: [] if other in errors else operands(other))
-        queue.append((max((errors.get(other, 0.0) for other in near), default=0.0) - error, order, value))
+        inherited = max((errors.get(other, 0.0) for other in near), default=0.0)
+        queue.append((-math.log(max(error / max(inherited, _ROUNDING), 1)), order, value))
     heapq.heapify(queue)
     blame: dict[Value, float] = {}
     order = len(queue)
@@ -49,7 +55,7 @@ def suspects(errors: Mapping[Value, float], flow: Flow, half: Iterable[NodeKey])
             blame[value] = -negative
             for other in operands(value):
                 order += 1
-                heapq.heappush(queue, (negative / 2 if value.node.op in ops.MATMULS else negative, order, other))
+                heapq.heappush(queue, (negative * _share_passed_on(value), order, other))
     scores = dict.fromkeys(half, -math.inf)
     for value, score in blame.items():
         if value.node.key in scores:

@@ -52,7 +52,7 @@ def digest(folder):
 
 
 def serve_object(folder, **inputs):
-    loaded = tf.saved_model.load(str(folder))
+    loaded = tf.saved_model.load(str(folder), ["serve"])
     outputs = loaded.signatures["serving_default"](**{name: tf.constant(array) for name, array in inputs.items()})
     return outputs[min(outputs)].numpy()
 
