@@ -34,7 +34,9 @@ def write_inputs(scratch):
         write_chain(scratch / str(nodes) / "graph.pb", nodes)
     module = tf.Module()
     module.weights = [tf.Variable(tf.random.uniform([ROWS, ROWS], -0.02, 0.02)) for _ in range(TENSORS)]
-    serve = tf.function(lambda x: [x := x @ weight for weight in module.weights][-1], [tf.TensorSpec([1, ROWS])], autograph=False)
+    serve = tf.function(
+        lambda x: [x := x @ weight for weight in module.weights][-1], [tf.TensorSpec([1, ROWS])], autograph=False
+    )
     tf.saved_model.save(module, str(scratch / "large"), serve)
 
 
@@ -43,7 +45,9 @@ def main(scratch):
     start_up = measured([sys.executable, "-c", "import tensorflow"])
     print(f"start-up: {start_up.seconds:.1f} s, {start_up.megabytes} MB")
     for name in (*map(str, CHAINS), "large"):
-        cost = measured([sys.executable, "-m", "mprewrite", scratch / name, scratch / "out", "--no-verify", "--overwrite"])
+        cost = measured(
+            [sys.executable, "-m", "mprewrite", scratch / name, scratch / "out", "--no-verify", "--overwrite"]
+        )
         print(f"{name}: {cost.seconds:.1f} s, {cost.megabytes} MB")
         shutil.rmtree(scratch / name)
     shutil.rmtree(scratch / "out")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ Lines = Iterator[tuple[str, str]]
 
 _MOST_LISTED = 5
 _VERDICT_STYLES = {"verified": "bold green", "probed": "bold cyan", "not checked": "bold yellow"}
-_PLUMBING = ("Const", "Identity", "ReadVariableOp", "VarHandleOp", "AssignVariableOp", "Assign", "_Arg", "_Retval")
+_PLUMBING = re.compile(r"^(Const|Identity|Placeholder|Save|Restore|Assign|_)|Call$|Variable|VarHandle")
 
 
 def _size(count: int) -> str:
@@ -50,7 +51,7 @@ def _why_nothing(report: Report) -> str:
 def _kept(report: Report, verbose: bool) -> Lines:
     by_reason = defaultdict(list)
     for decision in report.decisions:
-        is_shown = decision.op not in _PLUMBING and not decision.reason.startswith("its value flows neither")
+        is_shown = not _PLUMBING.search(decision.op) and not decision.reason.startswith("its value flows neither")
         if decision.dtype == "float32" and (verbose or is_shown):
             by_reason[decision.reason].append(decision)
     ranked = sorted(by_reason.items(), key=lambda item: (-sum(d.is_matmul for d in item[1]), -len(item[1])))

@@ -6,7 +6,6 @@ from collections import defaultdict
 from typing import ClassVar
 
 from mprewrite.analysis.flow import Flow
-from mprewrite.ir.reachability import closure
 from mprewrite.analysis.step_writes import step_writes
 from mprewrite.analysis.training import Step
 from mprewrite.analysis.variable_use import is_write
@@ -98,8 +97,8 @@ def _gate(
     waiting: dict[Node, list[Step]], guards: dict[Step, Guard], gates: dict[Step, Value], may_lower: bool
 ) -> None:
     groups: dict[tuple[Step, ...], list[Node]] = defaultdict(list)
-    for node, steps in waiting.items():
-        groups[tuple(steps)].append(node)
+    for node, awaited in waiting.items():
+        groups[tuple(awaited)].append(node)
     for steps, nodes in groups.items():
         guard, home = guards[steps[0]], steps[0].home
         flag = guard.builder.all_of([gates[step] for step in steps])

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import ClassVar
 
-from mprewrite.ir.reachability import closure
 from mprewrite.analysis.linearity import COLLECTIVES
 from mprewrite.ir.builder import Builder
 from mprewrite.ir.dtypes import FLOAT32, FLOAT64
 from mprewrite.ir.frames import Context as Level
-from mprewrite.ir.graph import Graph, Node, Value
+from mprewrite.ir.graph import Graph, Value
 from mprewrite.passes.context import Context
 from mprewrite.passes.guard import Guard
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from mprewrite.analysis import ops
-from mprewrite.ir.reachability import closure
 from mprewrite.analysis.variable_use import is_write
 from mprewrite.ir.builder import SCOPE, Builder
 from mprewrite.ir.calls import CALLERS, callees, function_references
 from mprewrite.ir.frames import topological_order
 from mprewrite.ir.functions import add_argument, add_result, always_run, clone_function, copy_nodes, new_function
 from mprewrite.ir.graph import ARGUMENT, Graph, Node, Value
+from mprewrite.ir.reachability import closure
 
 
 def gate_in_place(write: Node, switch: Node) -> None:
@@ -41,7 +41,7 @@ def gate_in_place(write: Node, switch: Node) -> None:
 
 
 def gate_with_if(writes: list[Node], flag: Value, may_lower: bool) -> Node:
-    """Move the writes, and what lies between them, into one If. Its other branch computes the same but writes nothing."""
+    """Move the writes, and what lies between them, into one If, whose other branch only computes."""
     graph = flag.node.graph
     inside = writes if graph.is_top_level else _region(writes, flag)
     members = set(inside)
@@ -93,9 +93,10 @@ def _region(writes: list[Node], flag: Value) -> list[Node]:
         is_movable = node.op in ops.RESOURCE_READS or not (
             node.is_stateful or node.op in CALLERS or node.op == ARGUMENT
         )
-        if is_movable and users and node is not flag.node and all(user in members for user in users):
-            if all(user in members or user not in before for user in node.control_users):
-                members.add(node)
+        is_private = users and all(user in members for user in users)
+        is_awaited = any(user in before and user not in members for user in node.control_users)
+        if is_movable and is_private and not is_awaited and node is not flag.node:
+            members.add(node)
     return [node for node in order if node in members]
 
 

@@ -79,7 +79,7 @@ def _feeding_updates(guard: Guard, exits: list[Use]) -> list[Value]:
 
 def _add_state(context: Context, scale: LossScale) -> None:
     """Steps that train the same variables share one set."""
-    same = UnionFind()
+    same: UnionFind[object] = UnionFind()
     for guard in context.guards:
         counters = [variable for variable in guard.step.variables if variable.shape == () and not variable.trainable]
         same.union(guard, *(variable for variable in guard.step.variables if variable not in counters))
@@ -91,9 +91,9 @@ def _add_state(context: Context, scale: LossScale) -> None:
         step = guard.step
         if same[guard] not in suffix_of:
             suffix_of[same[guard]] = next(free)
-        roles = {"skipped_steps": (0, INT64)}
+        roles: dict[str, tuple[float, int]] = {"skipped_steps": (0, INT64)}
         if step.own_scaler is None:
-            roles = {"loss_scale": (scale.initial_scale, FLOAT32), "good_steps": (0, INT64), **roles}  # type: ignore[dict-item]
+            roles = {"loss_scale": (scale.initial_scale, FLOAT32), "good_steps": (0, INT64), **roles}
         values = {f"{SCOPE}/{role}{suffix_of[same[guard]]}": value for role, value in roles.items()}
         device = next((node.device for variable in step.variables for node in variable.handles), "")
         guard.state = dict(zip(roles, add_variables(context.model, step.home.program, values, device), strict=True))

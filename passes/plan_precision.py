@@ -122,6 +122,8 @@ def _decisions(context: Context, pinning: Pinning) -> list[Decision]:
     for node, slot in decisive.items():
         pin, is_half = pinning.pin_of(slot), bool(node.planned_half)
         by_cost = "half writes fewer bytes here" if is_half else "casting would cost more than half saves here"
+        if node.op == "Const" or node.op in ops.VARIABLES or node.op == "ReadVariableOp":
+            by_cost = f"{'half' if is_half else 'float32'} ops read it"
         dtype = context.half.name if is_half else "float32"
         decisions.append(Decision(*node.key, node.op, dtype, pin.reason if pin else by_cost, node.op in ops.MATMULS))
     return decisions

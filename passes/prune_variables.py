@@ -6,7 +6,6 @@ from collections.abc import Container
 from typing import ClassVar
 
 from mprewrite.analysis.flow import Flow
-from mprewrite.ir.reachability import closure
 from mprewrite.analysis.ops import RESOURCE_READS
 from mprewrite.analysis.optimizer_state import is_slot_name, optimizer_state
 from mprewrite.analysis.savers import SAVE
@@ -16,6 +15,7 @@ from mprewrite.formats.variable_removal import remove_variables
 from mprewrite.ir.dtypes import FLOATS
 from mprewrite.ir.graph import ARGUMENT, Node
 from mprewrite.ir.model import Model, Variable
+from mprewrite.ir.reachability import closure
 from mprewrite.passes.context import Context
 
 _PLAIN_READS = RESOURCE_READS | {"Identity"}

@@ -6,11 +6,11 @@ import difflib
 import fnmatch
 import re
 
-from mprewrite.ir.reachability import closure
 from mprewrite.errors import UsageError
 from mprewrite.ir.calls import callees
 from mprewrite.ir.graph import Node
 from mprewrite.ir.model import Model
+from mprewrite.ir.reachability import closure
 from mprewrite.options import Options
 
 

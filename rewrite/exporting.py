@@ -47,8 +47,8 @@ def export_onnx(folder: Path, source: Source, options: Options, samples: list[Ba
     trials.trials = [trial for trial in trials.trials if trial.endpoint is endpoint and options.verify]
     try:
         expected = trials.run_reference(model)
-    except CannotRun as reason:
-        expected, trials.skipped[endpoint.name] = {}, str(reason)
+    except CannotRun as obstacle:
+        expected, trials.skipped[endpoint.name] = {}, str(obstacle)
     nodes = endpoint.nodes(model.programs[endpoint.program])
     is_random = any("Random" in node.op for node in nodes)
     _write(model, endpoint, trials, expected, folder / ONNX_FILE, options, worker)
@@ -59,10 +59,14 @@ def export_onnx(folder: Path, source: Source, options: Options, samples: list[Ba
     if options.verify:
         errors = _check(folder / ONNX_FILE, expected, options, worker, is_random)
         if errors:
-            findings.append(Finding(_STAGE, "checked", ONNX_FILE, f"runs, and differs from TensorFlow by {max(errors):.2g}"))
+            findings.append(
+                Finding(_STAGE, "checked", ONNX_FILE, f"runs, and differs from TensorFlow by {max(errors):.2g}")
+            )
         else:
             reason = trials.skipped.get(endpoint.name, "it draws random numbers")
-            findings.append(Finding(_STAGE, "warning", ONNX_FILE, f"loads, but was not compared with TensorFlow: {reason}"))
+            findings.append(
+                Finding(_STAGE, "warning", ONNX_FILE, f"loads, but was not compared with TensorFlow: {reason}")
+            )
     return findings
 
 
@@ -80,7 +84,13 @@ def _in_worker(function: str, *arguments: Any) -> Any:
 
 
 def _write(
-    model: Model, endpoint: Endpoint, trials: Trials, expected: dict[Trial, Outcome], file: Path, options: Options, worker: Worker
+    model: Model,
+    endpoint: Endpoint,
+    trials: Trials,
+    expected: dict[Trial, Outcome],
+    file: Path,
+    options: Options,
+    worker: Worker,
 ) -> None:
     shown = {name: array.ndim for trial in expected for name, array in trial.batch.items()}
     inputs = {
@@ -91,7 +101,9 @@ def _write(
     frozen = freeze(model, replace(endpoint, inputs=inputs), trials.drawn[endpoint.program])
     names = frozen.inputs | {tensor: _output_name(name, endpoint) for tensor, name in frozen.outputs.items()}
     content = _call(worker, "translate", frozen.graph, [*frozen.inputs, *frozen.weights], names, options.opset, tables)
-    ranks = {_output_name(name, endpoint): array.ndim for run in expected.values() for name, array in run.outputs.items()}
+    ranks = {
+        _output_name(name, endpoint): array.ndim for run in expected.values() for name, array in run.outputs.items()
+    }
     write_onnx(content, frozen.weights, ranks, file)
 
 
@@ -104,7 +116,7 @@ def _tables(model: Model, endpoint: Endpoint, trials: Trials) -> dict[bytes, tup
     """A lookup table's content exists only once its initializer has run."""
     program = model.programs[endpoint.program]
     tables = [node for node in endpoint.nodes(program) if node.op == "HashTableV2" and node.graph is program.main]
-    outputs = {}
+    outputs: dict[str, str] = {}
     for table in tables:
         types = {"Tkeys": table.type_of("key_dtype"), "Tvalues": table.type_of("value_dtype")}
         export = Builder(program.main).node("LookupTableExportV2", table.output, **types)  # type: ignore[arg-type]
@@ -126,7 +138,9 @@ def _tables(model: Model, endpoint: Endpoint, trials: Trials) -> dict[bytes, tup
     return content
 
 
-def _check(file: Path, expected: dict[Trial, Outcome], options: Options, worker: Worker, is_random: bool) -> list[float]:
+def _check(
+    file: Path, expected: dict[Trial, Outcome], options: Options, worker: Worker, is_random: bool
+) -> list[float]:
     is_bfloat16 = options.dtype == "bfloat16"
     results = _call(worker, "run_onnx", str(file), [trial.batch for trial in expected], is_bfloat16)
     errors = []
@@ -134,7 +148,11 @@ def _check(file: Path, expected: dict[Trial, Outcome], options: Options, worker:
         allowed = max(_ALLOWED_ON_SAMPLES if trial.is_sample else _ALLOWED_ON_PROBES, 2 * options.tolerance)
         for name, array in outcome.outputs.items():
             other = result[_output_name(name, trial.endpoint)]
-            errors.append(metrics.error(array, np.char.encode(other.astype(str)).astype(object) if array.dtype == object else other))
+            errors.append(
+                metrics.error(
+                    array, np.char.encode(other.astype(str)).astype(object) if array.dtype == object else other
+                )
+            )
             if errors[-1] > allowed:
                 raise refusal(f"its output {name} differs from TensorFlow's by {errors[-1]:.2g}")
     return errors

@@ -40,7 +40,9 @@ def flip(content):
     return content[:5000] + bytes([content[5000] ^ 1]) + content[5001:]
 
 
-@pytest.mark.parametrize("flags", [[], ["--no-verify"], ["--no-verify", "--keep-float32", "*"], ["--no-verify", "--dry-run"]])
+@pytest.mark.parametrize(
+    "flags", [[], ["--no-verify"], ["--no-verify", "--keep-float32", "*"], ["--no-verify", "--dry-run"]]
+)
 @pytest.mark.parametrize(
     ("name", "damage", "saying"),
     [
@@ -72,7 +74,11 @@ def test_paths_that_hold_no_model(tmp_path, model, refused):
 
 
 def test_other_formats_are_recognized_by_content(tmp_path, refused):
-    for content, saying in ((b"\x89HDF\r\n", "Keras HDF5"), (b"\x1c\0\0\0TFL3", "TFLite"), (b"\x08\x08\x12\x07tf2onnx", "ONNX")):
+    for content, saying in (
+        (b"\x89HDF\r\n", "Keras HDF5"),
+        (b"\x1c\0\0\0TFL3", "TFLite"),
+        (b"\x08\x08\x12\x07tf2onnx", "ONNX"),
+    ):
         (tmp_path / "file.bin").write_bytes(content)
         refused(tmp_path / "file.bin", saying=saying)
     with zipfile.ZipFile(tmp_path / "model.keras", "w") as archive:
@@ -126,7 +132,9 @@ def test_destination(tmp_path, model, refused):
         refused(model, "--overwrite", out=out, saying="never modified")
 
 
-@pytest.mark.parametrize(("module", "limit"), [(reading, "MOST_NODES"), (reading, "DEEPEST_CALLS"), (protobufs, "MOST_BYTES")])
+@pytest.mark.parametrize(
+    ("module", "limit"), [(reading, "MOST_NODES"), (reading, "DEEPEST_CALLS"), (protobufs, "MOST_BYTES")]
+)
 def test_input_past_a_limit(model, refused, monkeypatch, module, limit):
     monkeypatch.setattr(module, limit, 1)
     refused(model, "--no-verify", saying="limit")
@@ -151,7 +159,9 @@ def test_asset_path_never_leads_out_of_the_folder(tmp_path):
     assert report.verdict == "not checked" and "ReadFile" in report.verdict_detail
 
 
-@pytest.mark.parametrize("name", ["digits/model/saved_model.pb", "tf1_dynamic_rnn_clip/model.meta", "yogi_weight_decay/model/saved_model.pb"])
+@pytest.mark.parametrize(
+    "name", ["digits/model/saved_model.pb", "tf1_dynamic_rnn_clip/model.meta", "yogi_weight_decay/model/saved_model.pb"]
+)
 def test_mutated_file_converts_or_is_refused(tmp_path, name):
     """MPREWRITE_MUTATIONS sets a longer run."""
     file = shutil.copytree((FIXTURES / name).parent, tmp_path / "in") / name.rpartition("/")[2]

@@ -37,9 +37,13 @@ def test_help_does_not_import_tensorflow():
 
 def test_pipe_gets_no_noise_and_two_runs_give_the_same_bytes(tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "TF_CPP_MIN_LOG_LEVEL"}
-    done = subprocess.run([*COMMAND, "--dtype", "float16", TRAINER, tmp_path / "a"], capture_output=True, text=True, env=environment)
+    done = subprocess.run(
+        [*COMMAND, "--dtype", "float16", TRAINER, tmp_path / "a"], capture_output=True, text=True, env=environment
+    )
     assert (done.returncode, done.stderr) == (0, "") and "\x1b" not in done.stdout
-    assert all(word in done.stdout for word in ("Probed", "100% of the work", "casts", "size", "Kept in float32", "scaled"))
+    assert all(
+        word in done.stdout for word in ("Probed", "100% of the work", "casts", "size", "Kept in float32", "scaled")
+    )
     convert(TRAINER, tmp_path / "b", verify=True)
     assert digest(tmp_path / "a") == digest(tmp_path / "b")
 
@@ -47,7 +51,9 @@ def test_pipe_gets_no_noise_and_two_runs_give_the_same_bytes(tmp_path):
 def test_terminal_gets_a_progress_bar(tmp_path):
     ours, theirs = pty.openpty()
     command = [*COMMAND, DIGITS, tmp_path / "out", "--no-verify"]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=theirs, env={**os.environ, "TERM": "xterm"}) as process:
+    with subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, stderr=theirs, env={**os.environ, "TERM": "xterm"}
+    ) as process:
         assert b"\x1b[" in os.read(ours, 4096)
         os.close(theirs)
         with contextlib.suppress(OSError):  # How a terminal says that its writer is gone.
@@ -78,7 +84,9 @@ def test_every_pass_can_be_skipped(tmp_path):
 
 
 def test_inspect_compare_and_bench(tmp_path, capsys):
-    assert all(word in says(capsys, "inspect", DIGITS) for word in ("trains   no", "image  float32[?, 8, 8, 1]", "4 float32"))
+    assert all(
+        word in says(capsys, "inspect", DIGITS) for word in ("trains   no", "image  float32[?, 8, 8, 1]", "4 float32")
+    )
     assert "trains   yes, with a scaled loss" in says(capsys, "inspect", convert(TRAINER, tmp_path / "trainer")[0])
     out, _ = convert(DIGITS, tmp_path / "out")
     assert "100.0%" in says(capsys, "compare", DIGITS, out, "--samples", DIGIT_SAMPLES)
@@ -94,7 +102,9 @@ def old_output(tmp_path):
     return tmp_path / "out"
 
 
-@pytest.mark.parametrize(("fault", "status"), [(KeyboardInterrupt(), 130), (OSError(28, "No space"), 2), (KeyError(), 1)])
+@pytest.mark.parametrize(
+    ("fault", "status"), [(KeyboardInterrupt(), 130), (OSError(28, "No space"), 2), (KeyError(), 1)]
+)
 def test_fault_while_writing_leaves_the_old_output(old_output, monkeypatch, capsys, fault, status):
     def fail(*arguments):
         raise fault

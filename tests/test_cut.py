@@ -26,9 +26,13 @@ def test_cut_equals_brute_force(savings, edges):
             for producer, consumers, narrowing, widening in edges
             if any((consumer in half) != (producer in half) for consumer in consumers)
         )
-        return casts + sum(saving for vertex, saving in zip(free, savings, strict=True) if vertex not in half), len(half)
+        return casts + sum(saving for vertex, saving in zip(free, savings, strict=True) if vertex not in half), len(
+            half
+        )
 
-    labellings = [{HALF, *(v for v, bit in zip(free, bits, strict=True) if bit)} for bits in product((0, 1), repeat=FREE)]
+    labellings = [
+        {HALF, *(v for v, bit in zip(free, bits, strict=True) if bit)} for bits in product((0, 1), repeat=FREE)
+    ]
     found = cut.half_vertices()
     assert SINGLE not in found
     assert cost(found & {HALF, *free}) == min(map(cost, labellings))

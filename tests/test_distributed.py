@@ -26,10 +26,16 @@ def free_address():
 def worker_graph(device, combine):
     with v1_graph() as graph, graph.device(device):
         weight = v1.Variable(START, name="w")
-        loss = tf.reduce_mean(v1.placeholder(tf.float32, [4, 8], "x") @ weight) * v1.placeholder(tf.float32, [], "factor")
-        v1.train.GradientDescentOptimizer(0.1).apply_gradients([(combine(tf.gradients(loss, weight)[0]), weight)], name="train")
+        loss = tf.reduce_mean(v1.placeholder(tf.float32, [4, 8], "x") @ weight) * v1.placeholder(
+            tf.float32, [], "factor"
+        )
+        v1.train.GradientDescentOptimizer(0.1).apply_gradients(
+            [(combine(tf.gradients(loss, weight)[0]), weight)], name="train"
+        )
         v1.global_variables_initializer()
-    rewritten, report = mprewrite.rewrite_graph(graph.as_graph_def(), mprewrite.Options(verify=False, initial_scale=1024))
+    rewritten, report = mprewrite.rewrite_graph(
+        graph.as_graph_def(), mprewrite.Options(verify=False, initial_scale=1024)
+    )
     assert report.half_matmuls == report.matmuls
     return rewritten
 
@@ -40,8 +46,15 @@ def cluster_of(folder, graphs, servers):
     with ExitStack() as stack:
 
         def start(*arguments):
-            command = [sys.executable, ROOT / "tests" / "support" / "cluster_worker.py", json.dumps(cluster), *arguments]
-            process = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True))
+            command = [
+                sys.executable,
+                ROOT / "tests" / "support" / "cluster_worker.py",
+                json.dumps(cluster),
+                *arguments,
+            ]
+            process = stack.enter_context(
+                subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+            )
             stack.callback(process.kill)
             return process
 
@@ -82,7 +95,9 @@ def test_workers_share_the_scale_on_the_parameter_server(tmp_path):
     assert {node.device for node in graphs[0].node if node.op == "VarHandleOp"} == {"/job:ps/task:0"}
     with cluster_of(tmp_path, graphs, servers=True) as run:
         run("init", {0: 1})
-        assert run("train", {1: 1e6}) == [{"w": START.tolist(), "mprewrite/loss_scale": 512, "mprewrite/skipped_steps": 1}]
+        assert run("train", {1: 1e6}) == [
+            {"w": START.tolist(), "mprewrite/loss_scale": 512, "mprewrite/skipped_steps": 1}
+        ]
         (state,) = run("train", {0: 1})
         assert state["mprewrite/loss_scale"] == 512
         np.testing.assert_allclose(state["w"], START - 0.1 * 0.5, rtol=1e-5)

@@ -14,7 +14,23 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 import mprewrite
 from mprewrite.options import PASS_NAMES
 from support.graphs import dense, error, findings, graph_of, normal, run, v1, v1_graph
-from support.saved import DIGIT_SAMPLES, DIGITS, FIXTURES, ROOT, call_signature, convert, digest, loaded_session, meta_graph, save_and_restore, save_module, serve_c, serve_object, serve_session, stored
+from support.saved import (
+    DIGIT_SAMPLES,
+    DIGITS,
+    FIXTURES,
+    ROOT,
+    call_signature,
+    convert,
+    digest,
+    loaded_session,
+    meta_graph,
+    save_and_restore,
+    save_module,
+    serve_c,
+    serve_object,
+    serve_session,
+    stored,
+)
 
 X = normal(4, 8)
 IMAGES = np.load(DIGIT_SAMPLES)["image"]
@@ -63,7 +79,9 @@ def test_reading_and_writing_changes_nothing(tmp_path, model):
     for name, content in digest(out).items():
         source = (model if model.is_dir() else model.parent) / name
         if name == "saved_model.pbtxt":
-            assert text_format.Parse(source.read_text(), message()) == text_format.Parse((out / name).read_text(), message())
+            assert text_format.Parse(source.read_text(), message()) == text_format.Parse(
+                (out / name).read_text(), message()
+            )
         elif name in ("saved_model.pb", model.name):
             assert message.FromString(source.read_bytes()) == message.FromString((out / name).read_bytes())
         elif not name.startswith(("mprewrite-", "checkpoint")):
@@ -74,7 +92,12 @@ def test_reading_and_writing_changes_nothing(tmp_path, model):
 @pytest.mark.parametrize("as_variable", [True, False])
 def test_file_halves(tmp_path, as_variable):
     weight = normal(512, 512, scale=0.05)
-    model = save_module(tmp_path, lambda m, x: x @ (m.w if as_variable else weight), normal(2, 512), w=weight[: 512 if as_variable else 1])
+    model = save_module(
+        tmp_path,
+        lambda m, x: x @ (m.w if as_variable else weight),
+        normal(2, 512),
+        w=weight[: 512 if as_variable else 1],
+    )
     halved, kept = (convert(model, weights=weights)[1] for weights in ("auto", "float32"))
     assert halved.bytes_after < 0.52 * halved.bytes_before and kept.bytes_after > 0.98 * kept.bytes_before
     assert halved.half_matmuls == kept.half_matmuls == 1
@@ -88,7 +111,10 @@ def test_embedding_table_is_half_and_written_variable_is_not(tmp_path):
     ids = np.int32([1, 2, 3])
     model = save_module(tmp_path, function, ids, table=normal(500, 8), state=normal(8, 8))
     out, _ = convert(model)
-    assert {key.split("/")[0]: array.dtype for key, array in stored(out).items()} == {"table": np.float16, "state": np.float32}
+    assert {key.split("/")[0]: array.dtype for key, array in stored(out).items()} == {
+        "table": np.float16,
+        "state": np.float32,
+    }
     assert error(serve_object(model, x=ids), serve_session(out, x=ids)) < 5e-3
 
 
@@ -97,7 +123,9 @@ def test_signatures_tables_and_assets_survive(tmp_path):
     module = tf.Module()
     initializer = tf.lookup.TextFileInitializer(str(tmp_path / "words.txt"), tf.string, -2, tf.int64, -1)
     module.table, module.w = tf.lookup.StaticHashTable(initializer, 0), tf.Variable(normal(3, 8))
-    words = tf.function(lambda x: dense(tf.gather(module.w, module.table.lookup(x))), [tf.TensorSpec([None], tf.string)])
+    words = tf.function(
+        lambda x: dense(tf.gather(module.w, module.table.lookup(x))), [tf.TensorSpec([None], tf.string)]
+    )
     numbers = tf.function(dense, [tf.TensorSpec([None, 8])])
     tf.saved_model.save(module, str(tmp_path / "model"), {"serving_default": words, "numbers": numbers})
     out, report = convert(tmp_path / "model", verify=True)
@@ -195,13 +223,15 @@ def test_meta_graph_in_memory_keeps_its_variables_and_is_not_modified(tmp_path):
 
 def test_keras_2_refuses_and_its_methods_agree_with_its_signature(tmp_path):
     layers = tf_keras.layers
-    model = tf_keras.Sequential([layers.Dense(8, kernel_regularizer="l2", input_shape=(3, 8)), layers.GRU(4), layers.Dense(2)])
+    model = tf_keras.Sequential(
+        [layers.Dense(8, kernel_regularizer="l2", input_shape=(3, 8)), layers.GRU(4), layers.Dense(2)]
+    )
     model.save(tmp_path / "model")
     out, report = convert(tmp_path / "model")
     x = normal(2, 3, 8)
     assert 0 < error(model(x).numpy(), tf.saved_model.load(str(out))(x).numpy()) < 5e-3 and findings(report, "keras")
     assert stored(out)["layer_with_weights-0/kernel/.ATTRIBUTES/VARIABLE_VALUE"].dtype == np.float16
-    with pytest.raises(ValueError, match="Unable to create a .*Keras model"):
+    with pytest.raises(ValueError, match=r"Unable to create a .*Keras model"):
         tf_keras.models.load_model(out)
 
 

@@ -22,16 +22,28 @@ HAZARDS = {
     "selected mask": (lambda x, mask: dense(tf.nn.softmax(tf.where(mask > 0, dense(x), -1e9))), MASKED),
     "huge constant times zero": (lambda x, mask: dense(x) + mask * 0 * -1e5, MASKED),
     "layer norm of large values": (lambda x: dense(layer_norm(dense(x, scale=300), 1e-12)), WITH_ZERO_ROW),
-    "layer norm with a zero bias": (lambda x: dense(layer_norm(dense(x) + np.zeros(8, np.float32), 1e-12)), WITH_ZERO_ROW),
+    "layer norm with a zero bias": (
+        lambda x: dense(layer_norm(dense(x) + np.zeros(8, np.float32), 1e-12)),
+        WITH_ZERO_ROW,
+    ),
     "l2 normalize": (lambda x: dense(tf.nn.l2_normalize(dense(x, scale=300), 1)), WITH_ZERO_ROW),
     "guarded division": (lambda x: dense((h := tf.nn.relu(dense(x))) / (tf.abs(h) + 1e-12)), WITH_ZERO_ROW),
     "sum of exponentials": (lambda x: dense((e := tf.exp(dense(x) + 12)) / tf.reduce_sum(e, 1, True)), None),
     "square by multiplying": (lambda x: tf.reduce_mean((h := dense(x, scale=300)) * h, 1), None),
     "log of a sigmoid": (lambda x: tf.math.log(tf.sigmoid(dense(x) - 25)), None),
-    "clipped probability": (lambda x: tf.math.log(1 - tf.clip_by_value(tf.sigmoid(dense(x) + 25), 1e-6, 1 - 1e-6)), None),
+    "clipped probability": (
+        lambda x: tf.math.log(1 - tf.clip_by_value(tf.sigmoid(dense(x) + 25), 1e-6, 1 - 1e-6)),
+        None,
+    ),
     "raw input": (lambda x: dense((x - 1e6) / 1e3), {"x": X * 1e3 + 1e6}),
-    "mean over many": (lambda x: dense(tf.reduce_sum(dense(x), 0, True) / tf.cast(tf.shape(x)[0], tf.float32)), {"x": np.ones((70000, 8), np.float32)}),
-    "float size": (lambda x: tf.tile(dense(x), [1, tf.cast(tf.cast(tf.size(x) + 2019, tf.float32) * 0.4, tf.int32)]), None),
+    "mean over many": (
+        lambda x: dense(tf.reduce_sum(dense(x), 0, True) / tf.cast(tf.shape(x)[0], tf.float32)),
+        {"x": np.ones((70000, 8), np.float32)},
+    ),
+    "float size": (
+        lambda x: tf.tile(dense(x), [1, tf.cast(tf.cast(tf.size(x) + 2019, tf.float32) * 0.4, tf.int32)]),
+        None,
+    ),
 }
 
 
@@ -54,7 +66,9 @@ def test_positions_reach_a_sine_exactly(dtype):
 
 @pytest.mark.parametrize("scale", [1e6, 1e-8])
 def test_weight_outside_the_range_keeps_its_matmuls(scale):
-    result = rewritten(lambda x: dense(dense(dense(x, name="odd", scale=scale), name="back", scale=1 / scale), name="last"))
+    result = rewritten(
+        lambda x: dense(dense(dense(x, name="odd", scale=scale), name="back", scale=1 / scale), name="last")
+    )
     assert [result.dtype(name) for name in ("odd", "back", "last")] == ["float32", "float32", "float16"]
     assert result.error() < 5e-3
 

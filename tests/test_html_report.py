@@ -4,11 +4,11 @@ import re
 
 import pytest
 import tensorflow as tf
+from test_verification import overflows_in_the_middle
 
 from support.browser import CHROMIUM, browse
 from support.graphs import dense, graph_of, normal
 from support.saved import convert
-from test_verification import overflows_in_the_middle
 
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium")
 
@@ -36,7 +36,9 @@ def test_verdict_plot_and_search(tmp_path):
         return [document.body.firstElementChild.textContent, texts("circle.single"), texts("#kept td:first-child")];
     """
     verdict, single, kept = evaluate(page, script)
-    assert verdict.startswith("Probed") and kept == ["m7", "m8"] == [text.split()[0] for text in single if text[0] == "m"]
+    assert verdict.startswith("Probed") and kept == ["m7", "m8"] == [
+        text.split()[0] for text in single if text[0] == "m"
+    ]
 
 
 def test_names_are_text(tmp_path):

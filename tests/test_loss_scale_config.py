@@ -8,7 +8,10 @@ from mprewrite import LossScale, Options, UsageError
 from mprewrite.options import chosen_loss_scale
 
 DYNAMIC, FIXED = LossScale(initial_scale=512, growth_steps=7), LossScale(dynamic=False, initial_scale=128)
-BARE_DYNAMIC = {"class_name": "DynamicLossScale", "config": {"initial_loss_scale": 512, "increment_period": 7, "multiplier": 2.0}}
+BARE_DYNAMIC = {
+    "class_name": "DynamicLossScale",
+    "config": {"initial_loss_scale": 512, "increment_period": 7, "multiplier": 2.0},
+}
 BARE_FIXED = {"class_name": "FixedLossScale", "config": {"loss_scale_value": 128}}
 
 
@@ -17,13 +20,21 @@ def wrapped(loss_scale):
 
 
 def keras_2(**settings):
-    return tf_keras.optimizers.serialize(tf_keras.mixed_precision.LossScaleOptimizer(tf_keras.optimizers.SGD(), **settings))
+    return tf_keras.optimizers.serialize(
+        tf_keras.mixed_precision.LossScaleOptimizer(tf_keras.optimizers.SGD(), **settings)
+    )
 
 
 def test_every_form_is_read(tmp_path):
     keras_3 = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), 512, 7)
     forms = {
-        DYNAMIC: [BARE_DYNAMIC, wrapped(BARE_DYNAMIC), keras_2(initial_scale=512, dynamic_growth_steps=7), keras.optimizers.serialize(keras_3), keras_3.get_config()],
+        DYNAMIC: [
+            BARE_DYNAMIC,
+            wrapped(BARE_DYNAMIC),
+            keras_2(initial_scale=512, dynamic_growth_steps=7),
+            keras.optimizers.serialize(keras_3),
+            keras_3.get_config(),
+        ],
         FIXED: [BARE_FIXED, wrapped(BARE_FIXED), keras_2(dynamic=False, initial_scale=128)],
     }
     for expected, configs in forms.items():

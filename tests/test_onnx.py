@@ -5,14 +5,14 @@ import onnxruntime
 import pytest
 import tensorflow as tf
 from onnx.reference import ReferenceEvaluator
+from test_hazards import HAZARDS
+from test_verification import overflows_in_the_middle
 
 import mprewrite
 from mprewrite.formats.onnx import assembling
 from support.graphs import dense, error, findings, graph_of, normal, run
 from support.saved import DIGIT_SAMPLES, DIGITS, convert, digest, save_module, serve_object
 from support.trainers import Net, save_trainer, save_v1_trainer, v1_loss
-from test_hazards import HAZARDS
-from test_verification import overflows_in_the_middle
 
 X = normal(4, 8)
 FLOAT, FLOAT16 = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
@@ -79,7 +79,9 @@ def test_recurrent_layer(tmp_path, units):
 def test_lookup_table(tmp_path):
     table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["a", "b"], np.int64([1, 2])), 0)
     words = np.array(["b", "zz", "a"], object)
-    model = save_module(tmp_path, lambda m, x: dense(tf.gather(m.w, table.lookup(x))), words, table=table, w=normal(3, 8))
+    model = save_module(
+        tmp_path, lambda m, x: dense(tf.gather(m.w, table.lookup(x))), words, table=table, w=normal(3, 8)
+    )
     assert error(serve_object(model, x=words), serve_onnx(export(model)[0], x=words)) < 5e-3
 
 
@@ -87,7 +89,9 @@ def test_training_models_export_their_inference_path(tmp_path):
     file, _ = export(save_trainer(tmp_path))
     assert error(Net().predict(X).numpy(), serve_onnx(file, x=X)) < 5e-3
     assert {tensor.data_type for tensor in onnx.load(file).graph.initializer} == {onnx.TensorProto.FLOAT16}
-    meta = save_v1_trainer(tmp_path, lambda x, y: (loss := v1_loss(x, y), tf.compat.v1.train.AdamOptimizer().minimize(loss)))
+    meta = save_v1_trainer(
+        tmp_path, lambda x, y: (loss := v1_loss(x, y), tf.compat.v1.train.AdamOptimizer().minimize(loss))
+    )
     file, _ = export(meta, inputs=["x"], outputs=["matmul_1"], verify=False)
     assert error(Net().predict(X).numpy(), serve_onnx(file, x=X)) < 5e-3
 

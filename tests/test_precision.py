@@ -116,7 +116,9 @@ def test_every_old_name_is_fetchable_with_its_dtype_and_new_nodes_come_in_order(
 
 def test_output_option_drops_the_casts_that_keep_names():
     wide, narrow = (rewritten(lambda x: dense(dense(dense(x))), **options) for options in ({}, {"outputs": ["y"]}))
-    assert sum(node.op == "Cast" for node in narrow.after.node) == 2 < sum(node.op == "Cast" for node in wide.after.node)
+    assert (
+        sum(node.op == "Cast" for node in narrow.after.node) == 2 < sum(node.op == "Cast" for node in wide.after.node)
+    )
     assert narrow.error() < 5e-3
 
 
@@ -146,7 +148,9 @@ def test_user_choices_hold(options, expected):
 
 
 def test_adjacent_kept_nodes_pass_large_values():
-    result = rewritten(lambda x: dense(dense(dense(x) * 1e3, name="k1", scale=1e3), name="k2"), keep_float32=["k?", "Mul"])
+    result = rewritten(
+        lambda x: dense(dense(dense(x) * 1e3, name="k1", scale=1e3), name="k2"), keep_float32=["k?", "Mul"]
+    )
     assert result.error() < 5e-3
 
 
@@ -196,7 +200,11 @@ def test_every_op_has_kernels_for_its_dtypes_on_both_devices():
     for node in (*trainable_graph().node, *all_nodes(rewritten(scanned).after)):
         for devices in (("GPU", "DEFAULT"), ("CPU", "DEFAULT")):
             assert any(
-                all(node.attr[c.name].type in c.allowed_values.list.type for c in kernel.constraint if c.name in node.attr)
+                all(
+                    node.attr[c.name].type in c.allowed_values.list.type
+                    for c in kernel.constraint
+                    if c.name in node.attr
+                )
                 for kernel in kernels.get_registered_kernels_for_op(node.op).kernel
                 if kernel.device_type in devices
             ), (node.name, devices)
@@ -276,7 +284,9 @@ def evaluate(program, m, h):
 @settings(max_examples=25)
 @given(programs)
 def test_random_models_load_everywhere_and_stay_close(tmp_path_factory, program):
-    model = save_module(tmp_path_factory.mktemp("m"), lambda m, x: evaluate(program, m, dense(x)), w=normal(8, 8, scale=0.3))
+    model = save_module(
+        tmp_path_factory.mktemp("m"), lambda m, x: evaluate(program, m, dense(x)), w=normal(8, 8, scale=0.3)
+    )
     out, report = convert(model)
     assert report.half_matmuls == report.matmuls
     assert meta_graph(out).signature_def == meta_graph(model).signature_def

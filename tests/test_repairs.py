@@ -12,7 +12,20 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 import mprewrite
 from support.graphs import dense, findings, graph_of, normal, session_on, v1, v1_graph
 from support.saved import convert, loaded_session, save_and_restore, save_module, serve_object, serve_session, stored
-from support.trainers import NO_CASTS, Loaded, Net, X, Y, assert_same, opened, own, save_trainer, save_v1_trainer, trained, v1_loss
+from support.trainers import (
+    NO_CASTS,
+    Loaded,
+    Net,
+    X,
+    Y,
+    assert_same,
+    opened,
+    own,
+    save_trainer,
+    save_v1_trainer,
+    trained,
+    v1_loss,
+)
 
 HALF_BATCH = {"x": X.astype(np.float16), "y": Y.astype(np.float16)}
 
@@ -60,7 +73,9 @@ def test_none_gradient_with_a_fixed_scale(tmp_path, style):
     model = save_v1_trainer(tmp_path, build) if style == "tf1" else save_trainer(tmp_path, net=net)
     out, report = convert(model, loss_scale=5000)
     (expected, before), (actual, after) = trained(model), trained(out)
-    assert subjects(report, "pruned") == {"a2"} == before.keys() - after.keys() and after["mprewrite/loss_scale"] == 5000
+    assert (
+        subjects(report, "pruned") == {"a2"} == before.keys() - after.keys() and after["mprewrite/loss_scale"] == 5000
+    )
     np.testing.assert_allclose(actual, expected, rtol=2e-3)
 
 
@@ -101,7 +116,9 @@ def test_model_saved_with_adam_shrinks_to_a_sixth(tmp_path, flavour):
 
 def test_variable_that_only_a_method_reads_is_kept(tmp_path):
     extra = tf.Variable([2.0])
-    model = save_module(tmp_path, lambda m, x: dense(x), extra=extra, method=tf.function(lambda: extra * 2, []), w=normal(2))
+    model = save_module(
+        tmp_path, lambda m, x: dense(x), extra=extra, method=tf.function(lambda: extra * 2, []), w=normal(2)
+    )
     assert tf.saved_model.load(str(convert(model)[0])).method().numpy() == 4
 
 
@@ -154,7 +171,9 @@ def break_cast(nodes, index, dtype):
 @given(st.sampled_from(SCHEDULES), st.booleans(), st.integers(0, 5), st.sampled_from([None, tf.float16, tf.float64]))
 def test_broken_schedule_gives_the_original_rates(schedule, in_function, index, dtype):
     valid, broken = schedule_graph(schedule, in_function), schedule_graph(schedule, in_function)
-    bodies = [function.node_def for function in broken.library.function if any(n.op == "Cast" for n in function.node_def)]
+    bodies = [
+        function.node_def for function in broken.library.function if any(n.op == "Cast" for n in function.node_def)
+    ]
     break_cast(bodies[0] if bodies else broken.node, index, dtype)
     with pytest.raises((ValueError, tf.errors.OpError)):
         rates(broken)
@@ -199,7 +218,9 @@ def test_tensorflow_2_schedule_with_an_uncast_step(tmp_path):
 def test_tensorflow_2_schedule_in_half(tmp_path):
     net = Net()
     net.count.assign(70000)
-    model = save_trainer(tmp_path, scheduled(lambda n: tf.cast(0.1 * 0.9 ** (tf.cast(n, tf.float16) / 10000), tf.float32)), net)
+    model = save_trainer(
+        tmp_path, scheduled(lambda n: tf.cast(0.1 * 0.9 ** (tf.cast(n, tf.float16) / 10000), tf.float32)), net
+    )
     assert Loaded(model).step() == 0
     assert Loaded(convert(model)[0]).step() == pytest.approx(0.1 * 0.9**7, rel=1e-5)
 
@@ -227,7 +248,10 @@ def half_model(folder, style, dtype):
 
 @pytest.mark.parametrize("style", ["tf1 references", "tf1 resources", "fused", "unfused"])
 def test_graph_born_in_half_gets_master_weights(tmp_path, style):
-    model, reference = half_model(tmp_path / "half", style, np.float16), half_model(tmp_path / "single", style, np.float32)
+    model, reference = (
+        half_model(tmp_path / "half", style, np.float16),
+        half_model(tmp_path / "single", style, np.float32),
+    )
     zeros = {name: np.zeros_like(array) for name, array in HALF_BATCH.items()}
     out, report = convert(model, initial_scale=1024, verify=True)
     assert np.isnan(trained(model, 2, **zeros)[0][1]) and trained(out, 3, **zeros)[0] == [0, 0, 0]

@@ -11,9 +11,23 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mprewrite
-from support.graphs import findings, matmul_dtypes, normal
+from support.graphs import findings, normal
 from support.saved import convert, loaded_session, meta_graph, save_and_restore, stored
-from support.trainers import NO_CASTS, POISON, Loaded, Net, X, Y, assert_same, assert_skips, assert_trains_alike, own, plain_step, save_trainer, trained
+from support.trainers import (
+    NO_CASTS,
+    POISON,
+    Loaded,
+    Net,
+    X,
+    Y,
+    assert_same,
+    assert_skips,
+    assert_trains_alike,
+    own,
+    plain_step,
+    save_trainer,
+    trained,
+)
 
 
 def clipped(net, x, y):
@@ -176,7 +190,11 @@ OPTIMIZERS = [
 
 
 @settings(max_examples=12)
-@given(st.sampled_from(OPTIMIZERS), st.sampled_from([tf.nn.relu, tf.nn.gelu, tf.nn.softplus, tf.nn.softmax]), st.integers(1, 15))
+@given(
+    st.sampled_from(OPTIMIZERS),
+    st.sampled_from([tf.nn.relu, tf.nn.gelu, tf.nn.softplus, tf.nn.softmax]),
+    st.integers(1, 15),
+)
 def test_random_networks_train_bit_for_bit(tmp_path_factory, make_optimizer, activation, exponent):
     net = Net(activation=activation)
     net.optimizer = make_optimizer()
@@ -304,7 +322,9 @@ def test_each_of_two_optimizers_skips_alone(tmp_path):
     np.testing.assert_array_equal(state["other"], normal(8, 4))
 
 
-@pytest.mark.parametrize(("options", "backward"), [({"dtype": "bfloat16"}, "bfloat16"), ({"skip": ["loss-scale"]}, "float32")])
+@pytest.mark.parametrize(
+    ("options", "backward"), [({"dtype": "bfloat16"}, "bfloat16"), ({"skip": ["loss-scale"]}, "float32")]
+)
 def test_without_a_scale(tmp_path, options, backward):
     model = save_trainer(tmp_path)
     mixed, report = convert(model, **options)

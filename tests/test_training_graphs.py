@@ -7,7 +7,20 @@ import tensorflow as tf
 import mprewrite
 from support.graphs import findings, normal, session_on, v1, v1_graph
 from support.saved import FIXTURES, call_signature, convert, loaded_session, save_and_restore, stored
-from support.trainers import NO_CASTS, POISON, X, Y, assert_same, assert_skips, assert_trains_alike, opened, own, save_v1_trainer, trained, v1_loss
+from support.trainers import (
+    NO_CASTS,
+    POISON,
+    X,
+    Y,
+    assert_same,
+    assert_skips,
+    assert_trains_alike,
+    opened,
+    own,
+    save_v1_trainer,
+    trained,
+    v1_loss,
+)
 
 SGD = v1.train.GradientDescentOptimizer
 
@@ -78,7 +91,9 @@ def sparse_with_average(x, y):
 
 def checks_numerics(x, y):
     loss = v1_loss(x, y)
-    return loss, SGD(0.1).apply_gradients([(tf.debugging.check_numerics(g, ""), w) for g, w in SGD(0.1).compute_gradients(loss)])
+    return loss, SGD(0.1).apply_gradients(
+        [(tf.debugging.check_numerics(g, ""), w) for g, w in SGD(0.1).compute_gradients(loss)]
+    )
 
 
 BUILDS = [adam, adam_on_resources, towers, hand_written, recurrent, clips_within_loop, branching, steps_in_loop]
@@ -101,7 +116,9 @@ def test_step_is_exact_without_casts_and_close_with_them(tmp_path, build, old_co
 def test_fetched_gradients_are_unscaled_and_evaluation_leaves_the_scale_alone(tmp_path):
     model = save_v1_trainer(tmp_path, adam)
     with opened(model) as original, opened(convert(model)[0]) as mixed:
-        names = [op.outputs[0].name for op in original.session.graph.get_operations() if "_grad/" in op.name and op.outputs]
+        names = [
+            op.outputs[0].name for op in original.session.graph.get_operations() if "_grad/" in op.name and op.outputs
+        ]
         expected, actual = (m.session.run([*names, "loss:0"], {"x:0": X, "y:0": Y}) for m in (original, mixed))
         for name, a, b in zip(names, expected, actual, strict=False):
             assert a.dtype == b.dtype, name
@@ -180,7 +197,9 @@ def by_hand(replicas=1, **options):
 
 
 def state(session):
-    return session.run([f"{name}/Read/ReadVariableOp:0" for name in ("v", "mprewrite/loss_scale", "mprewrite/good_steps")])
+    return session.run(
+        [f"{name}/Read/ReadVariableOp:0" for name in ("v", "mprewrite/loss_scale", "mprewrite/good_steps")]
+    )
 
 
 @pytest.mark.parametrize("replicas", [1, 2])

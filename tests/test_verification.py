@@ -147,10 +147,12 @@ def test_samples_are_forgiving(tmp_path):
 
     inputs = {"x": X, "ids": np.ones(16, np.int32), "words": np.array([b"a"] * 16, object)}
     for i in range(2):
-        np.savez(tmp_path / f"{i}.npz", **{"x:0": X.astype(np.float64), "ids": np.ones(16, np.int64), "words": ["é"] * 16})
+        np.savez(
+            tmp_path / f"{i}.npz", **{"x:0": X.astype(np.float64), "ids": np.ones(16, np.int64), "words": ["é"] * 16}
+        )
     assert rewritten(build, inputs, verify=True, samples=tmp_path).report.verdict == "verified"
     np.savez(tmp_path / "lone.npz", X)
-    for samples in (tmp_path / "lone.npz", (dict(x=row[None]) for row in X[:2])):
+    for samples in (tmp_path / "lone.npz", ({"x": row[None]} for row in X[:2])):
         assert rewritten(dense, verify=True, samples=samples).report.verdict == "verified"
 
 
@@ -166,7 +168,9 @@ def test_compare_and_bench(tmp_path):
     comparison = mprewrite.compare(DIGITS, out, mprewrite.Options(samples=DIGIT_SAMPLES))
     (output,) = comparison.outputs
     assert comparison.passed and (output.top1_agreement, output.non_finite) == (1, (0, 0))
-    assert output.error == pytest.approx(error(serve_object(DIGITS, image=images), serve_object(out, image=images)), rel=0.5)
+    assert output.error == pytest.approx(
+        error(serve_object(DIGITS, image=images), serve_object(out, image=images)), rel=0.5
+    )
     timing = mprewrite.bench(DIGITS, out, runs=4)
     assert [len(seconds) for seconds in timing.seconds] == [4, 4] and 0.01 < timing.speedup < 100
 

@@ -31,9 +31,9 @@ def kernel_table() -> dict[str, dict[str, list[str]]]:
         for attr in definition.attr if definition else []:
             for name, half in HALF_FORMATS.items():
                 allowed = attr.allowed_values.list.type
-                if "type" in attr.type and (not allowed or half.dtype in allowed):
-                    if all(any(accepts(k, attr.name, half.dtype) for k in kernels[op, d]) for d in ("GPU", "CPU")):
-                        table[name].setdefault(op, []).append(attr.name)
+                has_kernels = (any(accepts(k, attr.name, half.dtype) for k in kernels[op, d]) for d in ("GPU", "CPU"))
+                if "type" in attr.type and (not allowed or half.dtype in allowed) and all(has_kernels):
+                    table[name].setdefault(op, []).append(attr.name)
     return table
 
 

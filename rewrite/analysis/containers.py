@@ -9,9 +9,9 @@ from networkx.utils import UnionFind
 
 from mprewrite.analysis import ops
 from mprewrite.analysis.flow import Flow
-from mprewrite.ir.reachability import closure
 from mprewrite.ir.dtypes import RESOURCE, STRING, VARIANT
 from mprewrite.ir.graph import ARGUMENT, RESULT, Node, Slot, Use, Value
+from mprewrite.ir.reachability import closure
 
 _ELEMENT_ATTRS = ("element_dtype", "dtype", "elem_type", "T")
 _LIST_ATTRS = {"OptionalFromValue": "Toutput_types", "OptionalGetValue": "output_types"}
@@ -45,7 +45,8 @@ def _own_handles(node: Node) -> list[Value]:
 
 def find_containers(flow: Flow) -> list[Container]:
     users = [node for node in flow.live_nodes if node.op in ops.CONTAINER_OPS]
-    same, escaping = UnionFind(), set()
+    same: UnionFind[Value] = UnionFind()
+    escaping = set()
 
     def neighbours(handle: Value) -> list[Value]:
         found = []

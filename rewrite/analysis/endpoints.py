@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 from mprewrite.analysis import ops
 from mprewrite.analysis.flow import carries_numbers, executed
-from mprewrite.ir.reachability import closure
 from mprewrite.analysis.scaled_region import looks_backward
 from mprewrite.analysis.training import Training
 from mprewrite.analysis.variable_use import is_write
@@ -16,6 +15,7 @@ from mprewrite.ir.dtypes import FLOATS, RESOURCE, STRING, VARIANT
 from mprewrite.ir.frames import Frames
 from mprewrite.ir.graph import Node, Shape, Value, shape_of
 from mprewrite.ir.model import Program
+from mprewrite.ir.reachability import closure
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ import numpy as np
 from mprewrite.analysis import ops
 from mprewrite.analysis.constants import Spread, source_of, uniform_value
 from mprewrite.analysis.flow import Flow, carries_numbers
-from mprewrite.ir.reachability import closure
 from mprewrite.analysis.magnitudes import Magnitudes
 from mprewrite.ir.builder import stored_elements
 from mprewrite.ir.dtypes import BOOL, FLOAT32, FLOATS, WIDE_INTEGERS, HalfFormat
 from mprewrite.ir.graph import Node, Use, Value
+from mprewrite.ir.reachability import closure
 
 _LARGEST_GUARD = 1e-3
 _SAFE_ROOT_GUARD = 1e-6  # Its inverse root, 1000, leaves room below half's limit.
@@ -151,7 +151,7 @@ class Hazards:
             yield from (Hazard(value, reason) for value in self._needed(values))
 
     def _stays_off_zero(self, variance: Value) -> bool:
-        """A large epsilon ensures that. So does a varied bias in the normalized rows, where padding would be all zeros."""
+        """A large epsilon ensures that. So does a varied bias in the rows, without which padding is all zeros."""
         if (self._guard(variance.node) or 0) >= _SAFE_ROOT_GUARD:
             return True
         terms = self._flow.upstream([variance], lambda use: use.node.op in _SUM_PATH)

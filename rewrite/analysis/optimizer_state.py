@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from mprewrite.ir.reachability import closure
 from mprewrite.ir.dtypes import FLOATS
 from mprewrite.ir.graph import Shape
 from mprewrite.ir.model import Model, Program, Variable
+from mprewrite.ir.reachability import closure
 from mprewrite.ir.variable_collections import variable_definitions
 
 _AVERAGE = re.compile(r"average|avg|moving|shadow|biased|(^|[^a-z])(ema|swa)([^a-z]|$)", re.IGNORECASE)

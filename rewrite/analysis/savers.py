@@ -68,7 +68,7 @@ def _saved(use: Use, flow: Flow) -> tuple[tuple[Node, ...], Use, tuple[Use, ...]
 
 
 def _restored(value: Value) -> tuple[tuple[Node, ...], Use] | None:
-    copies = []
+    copies: list[Node] = []
     while len(value.uses) == 1:
         node, position = next(iter(value.uses))
         if node.op in ASSIGNMENTS and position == 1:

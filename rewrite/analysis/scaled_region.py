@@ -8,13 +8,13 @@ from collections.abc import Container, Iterable, Iterator
 from mprewrite.analysis import ops
 from mprewrite.analysis.constants import source_of, uniform_value
 from mprewrite.analysis.flow import Flow, carries_numbers
-from mprewrite.ir.reachability import closure
 from mprewrite.analysis.linearity import COLLECTIVES, linearity
 from mprewrite.analysis.variable_use import is_write
 from mprewrite.ir.builder import SCOPE
 from mprewrite.ir.dtypes import FLOATS, VARIANT
 from mprewrite.ir.frames import MERGES
 from mprewrite.ir.graph import RESULT, Graph, Node, Use, Value
+from mprewrite.ir.reachability import closure
 
 _BACKWARD_SCOPE = re.compile(r"(^|/)(gradients(_\d+)?|gradient_tape|[^/]+_grad(_\d+)?)/")
 _EMPTY = ops.names("ZerosLike TensorListReserve EmptyTensorList OptionalNone TensorArrayV3 TensorArrayGradV3")

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from mprewrite.analysis import ops
-from mprewrite.ir.reachability import closure
 from mprewrite.analysis.training import Step, Training
 from mprewrite.ir.calls import callees
 from mprewrite.ir.graph import Graph, Node, Value
+from mprewrite.ir.reachability import closure
 
 _INPUT_OPS = ("IteratorGetNext", "QueueDequeue", "ReaderRead", "PyFunc", "Unstage")
 

@@ -22,7 +22,7 @@ _INTERFACE = "it is part of a function's public interface"
 
 class Ties:
     def __init__(self, flow: Flow) -> None:
-        self._same = UnionFind()
+        self._same: UnionFind[Slot] = UnionFind()
         self.fixed: dict[Slot, str] = {}  # Slots whose dtype cannot change, with the reason.
         for slots, reason in _ties(flow):
             known = [slot for slot in slots if slot is not None]

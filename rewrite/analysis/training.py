@@ -9,7 +9,6 @@ from networkx.utils import UnionFind
 
 from mprewrite.analysis import ops
 from mprewrite.analysis.flow import Flow, carries_numbers
-from mprewrite.ir.reachability import closure
 from mprewrite.analysis.own_scaler import OwnScaler, find_own_scaler
 from mprewrite.analysis.scaled_region import Region, looks_backward, tainted_by
 from mprewrite.analysis.seeds import BackwardPass, backward_passes
@@ -19,6 +18,7 @@ from mprewrite.ir.dtypes import VARIANT
 from mprewrite.ir.frames import NEXT_ITERATIONS, Context, Frames, common_context, loops
 from mprewrite.ir.graph import Graph, Node, Use, Value
 from mprewrite.ir.model import Model, Variable
+from mprewrite.ir.reachability import closure
 
 
 @dataclass(eq=False)
@@ -89,7 +89,9 @@ class Training:
         flow, frames = self.flow, Frames(home)
         region = Region([backward.seed for backward in passes], flow, flow.with_callers([home]))
         fed = list(dict.fromkeys(node for backward in passes for node in backward.fed_writes))
-        ends = [node for node in (*(seed.node for seed in region.seeds), *fed) if node.graph in flow.with_callees([home])]
+        ends = [
+            node for node in (*(seed.node for seed in region.seeds), *fed) if node.graph in flow.with_callees([home])
+        ]
         context = common_context([frames.of_node(self.in_home(node, home)) for node in ends])
         back_edges = {n for n in home if n.op in NEXT_ITERATIONS and set(loops(frames.of_node(n))) <= set(context)}
         variables = list(dict.fromkeys(variable for node in fed for variable in self.writes[node]))
@@ -103,7 +105,7 @@ class Training:
 
     def _groups(self, home: Graph, passes: list[BackwardPass]) -> list[list[BackwardPass]]:
         """Passes that feed one write are one step. In a function so are all that wait for the same updates."""
-        same = UnionFind()
+        same: UnionFind[object] = UnionFind()
         for i, backward in enumerate(passes):
             same.union(i, *backward.fed_writes)
         below = self.flow.with_callees([home])

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 
 from mprewrite.analysis import savers
 from mprewrite.analysis.flow import Flow
-from mprewrite.ir.reachability import closure
 from mprewrite.analysis.ops import ASSIGNMENTS, RESOURCE_READS, names
 from mprewrite.ir.calls import callees
 from mprewrite.ir.dtypes import RESOURCE
 from mprewrite.ir.frames import V1_CONTROL_FLOW
 from mprewrite.ir.graph import RESULT, Node, Use, Value
 from mprewrite.ir.model import Variable
+from mprewrite.ir.reachability import closure
 from mprewrite.ir.variable_collections import variable_definitions
 
 _FORWARDERS = V1_CONTROL_FLOW | names("Identity IdentityN RefIdentity Snapshot StopGradient")

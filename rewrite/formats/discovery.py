@@ -31,7 +31,7 @@ def discover_variables(model: Model) -> None:
     if not handles and not any(program.meta.HasField("object_graph_def") for program in model.programs):
         return
     facts: dict[Fact, None] = dict.fromkeys(("handle", node) for node in handles)
-    same = UnionFind()
+    same: UnionFind[Fact] = UnionFind()
     for link in _links(model):
         facts.update(dict.fromkeys(link))
         same.union(*link)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from mprewrite.analysis.flow import Flow
-from mprewrite.ir.reachability import closure
+from mprewrite.analysis.ops import VARIABLES
 from mprewrite.analysis.savers import SAVE
 from mprewrite.analysis.variable_use import VariableUse
 from mprewrite.formats.object_graph import remove_objects
@@ -16,6 +16,7 @@ from mprewrite.ir.dtypes import BOOL, STRING
 from mprewrite.ir.functions import remove_argument
 from mprewrite.ir.graph import ARGUMENT, Graph, Node
 from mprewrite.ir.model import Model, Program, Variable
+from mprewrite.ir.reachability import closure
 from mprewrite.ir.tensorflow_internals import CondContextDef
 from mprewrite.ir.variable_collections import parse_definition, variable_collections
 
@@ -74,17 +75,17 @@ def _drop_summaries(merge: Node, doomed: dict[Node, None]) -> None:
 
 def _only_feeding(doomed: dict[Node, None], model: Model) -> dict[Node, None]:
     """Initial values, which may be as large as the variable: they lie under its name, and serve nothing else."""
-    scopes = tuple(f"{node.name}/" for node in doomed if node.op.startswith(("VarHandle", "Variable")))
+    scopes = tuple(f"{node.name}/" for node in doomed if node.op in VARIABLES)
     named = {v.node for program in model.programs for v in (*program.fed_values(), *program.fetched_values())}
     found = dict(doomed)
     pending = list(doomed)
     for node in pending:
         for before in node.predecessors():
             is_private = before.graph.is_top_level and before.name.startswith(scopes) and before not in named
-            if is_private and before not in found and not before.op.startswith(("VarHandle", "Variable")):
-                if all(after in found for after in before.successors()):
-                    found[before] = None
-                    pending.append(before)
+            is_spare = is_private and before not in found and before.op not in VARIABLES
+            if is_spare and all(after in found for after in before.successors()):
+                found[before] = None
+                pending.append(before)
     return found
 
 

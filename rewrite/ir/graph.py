@@ -106,7 +106,7 @@ class Node:
         self.graph, self.proto = graph, proto
         self.name: str = proto.name
         self.op: str = proto.op
-        self.origin = self.name  # The name in the input, which renaming and copying keep.
+        self.origin: str = self.name  # The name in the input, which renaming and copying keep.
         self.is_added = False
         self.is_public = False  # Whether users may fetch it by name, and so rely on its dtype and meaning.
         self.planned_half: set[tuple[str, int]] = set()

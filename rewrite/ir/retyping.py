@@ -82,7 +82,10 @@ def reconcile(graph: Graph) -> None:
             # The consumer sees the variable as it is when the consumer runs; so must the cast.
             builder = Builder.beside(node)
             cast = builder.cast(value, dtype)
-            for before in (*node.controls, *(builder.control_for(other) for other in node.inputs if other is not value)):
+            for before in (
+                *node.controls,
+                *(builder.control_for(other) for other in node.inputs if other is not value),
+            ):
                 cast.node.add_control(before)
             node.set_input(use.position, cast)
         else:

@@ -36,7 +36,10 @@ def _graphs(model: Model) -> list[dict[str, Any]]:
                     elif producer not in seen and producer.op not in CALLERS:
                         seen.add(producer)
                         pending.append(producer)
-        kinds = {node: "half" if node.output.dtype in HALVES else "single" if node.output.dtype == FLOAT32 else "other" for node in index}
+        kinds = {
+            node: "half" if node.output.dtype in HALVES else "single" if node.output.dtype == FLOAT32 else "other"
+            for node in index
+        }
         if index:
             nodes = [(node.origin, node.op, kinds[node]) for node in index]
             drawings.append({"name": graph.name or "top-level graph", "nodes": nodes, "edges": edges})

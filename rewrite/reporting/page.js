@@ -52,11 +52,13 @@ function showVerdict() {
   }
 }
 
+const isRoutine = (d) => /flows neither|interface/.test(d.reason) || /Variable|VarHandle|Call|Const|Identity/.test(d.op);
+
 function showKept() {
   const words = $("#search").value.toLowerCase().split(/\s+/);
   const rows = report.decisions
     .filter((d) => d.dtype === "float32")
-    .sort((a, b) => b.is_matmul - a.is_matmul || a.reason.includes("flows neither") - b.reason.includes("flows neither"))
+    .sort((a, b) => b.is_matmul - a.is_matmul || isRoutine(a) - isRoutine(b))
     .map((d) => [d.node, d.op, d.reason, d.graph])
     .filter((row) => words.every((word) => row.join(" ").toLowerCase().includes(word)));
   table($("#kept"), [["Node", "34%"], ["Op", "14%"], ["Why", "36%"], ["Function", "16%"]], rows);

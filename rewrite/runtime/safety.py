@@ -7,11 +7,11 @@ from collections.abc import Container, Iterable
 
 from mprewrite.analysis import ops
 from mprewrite.analysis.flow import Flow
-from mprewrite.ir.reachability import closure
 from mprewrite.analysis.variable_use import VariableUse, is_write
 from mprewrite.ir.calls import CALLERS
 from mprewrite.ir.frames import V1_CONTROL_FLOW
 from mprewrite.ir.graph import ARGUMENT, RESULT, Node, Value
+from mprewrite.ir.reachability import closure
 from mprewrite.runtime.worker import CannotRun
 
 # An op that keeps state is refused unless it is known to keep it in memory.

@@ -66,8 +66,8 @@ def match_samples(batches: list[Batch], endpoints: list[Endpoint]) -> dict[Endpo
                 continue
             try:
                 fitted = {name: _fit(name, batch[key or ""], endpoint.inputs[name]) for name, key in keys.items()}
-            except ValueError as fault:
-                faults.append(str(fault))
+            except ValueError as error:
+                faults.append(str(error))
                 continue
             matched.setdefault(endpoint, []).append(fitted)
             used.update(filter(None, keys.values()))

@@ -1,4 +1,7 @@
-"""The worker's side: running a graph in a session. Variables come straight from the checkpoint, whatever loader the model needs."""
+"""The worker's side: running a graph in a session.
+
+Variables come straight from the checkpoint, because some models run under only one of TensorFlow's loaders.
+"""
 
 from __future__ import annotations
 

@@ -19,6 +19,7 @@ Result = TypeVar("Result")
 
 _OUT_OF_MEMORY = 86
 _MEMORY_SHARE = 0.7
+_ENVIRONMENT = {"TF_CPP_MIN_LOG_LEVEL": "3", "PYTHONHASHSEED": "0"}  # tf2onnx walks sets of names.
 
 
 class CannotRun(Exception):
@@ -48,7 +49,7 @@ class Worker:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "TF_CPP_MIN_LOG_LEVEL": "3"},
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), **_ENVIRONMENT},
             )
         return self._process
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from mprewrite.analysis import ops
 from mprewrite.analysis.flow import Flow, carries_numbers
-from mprewrite.ir.reachability import closure
 from mprewrite.ir.dtypes import Array
 from mprewrite.ir.graph import NodeKey, Value
+from mprewrite.ir.reachability import closure
 
 _ROUNDING = 2.0**-11
 _WORST = 1e3  # Stands for a tensor that is not finite.

@@ -48,7 +48,9 @@ def stored(prefix):
 
 
 def digest(folder):
-    return {str(p.relative_to(folder)): hashlib.sha256(p.read_bytes()).digest() for p in folder.rglob("*") if p.is_file()}
+    return {
+        str(p.relative_to(folder)): hashlib.sha256(p.read_bytes()).digest() for p in folder.rglob("*") if p.is_file()
+    }
 
 
 def serve_object(folder, **inputs):
@@ -106,13 +108,27 @@ def serve_c(folder, x):
 
     signature = meta_graph(folder).signature_def["serving_default"]
     status, graph, tags = call("NewStatus"), call("NewGraph"), (ctypes.c_char_p * 1)(b"serve")
-    session = call("LoadSessionFromSavedModel", call("NewSessionOptions"), None, bytes(folder), tags, 1, graph, None, status)
+    session = call(
+        "LoadSessionFromSavedModel", call("NewSessionOptions"), None, bytes(folder), tags, 1, graph, None, status
+    )
     assert call("Message", status, returns=ctypes.c_char_p) == b""
     fed = call("AllocateTensor", 1, (ctypes.c_int64 * x.ndim)(*x.shape), x.ndim, ctypes.c_size_t(x.nbytes))
     ctypes.memmove(call("TensorData", fed), x.tobytes(), x.nbytes)
     fetched = ctypes.c_void_p()
     feeds = (endpoint(signature.inputs), ctypes.byref(fed), 1)
-    call("SessionRun", session, None, *feeds, endpoint(signature.outputs), ctypes.byref(fetched), 1, None, 0, None, status)
+    call(
+        "SessionRun",
+        session,
+        None,
+        *feeds,
+        endpoint(signature.outputs),
+        ctypes.byref(fetched),
+        1,
+        None,
+        0,
+        None,
+        status,
+    )
     assert call("Message", status, returns=ctypes.c_char_p) == b""
     content = ctypes.string_at(call("TensorData", fetched), call("TensorByteSize", fetched, returns=ctypes.c_size_t))
     return np.frombuffer(content, np.float32).reshape(len(x), -1)

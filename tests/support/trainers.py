@@ -15,7 +15,10 @@ NO_CASTS = {"skip": ["insert-casts", "store-weights"], "loss_scale": 1024}
 
 class Net(tf.Module):
     def __init__(self, dtype=np.float32, activation=tf.tanh):
-        self.w1, self.b1 = tf.Variable(normal(8, 8, scale=0.4).astype(dtype), name="w1"), tf.Variable(np.zeros(8, dtype), name="b1")
+        self.w1, self.b1 = (
+            tf.Variable(normal(8, 8, scale=0.4).astype(dtype), name="w1"),
+            tf.Variable(np.zeros(8, dtype), name="b1"),
+        )
         self.w2 = tf.Variable(normal(8, 4, scale=0.4).astype(dtype), name="w2")
         self.count = tf.Variable(0, dtype=tf.int64, trainable=False, name="count")
         self._activation = activation

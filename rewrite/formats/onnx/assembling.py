@@ -71,7 +71,11 @@ def _bypass_cast_pairs(model: Any) -> None:
         wanted, before = _attribute(cast, "to"), casts.get(cast.input[0])
         if types.get(cast.input[0]) == wanted:
             same[name] = same.get(cast.input[0], cast.input[0])
-        elif before and types.get(before.input[0]) == wanted in _HALVES and _attribute(before, "to") == onnx.TensorProto.FLOAT:
+        elif (
+            before
+            and types.get(before.input[0]) == wanted in _HALVES
+            and _attribute(before, "to") == onnx.TensorProto.FLOAT
+        ):
             same[name] = same.get(before.input[0], before.input[0])
     for node in _all_nodes(graph):
         node.input[:] = [same.get(name, name) for name in node.input]

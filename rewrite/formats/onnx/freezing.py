@@ -49,7 +49,10 @@ def freeze(model: Model, endpoint: Endpoint, drawn: dict[str, Array]) -> Frozen:
         shape = None if given.shape is None else [None if size < 0 else size for size in given.shape]
         placeholder = builder.value("Placeholder", dtype=given.dtype, shape=shape)
         frozen.inputs[placeholder.name] = name
-    fed = {main.find(given.tensor): main.find(name) for given, name in zip(endpoint.inputs.values(), frozen.inputs, strict=True)}
+    fed = {
+        main.find(given.tensor): main.find(name)
+        for given, name in zip(endpoint.inputs.values(), frozen.inputs, strict=True)
+    }
     ends = [builder.after(value).node for tensor in endpoint.outputs.values() if (value := main.find(tensor))]
     frozen.outputs = {node.output.name: name for node, name in zip(ends, endpoint.outputs, strict=True)}
     for old, new in fed.items():
@@ -148,7 +151,9 @@ def _simplify(node: Node) -> None:
         node.become("Identity", keep=["T"])
     elif node.op == "ResourceGather":
         batch = node.attr("batch_dims").i
-        node.output.replace_uses(builder.value("GatherV2", *node.inputs, builder.constant(batch, INT32), batch_dims=batch))
+        node.output.replace_uses(
+            builder.value("GatherV2", *node.inputs, builder.constant(batch, INT32), batch_dims=batch)
+        )
     elif node.op == "ResourceGatherNd":
         node.output.replace_uses(builder.value("GatherNd", *node.inputs))
     elif node.op == "Erfc":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from typing import Any
 from unittest import mock
@@ -9,7 +10,7 @@ from unittest import mock
 import numpy as np
 import onnx
 import tensorflow as tf
-from tf2onnx import optimizer, tf_loader, tf_utils, tfonnx, utils
+from tf2onnx import graph, optimizer, tf_loader, tf_utils, tfonnx, utils
 
 from mprewrite.formats.onnx.errors import refusal
 from mprewrite.ir.dtypes import BFLOAT16, Array, numpy_dtype
@@ -44,7 +45,7 @@ def translate(content: bytes, inputs: list[str], names: dict[str, str], opset: i
     """`names` gives the ONNX name of each endpoint input and output; `inputs` also lists the weights set aside."""
     tf_utils.TF_TO_ONNX_DTYPE[BFLOAT16] = onnx.TensorProto.BFLOAT16  # It would write float16.
     utils.ONNX_TO_NUMPY_DTYPE[onnx.TensorProto.BFLOAT16] = numpy_dtype(BFLOAT16)
-    utils.INTERNAL_NAME = 1  # Generated names start afresh, so that two exports are the same.
+    _make_repeatable()
     outputs = [name for name in names if name not in inputs]
     graph_def = GraphDef.FromString(content)
     nodes = [*graph_def.node, *(node for function in graph_def.library.function for node in function.node_def)]
@@ -53,13 +54,15 @@ def translate(content: bytes, inputs: list[str], names: dict[str, str], opset: i
     try:
         with tf.Graph().as_default():
             graph_def = tf_loader.tf_optimize(inputs, outputs, graph_def)
+        graph_def.node.sort(key=lambda node: node.name)  # Grappler's order changes from run to run.
+        graph_def.library.function.sort(key=lambda function: function.signature.name)
         settings = {"input_names": inputs, "output_names": outputs, "tensors_to_rename": names, "opset": opset}
         try:
             converted = _convert(graph_def, **settings, initialized_tables=tables)
         except Exception:
             # Its rules for LSTM and GRU ops need constant weights and no casts; a plain Loop needs neither.
             complaints.ops.clear()
-            with mock.patch.multiple(tfonnx, **dict.fromkeys(_RECURRENT_RULES, _leave_alone)):
+            with mock.patch.dict(vars(tfonnx), dict.fromkeys(_RECURRENT_RULES, _leave_alone)):
                 converted = _convert(graph_def, **settings, initialized_tables=tables)
         if not complaints.ops:
             return bytes(optimizer.optimize_graph(converted).make_model("mprewrite").SerializeToString())
@@ -71,13 +74,26 @@ def translate(content: bytes, inputs: list[str], names: dict[str, str], opset: i
     raise refusal(f"there is no ONNX form for {complaints}")
 
 
+def _make_repeatable() -> None:
+    """Generated names start afresh, and sets of nodes are ordered by age rather than by memory address."""
+    utils.INTERNAL_NAME = 1
+    ages = itertools.count()
+
+    def age(node: Any) -> int:
+        if not hasattr(node, "age"):
+            node.age = next(ages)
+        return int(node.age)
+
+    graph.Node.__hash__ = age
+
+
 def _convert(graph_def: GraphDef, **settings: Any) -> Any:
-    with tf.Graph().as_default() as graph:
+    with tf.Graph().as_default() as imported:
         tf.graph_util.import_graph_def(graph_def, name="")
-        return tfonnx.process_tf_graph(graph, **settings)
+        return tfonnx.process_tf_graph(imported, **settings)
 
 
-def _leave_alone(graph: Any, nodes: Any) -> Any:
+def _leave_alone(onnx_graph: Any, nodes: Any) -> Any:
     return nodes
 
 

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# A strict editable install links each file, so adding or removing one, which touches its folder, needs a reinstall.
+SOURCE_FOLDERS := $(shell find rewrite passes cli -type d -not -name __pycache__)
+
+.PHONY: demo test lint install benchmark
+
+demo: install
+	$(BIN)/mprewrite fixtures/digits/model out/digits --samples fixtures/digits/samples.npz --overwrite
+
+test: install
+	$(BIN)/pytest -q -n 2
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: install
+	$(PIP) -c constraints.txt matplotlib scikit-learn onnxconverter-common uv
+	$(BIN)/python benchmarks/converters.py out/benchmark
+	$(BIN)/python benchmarks/scaling.py out/scaling
+	$(BIN)/python benchmarks/training.py out/training
+
+install: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml constraints.txt $(SOURCE_FOLDERS) | $(BIN)/python
+	$(PIP) -c constraints.txt --config-settings editable_mode=strict -e '.[dev]'
+	touch $@
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit("mprewrite needs Python 3.11 or newer" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --upgrade pip
