@@ -65,7 +65,9 @@ def translate(content: bytes, inputs: list[str], names: dict[str, str], opset: i
             with mock.patch.dict(vars(tfonnx), dict.fromkeys(_RECURRENT_RULES, _leave_alone)):
                 converted = _convert(graph_def, **settings, initialized_tables=tables)
         if not complaints.ops:
-            return bytes(optimizer.optimize_graph(converted).make_model("mprewrite").SerializeToString())
+            # Its Einsum rule swaps one op that ONNX has for dozens, named after memory addresses.
+            rules = {name: rule for name, rule in optimizer._get_optimizers().items() if "einsum" not in name}
+            return bytes(optimizer.optimize_graph(converted, True, rules).make_model("mprewrite").SerializeToString())
     except Exception as error:  # Its handlers raise whatever they happen to.
         cause = " ".join(str(error).split())[:200].rstrip(".")
         raise refusal(f"tf2onnx fails on {str(complaints) or _likely_culprits(nodes)}: {cause}") from None
