@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from networkx.utils import UnionFind
 
+from mprewrite.analysis import ops
 from mprewrite.analysis.flow import Flow, carries_numbers
 from mprewrite.errors import UsageError
 from mprewrite.formats.variable_edits import add_variables, handle_in
@@ -70,9 +71,13 @@ class ScaleLoss:
 
 
 def _feeding_updates(guard: Guard, exits: list[Use]) -> list[Value]:
-    """A gradient that is only fetched has no say in whether the step is applied."""
+    """A gradient that is only fetched has no say in whether the step is applied.
+
+    One that picks elements or a branch has: the model's own `where(is_finite(g), g, 0)` would hide an overflow.
+    """
     flow, writes = guard.training.flow, set(guard.step.fed_writes)
-    needed = flow.upstream(use.value for node in writes for use in node.reads() if carries_numbers(use))
+    operands = (use.value for node in writes for use in node.reads() if carries_numbers(use))
+    needed = flow.upstream(operands, lambda use: use.node.op not in ops.SHAPE_READERS)
     feeding = (use for use in exits if use.node in writes or any(value in needed for value in flow.targets(use)))
     return list(dict.fromkeys(use.value for use in feeding))
 

@@ -112,6 +112,22 @@ def gradient_penalty(net, x, y):
 
 
 @with_loss
+def differentiates_through_a_step(net, x, y):
+    def loss(w1):
+        return tf.nn.sparse_softmax_cross_entropy_with_logits(tf.range(16) % 4, tf.tanh(x @ w1 + net.b1) @ net.w2)
+
+    with tf.GradientTape() as inner:
+        first = loss(net.w1)
+    return tf.reduce_mean(loss(net.w1 - 0.1 * inner.gradient(first, net.w1)) * tf.abs(y[:, 0]))
+
+
+def drops_large_elements(net, x, y):
+    loss, gradients = net.gradients(x, y)
+    net.descend([tf.where(tf.abs(g) < 10, g, 0.0) for g in gradients])
+    return loss
+
+
+@with_loss
 def sparse(net, x, y):
     return net.loss(x + tf.gather(net.w1, tf.range(16) % 3), y)
 
@@ -147,6 +163,7 @@ def without_reassociation():
 STEPS = [
     *(plain_step, clipped, returns_norm, nested, gradients_from_callee, steps_in_loop, two_steps_in_a_row),
     *(accumulates_in_loop, branching, recurrent, clipping_inside_backward_pass, recomputed, gradient_penalty),
+    *(differentiates_through_a_step, drops_large_elements),
     *(sparse, decoy_ones, checks_numerics, applies_in_branch),
 ]
 

@@ -96,8 +96,30 @@ def checks_numerics(x, y):
     )
 
 
+def zeroes_bad_elements(x, y):
+    loss = v1_loss(x, y)
+    pairs = [(tf.where(tf.math.is_finite(g), g, tf.zeros_like(g)), w) for g, w in SGD(0.1).compute_gradients(loss)]
+    return loss, SGD(0.1).apply_gradients(pairs)
+
+
+def skips_by_itself(x, y):
+    loss = v1_loss(x, y, resource=True)
+    pairs = SGD(0.1).compute_gradients(loss)
+    is_finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(g)) for g, _ in pairs])
+    return loss, tf.cond(is_finite, lambda: SGD(0.1).apply_gradients(pairs), tf.no_op)
+
+
+def sparse_weight_decay(x, y):
+    table = v1.get_variable("table", initializer=normal(5, 8), use_resource=True)
+    rows = tf.argmax(x[:, :5], 1)
+    loss = v1_loss(x + tf.gather(table, rows), y, resource=True)
+    pairs = SGD(0.1).compute_gradients(loss)
+    with tf.control_dependencies([v1.scatter_mul(table, rows, tf.fill([16, 8], 0.99))]):
+        return loss, SGD(0.1).apply_gradients(pairs)
+
+
 BUILDS = [adam, adam_on_resources, towers, hand_written, recurrent, clips_within_loop, branching, steps_in_loop]
-BUILDS += [applies_in_branch, sparse_with_average, checks_numerics]
+BUILDS += [applies_in_branch, sparse_with_average, checks_numerics, zeroes_bad_elements, skips_by_itself]
 CASES = [*((build, True) for build in BUILDS), (recurrent, False), (applies_in_branch, False), (steps_in_loop, False)]
 
 
@@ -111,6 +133,10 @@ def test_step_is_exact_without_casts_and_close_with_them(tmp_path, build, old_co
     assert report.half_matmuls == report.matmuls
     assert_trains_alike(model, mixed)
     assert_skips(mixed)
+
+
+def test_sparse_weight_decay_waits_although_its_rows_are_fed(tmp_path):
+    assert_skips(convert(save_v1_trainer(tmp_path, sparse_weight_decay))[0])
 
 
 def test_fetched_gradients_are_unscaled_and_evaluation_leaves_the_scale_alone(tmp_path):

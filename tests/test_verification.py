@@ -7,7 +7,7 @@ import tensorflow as tf
 import mprewrite
 from mprewrite.runtime import trials, worker
 from mprewrite.verification.verifier import Verifier
-from support.graphs import dense, error, findings, normal, rewritten, v1
+from support.graphs import dense, error, findings, graph_of, normal, rewritten, v1
 from support.saved import DIGIT_SAMPLES, DIGITS, convert, save_module, serve_object, stored
 from support.trainers import X, Y, save_trainer
 
@@ -179,3 +179,20 @@ def test_compare_counts_what_is_not_finite(tmp_path):
     model = save_module(tmp_path, lambda m, x: overflows_in_the_middle(x))
     comparison = mprewrite.compare(model, convert(model)[0])
     assert not comparison.passed and comparison.outputs[0].non_finite[0] == 0 < comparison.outputs[0].non_finite[1]
+
+
+def test_step_that_overflows_at_the_smallest_scale_is_a_warning(tmp_path):
+    def step(net, x, y):
+        loss, gradients = net.gradients(x, y, lambda x, y: net.loss(x, y + 1e7))
+        net.descend(gradients, 1e-9)
+        return loss
+
+    model = save_trainer(tmp_path, step)
+    assert ["--min-scale" in f.detail for f in findings(convert(model, verify=True)[1], "warning")] == [True]
+    assert not findings(convert(model, verify=True, min_scale=1e-6)[1], "warning")
+
+
+def test_shapes_that_an_older_tensorflow_recorded_do_not_stop_the_probe():
+    graph = graph_of(lambda x: dense(x, name="m"), **SAMPLES)
+    next(n for n in graph.node if n.name == "m").attr["_output_shapes"].list.shape.add().dim.add(size=3)
+    assert mprewrite.rewrite_graph(graph)[1].verdict == "probed"

@@ -44,6 +44,8 @@ def is_zero(value: Value, flow: Flow) -> bool:
             continue
         rule = linearity(node)
         sources = [use.value for use in flow.sources(item) if carries_numbers(use)]
+        if rule and rule.is_product and any(_is_zero_factor(node.inputs[i], flow) for i in rule.positions):
+            continue
         if not sources or (item not in flow.crossed_from and (rule is None or rule.is_product)):
             if uniform_value(item, flow) != 0:
                 return False
@@ -51,6 +53,11 @@ def is_zero(value: Value, flow: Flow) -> bool:
         pending += [source for source in sources if source not in seen]
         seen.update(sources)
     return True
+
+
+def _is_zero_factor(value: Value, flow: Flow) -> bool:
+    """A second-order gradient multiplies by zeros for each output that nothing uses."""
+    return uniform_value(value, flow) == 0
 
 
 class Region:

@@ -10,6 +10,7 @@ from mprewrite.analysis import ops
 from mprewrite.analysis.training import Step, Training
 from mprewrite.ir.calls import callees
 from mprewrite.ir.graph import Graph, Node, Value
+from mprewrite.ir.model import Variable
 from mprewrite.ir.reachability import closure
 
 _INPUT_OPS = ("IteratorGetNext", "QueueDequeue", "ReaderRead", "PyFunc", "Unstage")
@@ -27,8 +28,9 @@ def step_writes(home: Graph, flags: Mapping[Step, Value], training: Training) ->
     writers = [node for node in home if node in training.writes or any(f in writing for f in callees(node))]
     ahead = {step: step.ahead_of([flag.node]) for step, flag in flags.items()}
     fed = {step: [training.in_home(node, home) for node in step.fed_writes] for step in flags}
-    assign = _at_top_level if home.is_top_level else _in_function
-    return assign(writers, ahead, fed)
+    if home.is_top_level:
+        return _at_top_level({node: training.writes.get(node, []) for node in writers}, ahead, fed)
+    return _in_function(writers, ahead, fed)
 
 
 def _data_predecessors(node: Node) -> list[Node]:
@@ -57,19 +59,25 @@ def _in_function(writers: list[Node], ahead: dict[Step, dict[Node, None]], fed: 
     return result
 
 
-def _at_top_level(writers: list[Node], ahead: dict[Step, dict[Node, None]], fed: dict[Step, list[Node]]) -> StepWrites:
-    """A step is the writes downstream of its gradients, and the unfed writes that are grouped with them."""
+def _at_top_level(
+    writers: dict[Node, list[Variable]], ahead: dict[Step, dict[Node, None]], fed: dict[Step, list[Node]]
+) -> StepWrites:
+    """A step is the writes downstream of its gradients, and the unfed writes that are grouped with them.
+
+    A grouped write to a trained variable belongs to it even if fed, as sparse weight decay is by its indices.
+    """
     result = StepWrites()
-    graph = writers[0].graph
+    graph = next(iter(writers)).graph
     inputs = [node for node in graph if node.op in ("Placeholder", "PlaceholderV2") or node.op.startswith(_INPUT_OPS)]
     needs_input = closure(inputs, Node.successors)
     behind = {step: step.behind(fed[step]) for step in fed}
     grouped = {step: step.ahead_of(behind[step]) for step in fed}
     after_matmul = closure([node for node in graph if node.op in ops.MATMULS], Node.successors)
-    for node in writers:
+    trained = {variable for step in fed for node in behind[step] for variable in writers.get(node, [])}
+    for node, written in writers.items():
         steps = [step for step in fed if node in behind[step] and node not in ahead[step]]
         companions = [step for step in fed if node in grouped[step]]
-        if not steps and companions and node not in needs_input:
+        if not steps and companions and (node not in needs_input or trained.intersection(written)):
             # Waiting for a step that its group does not always run would demand that step's feeds.
             groups = [user for user in closure([node], Node.successors) if any(user in behind[s] for s in fed)]
             steps = [s for s in companions if node not in ahead[s] and all(group in behind[s] for group in groups)]

@@ -10,7 +10,7 @@ from networkx.utils import UnionFind
 from mprewrite.analysis import ops
 from mprewrite.analysis.flow import Flow, carries_numbers
 from mprewrite.analysis.own_scaler import OwnScaler, find_own_scaler
-from mprewrite.analysis.scaled_region import Region, looks_backward, tainted_by
+from mprewrite.analysis.scaled_region import Region, is_zero, looks_backward, tainted_by
 from mprewrite.analysis.seeds import BackwardPass, backward_passes
 from mprewrite.analysis.variable_use import VariableUse
 from mprewrite.ir.calls import CALLERS
@@ -153,5 +153,6 @@ class Training:
             for value in updates
             if value not in known and value.node.op not in ops.MOVEMENT and value.node.inputs
             if looks_backward(value.node) and any(map(carries_numbers, value.node.reads()))
+            if not is_zero(value, self.flow)
         ]
         return tainted_by(starts, self.flow) if trained else {}

@@ -130,7 +130,8 @@ def _make_repeatable(graph: GraphDef, keeps_xla: bool) -> None:
     for node in (*graph.node, *(node for function in graph.library.function for node in function.node_def)):
         if node.device and not node.name.startswith("mprewrite/tap"):
             node.device = ""
-        for name in ("_class", "_XlaMustCompile")[: 1 if keeps_xla else 2]:
+        # Shapes that TensorFlow 1 recorded, as for a batch norm's gradient, can fail today's inference.
+        for name in ("_class",) if keeps_xla else ("_class", "_XlaMustCompile", "_output_shapes"):
             if name in node.attr:
                 del node.attr[name]
         if node.op.startswith(("Random", "TruncatedNormal", "Multinomial")) or node.op.endswith("CandidateSampler"):

@@ -18,10 +18,11 @@ from mprewrite.runtime.worker import CannotRun
 _CONTAINED = (CALLERS | V1_CONTROL_FLOW | ops.CONTAINER_OPS | ops.VARIABLES | ops.RESOURCE_READS) | ops.names(f"""
     {ARGUMENT} {RESULT} Assert CheckNumerics CheckNumericsV2 Print Timestamp VarIsInitializedOp IsVariableInitialized
     VariableShape DisableCopyOnRead TemporaryVariable Multinomial InitializeTable InitializeTableV2 MutexV2
-    MutexLock ConsumeMutexLock
+    MutexLock ConsumeMutexLock Empty DeepCopy GuaranteeConst DeviceIndex DestroyResourceOp NonDeterministicInts
 """)
 _CONTAINED_KINDS = re.compile(
-    r"Random|Rng|TruncatedNormal|CandidateSampler$|HashTable|^LookupTable|^Cudnn|^TensorArray"
+    r"Random|Rng|TruncatedNormal|CandidateSampler$|^Stateful(Uniform|StandardNormal)|^SampleDistorted"
+    r"|HashTable|^LookupTable|^Cudnn|^TensorArray|^BoostedTrees"
 )
 # These reach outside although TensorFlow calls some of them stateless.
 _OUTWARD = re.compile(

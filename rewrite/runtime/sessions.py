@@ -60,6 +60,7 @@ class Outcome:
     outputs: dict[str, Array]
     changes: dict[str, Array]
     taps: Array | None
+    is_stalled: bool  # Whether a training step was skipped however often it was tried.
 
 
 @contextmanager
@@ -135,11 +136,12 @@ class LoadedJob:
             after = self._sample(watched)
             if watched:
                 self.session.run([self._resets[name] for name in watched], self._feeds)
-            if all((count == skipped[name]).all() for name, count in self._sample(counters).items()):
+            is_stalled = any((count != skipped[name]).any() for name, count in self._sample(counters).items())
+            if not is_stalled:
                 break
         changes = {name: after[name] - before[name] for name in watched if after[name].shape == before[name].shape}
         taps = self.session.run(self._taps) if self._job.taps else None
-        return Outcome({name: np.asarray(value) for name, value in outputs.items()}, changes, taps)
+        return Outcome({name: np.asarray(value) for name, value in outputs.items()}, changes, taps, is_stalled)
 
     def _sample(self, reads: dict[str, Any]) -> dict[str, Array]:
         arrays = {name: np.ravel(value) for name, value in (self.session.run(reads) if reads else {}).items()}

@@ -38,6 +38,7 @@ class _Result:
     errors: dict[str, float]
     fault: str  # Empty if it holds.
     is_runnable: bool = True
+    stalled: tuple[str, ...] = ()  # Training steps that float32 takes and this result skips.
 
 
 class Verifier:
@@ -76,6 +77,8 @@ class Verifier:
             raise CannotRun(f"this machine cannot run what --force-half asks for: {result.fault}")
         if result.fault:
             result = self._search(result)
+        detail = "skips every step, as its gradients overflow; lower --min-scale or a fixed scale, or pass --samples"
+        self._findings += [Finding(_STAGE, "warning", name, detail) for name in result.stalled]
         report = result.context.report
         report.errors = result.errors
         names = ", ".join(dict.fromkeys(trial.endpoint.name for trial in self._expected if trial.is_sample))
@@ -150,7 +153,7 @@ class Verifier:
         context = self._attempts.lowered(pins)
         self._announce("compare")
         errors: dict[str, float] = {}
-        faults = []
+        faults, stalled = [], []
         for trial, outcome in self.trials.run(context.model).items():
             if isinstance(outcome, RunFailed):
                 return _Result(context, {}, f"{trial.endpoint.name} fails with: {outcome}", is_runnable=False)
@@ -163,6 +166,8 @@ class Verifier:
                     metrics.update_error(expected.changes, outcome.changes),
                     limit * UPDATE_ALLOWANCE,
                 )
+            if outcome.is_stalled and not any(map(metrics.non_finite, expected.changes.values())):
+                stalled.append(trial.endpoint.name)
             for name, (error, allowed) in measured.items():
                 label = f"{trial.endpoint.name}/{name}"
                 errors[label] = max(error, errors.get(label, 0.0))
@@ -172,7 +177,7 @@ class Verifier:
                 )
                 if error > allowed or (is_broken and not trial.is_sample):
                     faults.append(f"{label} is not finite" if math.isinf(error) else f"{label} has error {error:.2g}")
-        return _Result(context, errors, faults[0] if faults else "")
+        return _Result(context, errors, faults[0] if faults else "", stalled=tuple(dict.fromkeys(stalled)))
 
     def _suspects(self, failed: _Result) -> list[list[NodeKey]]:
         self._announce("find the ops at fault")
