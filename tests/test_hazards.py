@@ -35,6 +35,11 @@ HAZARDS = {
         lambda x: tf.math.log(1 - tf.clip_by_value(tf.sigmoid(dense(x) + 25), 1e-6, 1 - 1e-6)),
         None,
     ),
+    "log of a saturated tanh": (lambda x: tf.math.log(1 - tf.tanh(dense(x) + 2) ** 2 + 1e-6), None),
+    "large average pool": (
+        lambda x: tf.nn.avg_pool(tf.nn.conv2d(x, normal(1, 1, 2, 2) + 30, 1, "SAME"), 64, 1, "VALID"),
+        {"x": np.ones((1, 64, 64, 2), np.float32)},
+    ),
     "raw input": (lambda x: dense((x - 1e6) / 1e3), {"x": X * 1e3 + 1e6}),
     "mean over many": (
         lambda x: dense(tf.reduce_sum(dense(x), 0, True) / tf.cast(tf.shape(x)[0], tf.float32)),
@@ -62,6 +67,61 @@ def test_positions_reach_a_sine_exactly(dtype):
 
     result = rewritten(build, dtype=dtype)
     assert (result.dtype("phases"), result.dtype("after")) == ("float32", dtype) and result.error() < 0.01
+
+
+FRAGILE = {
+    "fed time": lambda x: tf.sin(tf.matmul(x[:, :1] * 3000, normal(1, 8) * 0.3, name="fragile")),
+    "high frequencies": lambda x: tf.sin(dense(x, name="fragile", scale=200)),
+    "index": lambda x: tf.cast(
+        tf.cast(tf.matmul(tf.one_hot([4001], 4002), tf.range(4002.0)[:, None], name="fragile"), tf.int32) - 4000,
+        tf.float32,
+    ),
+    "kernel matrix": lambda x: tf.linalg.cholesky(
+        tf.matmul(h := x[:, :2], h, transpose_b=True, name="fragile") + 1e-4 * tf.eye(4)
+    ),
+    "log of mixed powers": lambda x: tf.math.log(tf.matmul((x * 1e-4) ** 2, np.abs(normal(8, 8)), name="fragile")),
+}
+
+
+@pytest.mark.parametrize("name", FRAGILE)
+def test_fragile_matmul_is_kept_and_the_next_is_not(name):
+    result = rewritten(lambda x: dense(FRAGILE[name](x)))
+    assert result.matmuls == ["float32", "float16"] and result.error() < 5e-3
+
+
+def test_exponentials_that_a_matmul_sums_are_kept_unless_normalized():
+    def build(x, shift):
+        weights = tf.exp(shift(dense(x) + 12))
+        return tf.matmul(weights, normal(8, 8), name="sum") / tf.reduce_sum(weights, 1, True)
+
+    raw = rewritten(lambda x: build(x, tf.identity))
+    shifted = rewritten(lambda x: build(x, lambda scores: scores - tf.reduce_max(scores, 1, True)))
+    assert (raw.dtype("sum"), shifted.dtype("sum")) == ("float32", "float16")
+    assert raw.error() < 5e-3 and shifted.error() < 0.01
+
+
+def test_matmuls_that_only_resemble_fragile_ones_become_half():
+    def build(x):
+        h = tf.sin(dense(x))
+        return tf.sqrt(tf.nn.softmax(tf.matmul(h, h, transpose_b=True)) @ tf.sigmoid(h))
+
+    result = rewritten(build)
+    assert set(result.matmuls) == {"float16"} and result.error() < 5e-3
+
+
+@pytest.mark.parametrize("old_control_flow", [True, False])
+def test_running_sum_in_a_loop_is_kept_and_a_recurrent_state_is_not(old_control_flow):
+    def step(i, state, total):
+        state = tf.tanh(tf.add(dense(state, scale=0.3), normal(8), name="state"))
+        return i + 1, state, tf.add(total, state, name="total")
+
+    def build(x):
+        return dense(tf.while_loop(lambda i, *_: i < 3000, step, (0, dense(x), dense(x)))[2] / 3000)
+
+    result = rewritten(build, None, old_control_flow)
+    dtypes = {decision.node.split("/")[-1]: decision.dtype for decision in result.report.decisions}
+    assert (dtypes["total"], dtypes["state"]) == ("float32", "float16")
+    assert result.error() < 5e-3
 
 
 @pytest.mark.parametrize("scale", [1e6, 1e-8])

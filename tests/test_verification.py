@@ -196,3 +196,9 @@ def test_shapes_that_an_older_tensorflow_recorded_do_not_stop_the_probe():
     graph = graph_of(lambda x: dense(x, name="m"), **SAMPLES)
     next(n for n in graph.node if n.name == "m").attr["_output_shapes"].list.shape.add().dim.add(size=3)
     assert mprewrite.rewrite_graph(graph)[1].verdict == "probed"
+
+
+def test_large_error_on_made_up_inputs_is_a_warning():
+    offset = np.full(8, 3000, np.float32)
+    result = rewritten(lambda x: dense(dense(x) + offset - offset), verify=True)
+    assert result.error() > 0.1 and ["--samples" in f.detail for f in findings(result.report, "warning")] == [True]

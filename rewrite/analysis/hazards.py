@@ -8,8 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from mprewrite.analysis import ops
+from mprewrite.analysis.accumulations import long_sums
 from mprewrite.analysis.constants import Spread, source_of, uniform_value
 from mprewrite.analysis.flow import Flow, carries_numbers
+from mprewrite.analysis.fragile_matmuls import fragile_matmuls
 from mprewrite.analysis.magnitudes import Magnitudes
 from mprewrite.ir.builder import stored_elements
 from mprewrite.ir.dtypes import BOOL, FLOAT32, FLOATS, WIDE_INTEGERS, HalfFormat
@@ -19,6 +21,7 @@ from mprewrite.ir.reachability import closure
 _LARGEST_GUARD = 1e-3
 _SAFE_ROOT_GUARD = 1e-6  # Its inverse root, 1000, leaves room below half's limit.
 _VARIED = 0.01
+_MOST_GAIN = 8
 _SUM_PATH = ops.ADDITIONS | ops.names("Identity Reshape Maximum Square SquaredDifference")
 _BENIGN_SOURCES = (
     ops.RESOURCE_READS
@@ -29,7 +32,8 @@ _BENIGN_SOURCES = (
 _GUARDS = ops.names("Add AddV2 Sub Maximum Minimum ClipByValue")
 _TAMERS = ops.BOUNDED | ops.LOGARITHMS | ops.RECIPROCALS | ops.SOFTMAXES | ops.MATMULS | {"Sqrt"}
 _SATURATING = ops.names("Tanh Sigmoid Erf Erfc") | ops.MATMULS
-_SENSITIVITY_ENDS = ops.POWERS | ops.REDUCTIONS | ops.SOFTMAXES | ops.names("Sigmoid Tanh Abs Relu BiasAdd Max")
+_SINGULAR = ops.LOGARITHMS | ops.RECIPROCALS | {"Atanh"}
+_SENSITIVITY_ENDS = ops.REDUCTIONS | ops.SOFTMAXES | ops.names("Exp Sigmoid Tanh Abs Relu BiasAdd Max")
 
 
 class Hazard(NamedTuple):
@@ -63,6 +67,9 @@ class Hazards:
         yield from self._wide_values()
         yield from self._sensitive_values()
         yield from self._unnormalized_arithmetic()
+        yield from (Hazard(value, ops.LONG_SUM, spreads=False) for value in long_sums(self._flow))
+        for value, reason in fragile_matmuls(self._flow):
+            yield Hazard(value, reason, beats_matmuls=True)
 
     def _targets(self, value: Value) -> list[Value]:
         return [target for use in value.uses if carries_numbers(use) for target in self._flow.targets(use)]
@@ -94,15 +101,27 @@ class Hazards:
             for node in self._nodes
             if node.op in ops.ROUNDING or (node.op == "Cast" and node.output.dtype in WIDE_INTEGERS)
         ]
-        phases = flow.upstream((value for value in periodic if value.dtype == FLOAT32), _not_matmul)
-        for value in phases:
-            operands = value.node.inputs if value.node.op in ops.MATMULS else []
-            positions = flow.upstream(operands, _not_matmul) if operands else {}
-            if not operands or any(v not in self._computed and self._holds_integers(v.node) for v in positions):
-                for exact in (value, *positions):
-                    yield Hazard(exact, "it reaches a periodic function, which needs exact input", False, True)
-        for value in flow.upstream((value for value in rounded if value.dtype == FLOAT32), _not_matmul):
-            yield Hazard(value, "it is rounded to an integer, such as a size or an index", spreads=False)
+        for ends, reason, is_phase in (
+            (periodic, "it reaches a periodic function, which needs exact input", True),
+            (rounded, "it is rounded to an integer, such as a size or an index", False),
+        ):
+            for value in flow.upstream((value for value in ends if value.dtype == FLOAT32), _not_matmul):
+                if value.node.op not in ops.MATMULS:
+                    yield Hazard(value, reason, spreads=False, beats_matmuls=is_phase)
+                    continue
+                factors = flow.upstream(value.node.inputs, _not_matmul)
+                given = [factor for factor in factors if factor not in self._computed]
+                if any(map(self._is_position if is_phase else self._is_index, given)):
+                    yield from (Hazard(exact, reason, False, True) for exact in (value, *factors))
+
+    def _is_index(self, value: Value) -> bool:
+        return value.node.op in ("Range", "Const") and self._holds_integers(value.node)
+
+    def _is_position(self, value: Value) -> bool:
+        """An integer, a fed time or coordinate, or a frequency so high that it turns any input into many periods."""
+        is_coordinate = value in self._raw and (value.shape or ())[-1:] in ((1,), (2,), (3,))
+        is_high = value in self._spreads and len(value.shape or ()) != 0 and self._spreads[value].gain > _MOST_GAIN
+        return is_coordinate or is_high or self._holds_integers(value.node)
 
     def _holds_integers(self, node: Node) -> bool:
         if node.op == "Const":
@@ -193,7 +212,7 @@ class Hazards:
     def _sensitive_values(self) -> Iterator[Hazard]:
         starts = []
         for node in self._nodes:
-            if node.op in ops.LOGARITHMS or node.op in ops.RECIPROCALS:
+            if node.op in _SINGULAR:
                 starts.append(node.inputs[-1])
             elif node.op in ops.DIVISIONS and node.inputs[1] in self._computed:
                 starts.append(node.inputs[1])

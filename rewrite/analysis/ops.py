@@ -67,8 +67,9 @@ ROUNDING = names("Floor Ceil Round Rint FloorDiv")
 # The output is of ordinary size whatever the input.
 BOUNDED = PERIODIC | names("Softmax Sigmoid Tanh Softsign Erf Erfc Relu6 Sign Atan Atan2")
 
+LONG_SUM = "a long accumulation needs float32"
 FLOAT32_REASONS = {
-    **dict.fromkeys(REDUCTIONS, "a long accumulation needs float32"),
+    **dict.fromkeys(REDUCTIONS, LONG_SUM),
     **dict.fromkeys(POWERS, "a square or exponential can leave half's range"),
     **dict.fromkeys(RECIPROCALS | LOGARITHMS | {"Sqrt"}, "a root, reciprocal or logarithm needs float32's range"),
     **dict.fromkeys(SOFTMAXES, "a softmax or loss needs float32"),

@@ -27,6 +27,7 @@ from mprewrite.verification import blame, calibration
 
 # Adam's first update is the sign of the gradient, so rounding flips whole elements of it.
 UPDATE_ALLOWANCE = 20
+_SUSPICIOUS = 0.1  # Rounding alone rarely explains such an error, even on made-up inputs.
 _GROWTH = 4
 _MOST_REFINEMENTS = 4
 _STAGE = "verify"
@@ -79,6 +80,10 @@ class Verifier:
             result = self._search(result)
         detail = "skips every step, as its gradients overflow; lower --min-scale or a fixed scale, or pass --samples"
         self._findings += [Finding(_STAGE, "warning", name, detail) for name in result.stalled]
+        for label, error in result.errors.items():
+            if max(_SUSPICIOUS, self._options.tolerance) < error < math.inf and not label.endswith("/updates"):
+                detail = f"differs from float32 by {error:.2g} on made-up inputs; pass --samples to have that repaired"
+                self._findings.append(Finding(_STAGE, "warning", label, detail))
         report = result.context.report
         report.errors = result.errors
         names = ", ".join(dict.fromkeys(trial.endpoint.name for trial in self._expected if trial.is_sample))
