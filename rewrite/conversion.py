@@ -70,7 +70,7 @@ def convert_files(source: Source, out_dir: Path, options: Options, worker: Worke
             from mprewrite.exporting import export_onnx  # Importing onnx takes time that most runs need not spend.
 
             announce("export to ONNX")
-            report.findings += export_onnx(stage, source, options, samples, worker)
+            report.findings += export_onnx(stage, source, options, samples, worker, report.errors)
         for name, text in report.dumps.items():
             (stage / f"mprewrite-after-{name}.txt").write_text(text, encoding="utf-8")
         (stage / "mprewrite-report.json").write_text(report.to_json(), encoding="utf-8")

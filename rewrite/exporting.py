@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from mprewrite.formats.onnx.errors import refusal
 from mprewrite.formats.onnx.freezing import freeze
 from mprewrite.formats.reading import read_model
 from mprewrite.ir.builder import Builder
-from mprewrite.ir.dtypes import Array
+from mprewrite.ir.dtypes import BFLOAT16, Array
 from mprewrite.ir.model import Model
 from mprewrite.options import Options
 from mprewrite.passes.selection import apply_selection
@@ -33,7 +34,10 @@ _STAGE = "onnx"
 _ALLOWED_ON_SAMPLES, _ALLOWED_ON_PROBES = 0.02, 0.1
 
 
-def export_onnx(folder: Path, source: Source, options: Options, samples: list[Batch], worker: Worker) -> list[Finding]:
+def export_onnx(
+    folder: Path, source: Source, options: Options, samples: list[Batch], worker: Worker, errors: Mapping[str, float]
+) -> list[Finding]:
+    """`errors` are those of the TensorFlow output against float32."""
     model = read_model(locate(folder / source.file.name))
     apply_selection(model, replace(options, keep_float32=(), force_half=()))
     training = Training(model)
@@ -50,23 +54,25 @@ def export_onnx(folder: Path, source: Source, options: Options, samples: list[Ba
     except CannotRun as obstacle:
         expected, trials.skipped[endpoint.name] = {}, str(obstacle)
     nodes = endpoint.nodes(model.programs[endpoint.program])
-    is_random = any("Random" in node.op for node in nodes)
+    is_bfloat16 = any(value.dtype == BFLOAT16 for node in nodes for value in node.outputs)
+    if any("Random" in node.op for node in nodes):
+        trials.skipped.setdefault(endpoint.name, "it draws random numbers")
+    own_errors = [errors.get(f"{endpoint.name}/{name}", 0.0) for name in endpoint.outputs]
+    if endpoint not in sampled and max(own_errors) > _ALLOWED_ON_PROBES:
+        trials.skipped.setdefault(endpoint.name, "half's own error on made-up inputs would hide any other")
     _write(model, endpoint, trials, expected, folder / ONNX_FILE, options, worker)
     findings = [Finding(_STAGE, "exported", ONNX_FILE, f"holds {endpoint.name} at opset {options.opset}")]
     if any(node.name in trials.drawn[endpoint.program] for node in nodes):
         detail = "holds freshly initialized variables, because the model stores no values for them"
         findings.append(Finding(_STAGE, "warning", ONNX_FILE, detail))
     if options.verify:
-        errors = _check(folder / ONNX_FILE, expected, options, worker, is_random)
-        if errors:
-            findings.append(
-                Finding(_STAGE, "checked", ONNX_FILE, f"runs, and differs from TensorFlow by {max(errors):.2g}")
-            )
+        batches = [trial.batch for trial in expected]
+        results = _call(worker, "run_onnx", str(folder / ONNX_FILE), batches, is_bfloat16)
+        if reason := trials.skipped.get(endpoint.name):
+            kind, detail = "warning", f"loads, but was not compared with TensorFlow: {reason}"
         else:
-            reason = trials.skipped.get(endpoint.name, "it draws random numbers")
-            findings.append(
-                Finding(_STAGE, "warning", ONNX_FILE, f"loads, but was not compared with TensorFlow: {reason}")
-            )
+            kind, detail = "checked", f"runs, and differs from TensorFlow by {_check(expected, results, options):.2g}"
+        findings.append(Finding(_STAGE, kind, ONNX_FILE, detail))
     return findings
 
 
@@ -118,8 +124,9 @@ def _tables(model: Model, endpoint: Endpoint, trials: Trials) -> dict[bytes, tup
     tables = [node for node in endpoint.nodes(program) if node.op == "HashTableV2" and node.graph is program.main]
     outputs: dict[str, str] = {}
     for table in tables:
-        types = {"Tkeys": table.type_of("key_dtype"), "Tvalues": table.type_of("value_dtype")}
-        export = Builder(program.main).node("LookupTableExportV2", table.output, **types)  # type: ignore[arg-type]
+        export = Builder(program.main).node(
+            "LookupTableExportV2", table.output, Tkeys=table.type_of("key_dtype"), Tvalues=table.type_of("value_dtype")
+        )
         outputs |= {f"{table.name}/{i}": value.name for i, value in enumerate(export.outputs)}
     if not tables:
         return {}
@@ -138,21 +145,14 @@ def _tables(model: Model, endpoint: Endpoint, trials: Trials) -> dict[bytes, tup
     return content
 
 
-def _check(
-    file: Path, expected: dict[Trial, Outcome], options: Options, worker: Worker, is_random: bool
-) -> list[float]:
-    is_bfloat16 = options.dtype == "bfloat16"
-    results = _call(worker, "run_onnx", str(file), [trial.batch for trial in expected], is_bfloat16)
-    errors = []
-    for (trial, outcome), result in [] if is_random else zip(expected.items(), results, strict=True):
+def _check(expected: dict[Trial, Outcome], results: list[Batch], options: Options) -> float:
+    worst = 0.0
+    for (trial, outcome), result in zip(expected.items(), results, strict=True):
         allowed = max(_ALLOWED_ON_SAMPLES if trial.is_sample else _ALLOWED_ON_PROBES, 2 * options.tolerance)
         for name, array in outcome.outputs.items():
             other = result[_output_name(name, trial.endpoint)]
-            errors.append(
-                metrics.error(
-                    array, np.char.encode(other.astype(str)).astype(object) if array.dtype == object else other
-                )
-            )
-            if errors[-1] > allowed:
-                raise refusal(f"its output {name} differs from TensorFlow's by {errors[-1]:.2g}")
-    return errors
+            other = np.char.encode(other.astype(str)).astype(object) if array.dtype == object else other
+            if (error := metrics.error(array, other)) > allowed:
+                raise refusal(f"its output {name} differs from TensorFlow's by {error:.2g}")
+            worst = max(worst, error)
+    return worst

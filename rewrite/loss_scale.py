@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from mprewrite.errors import UsageError
 
@@ -60,7 +60,7 @@ class LossScale:
         if kind in _WRAPPERS:
             return cls._of(fields.get("dynamic", True), fields.get("initial_scale"), fields.get("dynamic_growth_steps"))
         if kind == "FixedLossScale":
-            return cls(dynamic=False, initial_scale=fields.get("loss_scale_value"))  # type: ignore[arg-type]
+            return cls._of(False, fields.get("loss_scale_value"), None)
         if kind == "DynamicLossScale":
             if (multiplier := fields.get("multiplier", 2)) != 2:
                 raise UsageError(f"The loss scale's multiplier is {multiplier!r}. Only 2 is supported.")
@@ -78,7 +78,7 @@ class LossScale:
         return cls(dynamic=dynamic, initial_scale=initial, growth_steps=steps, min_scale=floor)
 
 
-def _is_number(value: object) -> bool:
+def _is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
@@ -105,7 +105,7 @@ def parse_loss_scale(given: object) -> LossScale | None:
     except ValueError:
         number = None
     if _is_number(number):
-        return LossScale(dynamic=False, initial_scale=number)  # type: ignore[arg-type]
+        return LossScale(dynamic=False, initial_scale=number)
     if not isinstance(given, str | os.PathLike) or not Path(given).exists():
         raise UsageError(f"The loss scale is {given!r}. Give dynamic, none, a number or a JSON file that exists.")
     try:

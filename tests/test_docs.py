@@ -9,6 +9,7 @@ import pytest
 import mprewrite
 from mprewrite.cli.main import main
 from mprewrite.options import PASS_NAMES
+from mprewrite.runtime.worker import Worker
 from support.saved import FIXTURES, ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -19,6 +20,7 @@ EXAMPLE = re.compile(r"```(python|console)\n(.*?)```", re.DOTALL)
     "page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda page: page.name
 )
 def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.setattr(mprewrite.api, "Worker", Worker)  # The shared one has another working directory.
     (tmp_path / "fixtures").symlink_to(FIXTURES)
     monkeypatch.chdir(tmp_path)
     for language, example in EXAMPLE.findall(page.read_text()):

@@ -109,3 +109,10 @@ def test_refusals_name_the_op_and_leave_nothing(tmp_path):
     with pytest.raises(mprewrite.ModelError, match=r"Digamma.*Drop --onnx"):
         export(write_graph(tmp_path, graph_of(lambda x: tf.math.digamma(dense(x)), x=X)), tmp_path / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["in"]
+
+
+def test_model_that_is_partly_bfloat16_already(tmp_path):
+    graph = graph_of(lambda x: dense(tf.cast((h := tf.cast(x, tf.bfloat16)) * h, tf.float32)), x=X)
+    file, report = export(write_graph(tmp_path, graph))
+    assert findings(report, "checked")
+    assert error(run(graph, x=X), ReferenceEvaluator(file).run(None, {"x": X})[0]) < 0.01

@@ -93,6 +93,17 @@ def test_fused_batch_norm_is_half_with_float32_statistics(op):
     assert result.dtype("norm") == "float16" and result.error() < 5e-3
 
 
+def test_op_whose_kernel_cannot_mix_dtypes():
+    def build(x):
+        h = tf.reshape(dense(x), [-1, 2, 2, 2, 1])
+        pooled = tf.nn.max_pool3d(h, 2, 2, "VALID")
+        return dense(tf.reshape(tf.gradients(pooled, h, tf.exp(pooled))[0], [-1, 8]))
+
+    result = rewritten(build, dtype="bfloat16")
+    (node,) = (node for node in result.after.node if node.op == "MaxPool3DGrad")
+    assert node.attr["T"] == node.attr["TInput"] and result.error() < 0.03
+
+
 def test_existing_casts_and_other_float_types():
     def build(x, ids):
         half = tf.cast(dense(x), tf.float16) @ normal(8, 8).astype(np.float16)

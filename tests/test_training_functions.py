@@ -185,6 +185,19 @@ def test_step_is_exact_without_casts_and_close_with_them(tmp_path, step):
     assert trained(convert(model, loss_scale=2.0**60)[0], 1)[1]["count"] == 0, "the scale never reaches half"
 
 
+def test_ones_that_guard_a_clipping_norm_start_no_step(tmp_path):
+    def step(net, x, y):
+        loss, gradients = net.gradients(x, y)
+        tf.cond(net.count < 9, lambda: net.descend([tf.clip_by_norm(w, 0.1) for w in net.weights]), lambda: None)
+        net.descend(gradients)
+        return loss
+
+    model = save_trainer(tmp_path, step)
+    mixed, report = convert(model, initial_scale=1024)
+    assert len(findings(report, "scaled")) == 1
+    assert_trains_alike(model, mixed)
+
+
 def test_compiled_step_runs_in_both_loaders(tmp_path):
     model = save_trainer(tmp_path, jit=True)
     mixed, _ = convert(model)

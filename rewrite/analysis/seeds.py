@@ -46,10 +46,7 @@ def backward_passes(flow: Flow, writes: Mapping[Node, list[Variable]]) -> tuple[
         seed = region.seeds[0]
         fed = list(dict.fromkeys(use.node for value in region.tainted for use in value.uses if use.node in writes))
         is_trained = any(variable.trainable is not False for node in fed for variable in writes[node])
-        is_bare = (
-            _is_named_seed(seed.node) and is_trained and all(v.node.op in ops.VIEWS for v in list(region.values)[1:])
-        )
-        if seed in claimed or not (region.is_anchored or (is_bare and not _feeds_forward(region))):
+        if seed in claimed or not (region.is_anchored or (is_trained and _is_bare(region))):
             continue
         if fed:
             training.append(BackwardPass(seed, region, fed))
@@ -71,8 +68,15 @@ def _is_named_seed(node: Node) -> bool:
     return bool(_SEED_NAME.search(node.origin)) and not _INNER_SCOPE.search(node.origin)
 
 
-def _feeds_forward(region: Region) -> bool:
-    return any(value.node.op in ops.MATMULS for value in region.tainted)
+def _is_bare(region: Region) -> bool:
+    """Where the loss is a variable itself, the seed is the whole gradient. Ones that a Select offers are a guard."""
+    seed, *others = region.values
+    return (
+        _is_named_seed(seed.node)
+        and all(value.node.op in ops.VIEWS for value in others)
+        and not any(use.node.op.startswith("Select") for use in seed.uses)
+        and not any(value.node.op in ops.MATMULS for value in region.tainted)
+    )
 
 
 def _may_start(seed: Value, flow: Flow, scaled: set[Value]) -> bool:

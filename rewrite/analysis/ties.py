@@ -18,6 +18,7 @@ from mprewrite.ir.graph import Node, Slot
 Tie = tuple[list[Slot | None], str]
 
 _INTERFACE = "it is part of a function's public interface"
+_ONE_DTYPE_KERNELS = ("MaxPool3DGrad", "BatchMatMulV3")  # Their kernels cannot mix float types.
 
 
 class Ties:
@@ -53,6 +54,8 @@ def _ties(flow: Flow) -> Iterator[Tie]:
         for slots in container.elements.values():
             yield [*slots], "its tensor list is seen from outside" if container.escapes else ""
     for node in flow.live_nodes:
+        if node.op in _ONE_DTYPE_KERNELS:
+            yield [slot for slot in node.slots() if slot.dtype == node.output.dtype], ""
         if node.op in CALLERS and not callees(node):
             yield [*node.slots()], "it calls a function that the file does not define in full"
         elif partners := _partners(node):

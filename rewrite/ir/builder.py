@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from mprewrite.errors import ModelError
 from mprewrite.ir.dtypes import BOOL, INT32, STRING, Array, numpy_dtype
-from mprewrite.ir.graph import Graph, Node, Shape, Value
+from mprewrite.ir.graph import Graph, Node, Value
 from mprewrite.ir.tensorflow_internals import AttrValue, NodeDef, registered_op_def
 
 SCOPE = "mprewrite"
@@ -78,16 +78,14 @@ class Builder:
             node.add_control(self.anchor)
         return node.output
 
-    def reduce(self, op: str, value: Value, shape: Shape | None = None) -> Value:
-        """Reduce over every axis. `shape` spares a Reshape where the rank is known."""
-        if shape is None:
-            value = self.value("Reshape", value, self.constant([-1], INT32))
-        return self.value(op, value, self.constant(range(1 if shape is None else len(shape)), INT32))
+    def reduce(self, op: str, value: Value) -> Value:
+        """Reduce over every axis."""
+        return self.value(op, self.value("Reshape", value, self.constant([-1], INT32)), self.constant([0], INT32))
 
     def all_of(self, flags: Sequence[Value]) -> Value:
         if not flags:
             return self.constant(True, BOOL)
-        return flags[0] if len(flags) == 1 else self.reduce("All", self.value("Pack", flags), (len(flags),))
+        return flags[0] if len(flags) == 1 else self.reduce("All", self.value("Pack", flags))
 
     def after(self, value: Value, *before: Node, name: str = "") -> Value:
         """`value`, available only once the given nodes have run."""

@@ -226,15 +226,6 @@ class Node:
         self.controls = [node for node in self.controls if node is not before]
         before.control_users.pop(self, None)
 
-    def hand_over_control_users(self, replacement: Node) -> None:
-        """Make whatever waits for this node, its function included, wait for `replacement` instead."""
-        for user in [user for user in self.control_users if user is not replacement]:
-            user.drop_control(self)
-            user.add_control(replacement)
-        effects = self.graph.effects
-        if self in effects:
-            effects.setdefault(replacement, effects.pop(self))
-
     def __repr__(self) -> str:
         return f"<{self.op} {self.name}>"
 

@@ -7,16 +7,13 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.framework.op_def_pb2 import OpDef
-from tensorflow.core.framework.tensor_pb2 import TensorProto
-from tensorflow.core.framework.tensor_shape_pb2 import TensorShapeProto
 from tensorflow.core.framework.variable_pb2 import VariableDef
-from tensorflow.core.protobuf.control_flow_pb2 import CondContextDef, WhileContextDef
+from tensorflow.core.protobuf.control_flow_pb2 import CondContextDef
 from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef, MetaGraphDef
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 from tensorflow.python.framework.kernels import get_all_registered_kernels
 from tensorflow.python.framework.op_def_registry import get as registered_op_def
-from tensorflow.python.grappler.tf_optimizer import OptimizeGraph
 from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState
 
 __all__ = [
@@ -29,13 +26,9 @@ __all__ = [
     "MetaGraphDef",
     "NodeDef",
     "OpDef",
-    "OptimizeGraph",
     "SavedModel",
-    "TensorProto",
-    "TensorShapeProto",
     "TrackableObjectGraph",
     "VariableDef",
-    "WhileContextDef",
     "get_all_registered_kernels",
     "registered_op_def",
 ]

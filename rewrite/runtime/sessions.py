@@ -68,7 +68,7 @@ def _failures() -> Iterator[None]:
     try:
         yield
     except (tf.errors.OpError, ValueError, TypeError, KeyError, MemoryError) as error:
-        text = str(getattr(error, "message", error))
+        text = re.sub(r"\{\{function_node [^}]*\}\} *", "", str(getattr(error, "message", error)))
         nodes = re.findall(r"\{\{node ([^}]+)\}\}|Detected at node '?([^' ]+)", text)
         lines = [
             line.strip() for line in text.splitlines() if line.strip() and not line.startswith(("Graph ex", "Det"))
