@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from mprewrite.analysis.constants import Spread
+from mprewrite.analysis.endpoints import Endpoint, find_endpoints
+from mprewrite.analysis.training import Training
 from mprewrite.ir.graph import NodeKey
 from mprewrite.ir.model import Model
 from mprewrite.options import Options
@@ -19,6 +21,10 @@ class Attempts:
         self._spreads: dict[str, Spread] = {}
         self.pins: dict[NodeKey, str] = {}
         self.overflows: dict[NodeKey, float] = {}
+
+    def endpoints(self) -> list[Endpoint]:
+        """Of the input itself, because passes leave loose ends that are no outputs."""
+        return find_endpoints(Training(self._run((), {}).model), self.options.signature)
 
     def repaired(self) -> Context:
         """The float32 reference."""

@@ -49,9 +49,8 @@ def _samples(options: Options) -> list[Batch]:
 
 def convert_files(source: Source, out_dir: Path, options: Options, worker: Worker, announce: Announce) -> Report:
     samples = _samples(options)
-    context = _convert(
-        Attempts(lambda: read_model(source), options, announce), worker, source.folder, samples, announce
-    )
+    attempts = Attempts(lambda: read_model(source), options, announce)
+    context = _convert(attempts, worker, source.folder, samples, announce)
     model, report = context.model, context.report
     report.source, report.source_format = source.file.name, source.kind.value
     report.bytes_before = sum(file.stat().st_size for file in source.files())
@@ -70,7 +69,7 @@ def convert_files(source: Source, out_dir: Path, options: Options, worker: Worke
             from mprewrite.exporting import export_onnx  # Importing onnx takes time that most runs need not spend.
 
             announce("export to ONNX")
-            report.findings += export_onnx(stage, source, options, samples, worker, report.errors)
+            report.findings += export_onnx(stage / source.file.name, attempts, samples, worker, report.errors)
         for name, text in report.dumps.items():
             (stage / f"mprewrite-after-{name}.txt").write_text(text, encoding="utf-8")
         (stage / "mprewrite-report.json").write_text(report.to_json(), encoding="utf-8")

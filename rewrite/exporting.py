@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from mprewrite.analysis.endpoints import Endpoint, find_endpoints
+from mprewrite.analysis.endpoints import Endpoint
 from mprewrite.analysis.training import Training
-from mprewrite.formats.locating import Source, locate
+from mprewrite.attempts import Attempts
+from mprewrite.formats.locating import locate
 from mprewrite.formats.onnx.assembling import write_onnx
 from mprewrite.formats.onnx.errors import refusal
 from mprewrite.formats.onnx.freezing import freeze
@@ -35,20 +36,21 @@ _ALLOWED_ON_SAMPLES, _ALLOWED_ON_PROBES = 0.02, 0.1
 
 
 def export_onnx(
-    folder: Path, source: Source, options: Options, samples: list[Batch], worker: Worker, errors: Mapping[str, float]
+    written: Path, attempts: Attempts, samples: list[Batch], worker: Worker, errors: Mapping[str, float]
 ) -> list[Finding]:
     """`errors` are those of the TensorFlow output against float32."""
-    model = read_model(locate(folder / source.file.name))
+    folder, options, endpoints = written.parent, attempts.options, attempts.endpoints()
+    model = read_model(locate(written))
     apply_selection(model, replace(options, keep_float32=(), force_half=()))
-    training = Training(model)
-    endpoints = find_endpoints(training, options.signature)
-    trials = Trials(worker, folder, training, endpoints, samples)
+    trials = Trials(worker, folder, Training(model), endpoints, samples)
     sampled = {trial.endpoint for trial in trials.trials if trial.is_sample}
     serving = [endpoint for endpoint in endpoints if endpoint.outputs and not endpoint.updated]
     if not serving:
         raise refusal("it has no inference signature; name one with --signature, or tensors with --input and --output")
     endpoint = min(serving, key=lambda endpoint: endpoint not in sampled)
-    trials.trials = [trial for trial in trials.trials if trial.endpoint is endpoint and options.verify]
+    own = [trial for trial in trials.trials if trial.endpoint is endpoint]
+    guessed = {name: array.ndim for trial in own for name, array in trial.batch.items() if array.ndim}
+    trials.trials = own if options.verify else []
     try:
         expected = trials.run_reference(model)
     except CannotRun as obstacle:
@@ -60,7 +62,8 @@ def export_onnx(
     own_errors = [errors.get(f"{endpoint.name}/{name}", 0.0) for name in endpoint.outputs]
     if endpoint not in sampled and max(own_errors) > _ALLOWED_ON_PROBES:
         trials.skipped.setdefault(endpoint.name, "half's own error on made-up inputs would hide any other")
-    _write(model, endpoint, trials, expected, folder / ONNX_FILE, options, worker)
+    ranks = guessed | {name: array.ndim for trial in expected for name, array in trial.batch.items()}
+    _write(model, _with_ranks(endpoint, ranks), trials, expected, folder / ONNX_FILE, options, worker)
     findings = [Finding(_STAGE, "exported", ONNX_FILE, f"holds {endpoint.name} at opset {options.opset}")]
     if any(node.name in trials.drawn[endpoint.program] for node in nodes):
         detail = "holds freshly initialized variables, because the model stores no values for them"
@@ -89,6 +92,14 @@ def _in_worker(function: str, *arguments: Any) -> Any:
     return getattr(translating, function)(*arguments)
 
 
+def _with_ranks(endpoint: Endpoint, ranks: dict[str, int]) -> Endpoint:
+    inputs = {
+        name: replace(given, shape=(-1,) * ranks[name]) if given.shape is None and name in ranks else given
+        for name, given in endpoint.inputs.items()
+    }
+    return replace(endpoint, inputs=inputs)
+
+
 def _write(
     model: Model,
     endpoint: Endpoint,
@@ -98,13 +109,8 @@ def _write(
     options: Options,
     worker: Worker,
 ) -> None:
-    shown = {name: array.ndim for trial in expected for name, array in trial.batch.items()}
-    inputs = {
-        name: replace(given, shape=(-1,) * shown[name]) if given.shape is None and name in shown else given
-        for name, given in endpoint.inputs.items()
-    }
     tables = _tables(model, endpoint, trials)
-    frozen = freeze(model, replace(endpoint, inputs=inputs), trials.drawn[endpoint.program])
+    frozen = freeze(model, endpoint, trials.drawn[endpoint.program])
     names = frozen.inputs | {tensor: _output_name(name, endpoint) for tensor, name in frozen.outputs.items()}
     content = _call(worker, "translate", frozen.graph, [*frozen.inputs, *frozen.weights], names, options.opset, tables)
     ranks = {

@@ -10,7 +10,7 @@ from test_verification import overflows_in_the_middle
 
 import mprewrite
 from mprewrite.formats.onnx import assembling
-from support.graphs import dense, error, findings, graph_of, normal, run
+from support.graphs import dense, error, findings, graph_of, normal, run, v1, v1_graph
 from support.saved import DIGIT_SAMPLES, DIGITS, convert, digest, save_module, serve_object
 from support.trainers import Net, save_trainer, save_v1_trainer, v1_loss
 
@@ -116,3 +116,15 @@ def test_model_that_is_partly_bfloat16_already(tmp_path):
     file, report = export(write_graph(tmp_path, graph))
     assert findings(report, "checked")
     assert error(run(graph, x=X), ReferenceEvaluator(file).run(None, {"x": X})[0]) < 0.01
+
+
+@pytest.mark.parametrize("verify", [True, False])
+def test_graph_without_signature_or_ranks_keeps_its_own_outputs(tmp_path, verify):
+    with v1_graph() as graph:
+        hidden = tf.tanh(tf.matmul(v1.placeholder(tf.float32, None, "x"), normal(8, 8)))
+        tf.matmul(tf.nn.relu(hidden), normal(8, 8), name="y")
+    source = write_graph(tmp_path, graph.as_graph_def())
+    file, _ = export(source, tmp_path / "out", verify=verify)
+    assert [output.name for output in onnx.load(file).graph.output] == ["y"]
+    assert [output.name for output in mprewrite.inspect(tmp_path / "out").signatures[0].outputs] == ["y"]
+    assert error(run(graph.as_graph_def(), x=X), serve_onnx(file, x=X)) < 5e-3

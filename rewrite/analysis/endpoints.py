@@ -11,9 +11,10 @@ from mprewrite.analysis.scaled_region import looks_backward
 from mprewrite.analysis.training import Training
 from mprewrite.analysis.variable_use import is_write
 from mprewrite.errors import UsageError
+from mprewrite.ir.builder import SCOPE
 from mprewrite.ir.dtypes import FLOATS, RESOURCE, STRING, VARIANT
 from mprewrite.ir.frames import Frames
-from mprewrite.ir.graph import Node, Shape, Value, shape_of
+from mprewrite.ir.graph import Node, Shape, Use, Value, shape_of
 from mprewrite.ir.model import Program
 from mprewrite.ir.reachability import closure
 
@@ -131,14 +132,26 @@ def _forward_ends(program: Program, training: Training) -> list[Value]:
     ends = []
     for node in main:
         if node in forward and node not in aside and node.outputs and not frames.of_value(node.output):
-            uses = [use for value in node.outputs for use in value.uses]
             is_read = any(
-                use.node not in aside and (carries_numbers(use) or use.value.dtype not in FLOATS) for use in uses
+                use.node not in aside and (carries_numbers(use) or use.value.dtype not in FLOATS)
+                for use in _uses_by_name(node)
             )
             is_plumbing = node.op in ("Exit", "Switch", "Merge", *ops.SHAPE_READERS, *ops.CONTAINER_OPS)
+            is_plumbing = is_plumbing or node.name.startswith(f"{SCOPE}/")
             if not (is_read or is_plumbing or node in updates or node.output.dtype in (RESOURCE, VARIANT)):
                 ends.append(node.output)
     return ends
+
+
+def _uses_by_name(node: Node) -> Iterator[Use]:
+    """In a rewritten graph a name may belong to a stand-in, while the model reads the renamed node behind it."""
+
+    def users(other: Node) -> list[Node]:
+        return [use.node for value in other.outputs for use in value.uses if use.node.name.startswith(f"{SCOPE}/")]
+
+    renamed = node.graph.nodes.get(f"{node.name}/{SCOPE}_retyped")
+    ours = closure([node, *filter(None, [renamed])], users)
+    return (use for other in ours for value in other.outputs for use in value.uses if use.node not in ours)
 
 
 def _loose_ends(index: int, program: Program, training: Training) -> list[Endpoint]:

@@ -13,12 +13,14 @@ from mprewrite.analysis.variable_use import VariableUse
 from mprewrite.ir.builder import constant_array
 from mprewrite.ir.dtypes import BOOL, FLOATS, STRING, Array, dtype_name, numpy_dtype
 from mprewrite.ir.graph import Shape, Use, Value
+from mprewrite.ir.reachability import closure
 from mprewrite.runtime.jobs import Batch
 from mprewrite.runtime.worker import CannotRun
 
 # Batch size, other unknown sizes and the bound on integers. A later guess serves if the model refuses an earlier one.
 _GUESSES = ((2, 32, 1000), (1, 224, 2), (1, 1, 1))
 _MOST_ELEMENTS = 2**26
+_COPIES = ("Identity", "Cast", "ReadVariableOp")
 
 
 def probe_batches(endpoint: Endpoint, flow: Flow, use: VariableUse) -> list[Batch]:
@@ -64,7 +66,7 @@ def _make(name: str, given: Input, shape: Shape, bound: int, random: np.random.G
 
 
 def _known_shape(value: Value, use: VariableUse) -> Shape | None:
-    while value.shape is None and value not in use.variables_at and value.node.op in ("Identity", "ReadVariableOp"):
+    while value.shape is None and value not in use.variables_at and value.node.op in _COPIES:
         value = value.node.inputs[0]
     variables = use.variables_at.get(value)
     return variables[0].shape if variables else value.shape
@@ -83,7 +85,8 @@ def _table_rows(value: Value, flow: Flow, use: VariableUse) -> int | None:
 
 def _shape_from_use(value: Value, use: VariableUse) -> Shape | None:
     """An input of unknown rank must still fit the weight that it meets."""
-    for node, position in value.uses:
+    copies = closure([value], lambda v: [node.output for node, _ in v.uses if node.op in _COPIES])
+    for node, position in (edge for copy in copies for edge in copy.uses):
         if node.op == "Reshape" and position == 0 and node.inputs[1].node.op == "Const":
             return tuple(constant_array(node.inputs[1].node).ravel().tolist())
         weight = _known_shape(node.inputs[1], use) if node.op in ("MatMul", "Conv2D") and position == 0 else None

@@ -53,8 +53,10 @@ class Verifier:
     ) -> None:
         self._attempts, self._options, self._announce = attempts, attempts.options, announce
         self._reference = reference = attempts.planned()
-        self._endpoints = find_endpoints(reference.training, self._options.signature)
-        self.trials = Trials(worker, folder, reference.training, self._endpoints, samples)
+        training = reference.training
+        is_input = not reference.report.changed
+        endpoints = find_endpoints(training, self._options.signature) if is_input else attempts.endpoints()
+        self.trials = Trials(worker, folder, training, endpoints, samples)
         self._findings: list[Finding] = []
         self._ranges: list[Range] = []
         self._expected: dict[Trial, Outcome] = {}
