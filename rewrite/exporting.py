@@ -14,7 +14,7 @@ from mprewrite.analysis.training import Training
 from mprewrite.attempts import Attempts
 from mprewrite.formats.locating import locate
 from mprewrite.formats.onnx.assembling import write_onnx
-from mprewrite.formats.onnx.errors import refusal
+from mprewrite.formats.onnx.errors import refusal, unknown_rank
 from mprewrite.formats.onnx.freezing import freeze
 from mprewrite.formats.reading import read_model
 from mprewrite.ir.builder import Builder
@@ -65,6 +65,9 @@ def export_onnx(
     ranks = guessed | {name: array.ndim for trial in expected for name, array in trial.batch.items()}
     _write(model, _with_ranks(endpoint, ranks), trials, expected, folder / ONNX_FILE, options, worker)
     findings = [Finding(_STAGE, "exported", ONNX_FILE, f"holds {endpoint.name} at opset {options.opset}")]
+    for name in [name for name, given in endpoint.inputs.items() if given.shape is None and endpoint not in sampled]:
+        detail = f"takes {name} with rank {ranks[name]}, a guess, as the model states none; --samples settles it"
+        findings.append(Finding(_STAGE, "warning", ONNX_FILE, detail))
     if any(node.name in trials.drawn[endpoint.program] for node in nodes):
         detail = "holds freshly initialized variables, because the model stores no values for them"
         findings.append(Finding(_STAGE, "warning", ONNX_FILE, detail))
@@ -93,10 +96,11 @@ def _in_worker(function: str, *arguments: Any) -> Any:
 
 
 def _with_ranks(endpoint: Endpoint, ranks: dict[str, int]) -> Endpoint:
-    inputs = {
-        name: replace(given, shape=(-1,) * ranks[name]) if given.shape is None and name in ranks else given
-        for name, given in endpoint.inputs.items()
-    }
+    inputs = dict(endpoint.inputs)
+    for name in [name for name, given in inputs.items() if given.shape is None]:
+        if name not in ranks:
+            raise unknown_rank(name)
+        inputs[name] = replace(inputs[name], shape=(-1,) * ranks[name])
     return replace(endpoint, inputs=inputs)
 
 

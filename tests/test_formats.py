@@ -83,7 +83,9 @@ def test_reading_and_writing_changes_nothing(tmp_path, model):
                 (out / name).read_text(), message()
             )
         elif name in ("saved_model.pb", model.name):
-            assert message.FromString(source.read_bytes()) == message.FromString((out / name).read_bytes())
+            # Older protobuf compares bytes, in which maps have no fixed order.
+            before, after = (message.FromString(file.read_bytes()) for file in (source, out / name))
+            assert before.SerializeToString(deterministic=True) == after.SerializeToString(deterministic=True)
         elif not name.startswith(("mprewrite-", "checkpoint")):
             assert content == originals[name]
     assert not model.is_dir() or originals.keys() <= digest(out).keys()

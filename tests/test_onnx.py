@@ -16,6 +16,10 @@ from support.trainers import Net, save_trainer, save_v1_trainer, v1_loss
 
 X = normal(4, 8)
 FLOAT, FLOAT16 = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
+needs_bfloat16 = pytest.mark.skipif(
+    onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16) != tf.bfloat16.as_numpy_dtype,
+    reason="needs onnx 1.19",
+)
 
 
 def export(model, out=None, **options):
@@ -96,6 +100,7 @@ def test_training_models_export_their_inference_path(tmp_path):
     assert error(Net().predict(X).numpy(), serve_onnx(file, x=X)) < 5e-3
 
 
+@needs_bfloat16
 def test_bfloat16_is_written_as_bfloat16(tmp_path):
     graph = graph_of(lambda x: dense(x, scale=1e6), x=X)
     file, _ = export(write_graph(tmp_path, graph), dtype="bfloat16")
@@ -103,14 +108,19 @@ def test_bfloat16_is_written_as_bfloat16(tmp_path):
     assert error(run(graph, x=X), ReferenceEvaluator(file).run(None, {"x": X})[0]) < 0.02
 
 
-def test_refusals_name_the_op_and_leave_nothing(tmp_path):
+@needs_bfloat16
+def test_bfloat16_op_that_the_opset_lacks_is_named(tmp_path):
     with pytest.raises(mprewrite.ModelError, match=r"Conv.*bfloat16.*Drop --onnx"):
         export(DIGITS, tmp_path / "out", dtype="bfloat16")
+
+
+def test_refusal_names_the_op_and_leaves_nothing(tmp_path):
     with pytest.raises(mprewrite.ModelError, match=r"Digamma.*Drop --onnx"):
         export(write_graph(tmp_path, graph_of(lambda x: tf.math.digamma(dense(x)), x=X)), tmp_path / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["in"]
 
 
+@needs_bfloat16
 def test_model_that_is_partly_bfloat16_already(tmp_path):
     graph = graph_of(lambda x: dense(tf.cast((h := tf.cast(x, tf.bfloat16)) * h, tf.float32)), x=X)
     file, report = export(write_graph(tmp_path, graph))
@@ -124,7 +134,8 @@ def test_graph_without_signature_or_ranks_keeps_its_own_outputs(tmp_path, verify
         hidden = tf.tanh(tf.matmul(v1.placeholder(tf.float32, None, "x"), normal(8, 8)))
         tf.matmul(tf.nn.relu(hidden), normal(8, 8), name="y")
     source = write_graph(tmp_path, graph.as_graph_def())
-    file, _ = export(source, tmp_path / "out", verify=verify)
+    file, report = export(source, tmp_path / "out", verify=verify)
+    assert ["rank 2" in finding.detail for finding in findings(report, "warning")] == [True]
     assert [output.name for output in onnx.load(file).graph.output] == ["y"]
     assert [output.name for output in mprewrite.inspect(tmp_path / "out").signatures[0].outputs] == ["y"]
     assert error(run(graph.as_graph_def(), x=X), serve_onnx(file, x=X)) < 5e-3

@@ -20,6 +20,7 @@ from mprewrite.runtime.worker import CannotRun
 # Batch size, other unknown sizes and the bound on integers. A later guess serves if the model refuses an earlier one.
 _GUESSES = ((2, 32, 1000), (1, 224, 2), (1, 1, 1))
 _MOST_ELEMENTS = 2**26
+_WEIGHTED = ("MatMul", "BatchMatMulV2", "Conv2D", "DepthwiseConv2dNative")
 _COPIES = ("Identity", "Cast", "ReadVariableOp")
 
 
@@ -87,9 +88,14 @@ def _shape_from_use(value: Value, use: VariableUse) -> Shape | None:
     """An input of unknown rank must still fit the weight that it meets."""
     copies = closure([value], lambda v: [node.output for node, _ in v.uses if node.op in _COPIES])
     for node, position in (edge for copy in copies for edge in copy.uses):
-        if node.op == "Reshape" and position == 0 and node.inputs[1].node.op == "Const":
-            return tuple(constant_array(node.inputs[1].node).ravel().tolist())
-        weight = _known_shape(node.inputs[1], use) if node.op in ("MatMul", "Conv2D") and position == 0 else None
-        if weight and len(weight) >= 2:
-            return (-1, weight[node.attr("transpose_b").b]) if node.op == "MatMul" else (-1, -1, -1, weight[-2])
+        if position != 0 or not (node.op in _WEIGHTED or node.op == "Reshape"):
+            continue
+        other = node.inputs[1]
+        if node.op == "Reshape" and other.node.op == "Const":
+            return tuple(constant_array(other.node).ravel().tolist())
+        if node.op == "Reshape" and other.node.op == "Pack":
+            return tuple(int(constant_array(v.node)) if v.node.op == "Const" else -1 for v in other.node.inputs)
+        if node.op in _WEIGHTED and len(weight := _known_shape(other, use) or ()) >= 2:
+            is_transposed = node.attr("transpose_b").b or node.attr("adj_y").b
+            return (*[-1] * (len(weight) - 1), weight[-1 if is_transposed else -2])
     return None

@@ -10,7 +10,7 @@ from typing import Any
 import onnx
 from onnx import helper, numpy_helper
 
-from mprewrite.formats.onnx.errors import refusal
+from mprewrite.formats.onnx.errors import refusal, unknown_rank
 from mprewrite.ir.dtypes import Array
 
 MOST_INLINE_BYTES = 2**31 - 2**26
@@ -106,7 +106,7 @@ def write_onnx(content: bytes, weights: dict[str, Array], ranks: dict[str, int],
         tensor = item.type.tensor_type
         if not tensor.HasField("shape"):
             if item.name not in ranks:
-                raise refusal(f"ONNX needs the rank of {item.name}, which the model does not state; --samples shows it")
+                raise unknown_rank(item.name)
             tensor.shape.SetInParent()
             for axis in range(ranks[item.name]):
                 tensor.shape.dim.add(dim_param=f"{item.name}_{axis}")
