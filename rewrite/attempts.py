@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
+from google.protobuf.message import DecodeError
+
 from mprewrite.analysis.constants import Spread
 from mprewrite.analysis.endpoints import Endpoint, find_endpoints
 from mprewrite.analysis.training import Training
+from mprewrite.errors import ModelError
 from mprewrite.ir.graph import NodeKey
 from mprewrite.ir.model import Model
 from mprewrite.options import Options
@@ -43,5 +46,8 @@ class Attempts:
         apply_selection(model, self.options)
         pins = {**more_pins, **self.pins}
         context = Context(model, self.options, pins=pins, overflows=self.overflows, spreads=self._spreads)
-        run_passes(passes, context, self._announce)
+        try:
+            run_passes(passes, context, self._announce)
+        except DecodeError as error:  # Collections and savers hold serialized messages, which passes open.
+            raise ModelError(f"The model holds a damaged message ({error}). Copy or export it again.") from error
         return context

@@ -71,7 +71,7 @@ def find_containers(flow: Flow) -> list[Container]:
         container = containers[same[handle]]
         container.handles.append(handle)
         container.escapes = container.escapes or handle in escaping
-    for node in users:
+    for node in filter(_own_handles, users):
         for slot in element_slots(node):
             containers[same[_own_handles(node)[0]]].elements[max(slot.position, 0)].append(slot)
     return list(containers.values())

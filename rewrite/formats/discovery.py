@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +20,7 @@ from mprewrite.ir.model import Checkpoint, Model, Program, Variable
 from mprewrite.ir.variable_collections import TRAINABLE, variable_definitions
 
 VALUE_ATTRIBUTE = "VARIABLE_VALUE"
+_SLICE_SPEC = re.compile(r"(\d+ )+(-|\d+,\d+)(:(-|\d+,\d+))*")
 _OLD_SAVER_OPS = frozenset({"Save", "SaveSlices", "Restore", "RestoreSlice"})
 
 # What is known of a variable: ("handle", node), ("object", program, id) or ("key", key, slice).
@@ -112,6 +114,8 @@ def _variable(facts: list[Fact], checkpoint: Checkpoint | None) -> Variable:
     if checkpoint:
         for key, slice_spec in keys:
             _check_stored(variable, key, checkpoint)
+            if slice_spec and not _SLICE_SPEC.fullmatch(slice_spec):
+                raise ModelError(f"The saver restores the slice '{slice_spec}' of {key}. Export the model again.")
             if slice_spec:
                 checkpoint.slices.setdefault(key, []).append(slice_spec)
     return variable
