@@ -202,3 +202,15 @@ def test_large_error_on_made_up_inputs_is_a_warning():
     offset = np.full(8, 3000, np.float32)
     result = rewritten(lambda x: dense(dense(x) + offset - offset), verify=True)
     assert result.error() > 0.1 and ["--samples" in f.detail for f in findings(result.report, "warning")] == [True]
+
+
+def test_token_that_the_samples_lack_is_found():
+    table = normal(50, 8)
+    table[1] *= 200
+
+    def build(x):
+        return dense(tf.tanh(dense(tf.gather(table, x), name="large", scale=500) / 500), name="after")
+
+    result = rewritten(build, {"x": np.int32([1, 7])}, verify=True, samples={"x": np.int32([5, 6, 7, 8])})
+    assert (result.dtype("large"), result.dtype("after")) == ("float32", "float16")
+    assert result.report.verdict == "verified" and result.error() < 0.01

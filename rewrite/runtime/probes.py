@@ -11,14 +11,15 @@ from mprewrite.analysis.endpoints import Endpoint, Input
 from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.variable_use import VariableUse
 from mprewrite.ir.builder import constant_array
-from mprewrite.ir.dtypes import BOOL, FLOATS, STRING, Array, dtype_name, numpy_dtype
+from mprewrite.ir.dtypes import BOOL, FLOATS, STRING, WIDE_INTEGERS, Array, dtype_name, numpy_dtype
 from mprewrite.ir.graph import Shape, Use, Value
 from mprewrite.ir.reachability import closure
 from mprewrite.runtime.jobs import Batch
 from mprewrite.runtime.worker import CannotRun
 
+_MOST_IDS, _IDS_TRIED, _MOST_BATCHES = 1000, 256, 8
 # Batch size, other unknown sizes and the bound on integers. A later guess serves if the model refuses an earlier one.
-_GUESSES = ((2, 32, 1000), (1, 224, 2), (1, 1, 1))
+_GUESSES = ((2, 32, _MOST_IDS), (1, 224, 2), (1, 1, 1))
 _MOST_ELEMENTS = 2**26
 _WEIGHTED = ("MatMul", "BatchMatMulV2", "Conv2D", "DepthwiseConv2dNative")
 _COPIES = ("Identity", "Cast", "ReadVariableOp")
@@ -44,6 +45,20 @@ def probe_batches(endpoint: Endpoint, flow: Flow, use: VariableUse) -> list[Batc
     if not batches:
         raise CannotRun("its inputs are too large to make up")
     return batches
+
+
+def other_ids(endpoint: Endpoint, sample: Batch, flow: Flow, use: VariableUse) -> list[Batch]:
+    """The sample with made-up table indices. One special token that the samples lack can reach 100 times further."""
+    main, random = flow.model.programs[endpoint.program].main, np.random.default_rng(0)
+    values = {name: main.find(given.tensor) for name, given in endpoint.inputs.items() if given.dtype in WIDE_INTEGERS}
+    bounds = {name: rows for name, value in values.items() if value and (rows := _table_rows(value, flow, use))}
+    count = max((sample[name].size for name in bounds), default=0)
+
+    def ids(name: str) -> Array:
+        return _make(name, endpoint.inputs[name], sample[name].shape, min(_MOST_IDS, bounds[name]), random)
+
+    batches = min(math.ceil(_IDS_TRIED / count), _MOST_BATCHES) if count else 0
+    return [sample | {name: ids(name) for name in bounds} for _ in range(batches)]
 
 
 def _make(name: str, given: Input, shape: Shape, bound: int, random: np.random.Generator) -> Array:

@@ -118,14 +118,15 @@ class Verifier:
         observed = self._observed(reference)
         values = calibration.values_meeting_half(observed, training.flow)
         # Taps rewire the graph, so they go into a model of their own.
-        self._expected = self.trials.run_reference(*self._tapped(attempts.repaired(), values, taps.extremes))
+        tapped = self._tapped(attempts.repaired(), values, taps.extremes)
+        self._expected = self.trials.run_reference(*tapped)
         if not self._expected:
             reasons = list(self.trials.skipped.values())
             raise CannotRun(
                 reasons[0] if reasons else "it has no signature and no clear outputs; pass --input and --output"
             )
         records = {trial: outcome.taps for trial, outcome in self._expected.items() if outcome.taps is not None}
-        magnitudes = calibration.largest_magnitudes(values, records.values())
+        magnitudes = calibration.largest_magnitudes(values, [*records.values(), *self.trials.tap_other_ids(*tapped)])
         on_samples = [record for trial, record in records.items() if trial.is_sample]
         sampled = calibration.largest_magnitudes(values, on_samples) if on_samples else {}
         pins, faults = calibration.range_pins(magnitudes, training.flow, reference.half, sampled)
