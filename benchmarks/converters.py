@@ -11,6 +11,7 @@ from measuring import measured
 HERE = Path(__file__).parent
 MODELS = ("resnet50", "distilbert-sst2", "distilgpt2", "flan-t5-small")
 OURS, PEERS = [sys.executable, "-m", "mprewrite"], [sys.executable, HERE / "peers.py"]
+IN_OWN_ENVIRONMENT = [sys.executable, "-m", "uv", "run", "--no-project"]
 COPY = "import shutil, sys, tensorflow; shutil.copytree(*sys.argv[1:])"
 
 
@@ -26,6 +27,7 @@ def commands(folder):
         "mprewrite --samples --onnx": [*OURS, model, out, *samples, "--onnx"],
         "onnxconverter-common": [*PEERS, "onnxconverter_common", single, out],
         "onnxruntime float16": [*PEERS, "onnxruntime_float16", single, out],
+        "AutoCast": [*IN_OWN_ENVIRONMENT, HERE / "autocast.py", single, folder / "samples.npz", out],
     }
 
 
@@ -53,7 +55,7 @@ def main(scratch, names):
     for name in names:
         folder = scratch / name
         if not (folder / "heldout.npz").exists():
-            export = [sys.executable, "-m", "uv", "run", "--no-project", HERE / "pretrained.py", name, folder]
+            export = [*IN_OWN_ENVIRONMENT, HERE / "pretrained.py", name, folder]
             subprocess.run(export, check=True, stdout=sys.stderr)
         # Stock tf2onnx cannot export the transformers, so the ONNX converters start from our float32 export.
         flags = ["--keep-float32", "*", "--onnx", "--no-verify", "--overwrite"]
