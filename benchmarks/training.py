@@ -95,7 +95,7 @@ def main(scratch):
         print(f"{build.__name__}, ms per step: float32 {base:.2f}; ours {our_plain:.2f} unscaled, {ours:.2f} scaled;")
         print(f"  Keras {their_plain:.2f} unscaled, {theirs:.2f} scaled", flush=True)
     panels[0].legend()
-    figure.savefig(scratch / "training.png", dpi=100)
+    figure.savefig(scratch / "training.png", dpi=100, metadata={"Software": None})
 
 
 if __name__ == "__main__":
