@@ -63,7 +63,7 @@ def _leftover_slots(model: Model) -> list[str]:
 
 
 def _unused(candidates: list[Variable], model: Model, use: VariableUse) -> dict[Variable, None]:
-    named = {value.node for program in model.programs for value in (*program.fetched_values(), *program.fed_values())}
+    named = model.named_nodes()
     bound = {
         (program, i)
         for program in model.programs

@@ -12,6 +12,7 @@ from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.savers import FIRST_SAVED_INPUT, SAVE, listed_strings
 from mprewrite.formats.checkpoints import OBJECT_GRAPH_KEY
 from mprewrite.formats.discovery import VALUE_ATTRIBUTE
+from mprewrite.formats.protobufs import remove_where
 from mprewrite.ir.builder import constant_array, set_constant
 from mprewrite.ir.dtypes import STRING
 from mprewrite.ir.model import Model, Program, Variable
@@ -85,18 +86,12 @@ def remove_objects(model: Model, program: Program, ids: set[int]) -> None:
             for i, item in enumerate(nodes):
                 if i in ids:
                     _make_plain(item) if nodes is objects else item.Clear()
-                _drop(item.children, lambda link: link.node_id in ids)
-                _drop(getattr(item, "dependencies", []), lambda link: link.node_id in ids)
-                _drop(
+                remove_where(item.children, lambda link: link.node_id in ids)
+                remove_where(getattr(item, "dependencies", []), lambda link: link.node_id in ids)
+                remove_where(
                     item.slot_variables,
                     lambda slot: slot.slot_variable_node_id in ids or slot.original_variable_node_id in ids,
                 )
                 if objects[min(i, len(objects) - 1)].user_object.identifier == "trackable_tuple_wrapper":
                     for position, link in enumerate(item.children):  # A tuple cannot have gaps.
                         link.local_name = str(position) if link.local_name.isdecimal() else link.local_name
-
-
-def _drop(items: Any, is_gone: Callable[[Any], bool]) -> None:
-    for position in reversed(range(len(items))):
-        if is_gone(items[position]):
-            del items[position]

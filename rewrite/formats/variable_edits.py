@@ -115,7 +115,7 @@ def handle_in(graph: Graph, variable: Variable, flow: Flow) -> Value:
 
 def retype_variables(model: Model, use: VariableUse, variables: Iterable[Variable], dtype: int) -> None:
     """Reads and writes change dtype under their own names, unless a signature or the user names them."""
-    named = {v.node for program in model.programs for v in (*program.fetched_values(), *program.fed_values())}
+    named = model.named_nodes()
     edited: dict[Graph, None] = {}
     for variable in variables:
         for slot in list(_slots_of(variable, use)):

@@ -76,7 +76,7 @@ def _drop_summaries(merge: Node, doomed: dict[Node, None]) -> None:
 def _only_feeding(doomed: dict[Node, None], model: Model) -> dict[Node, None]:
     """Initial values, which may be as large as the variable: they lie under its name, and serve nothing else."""
     scopes = tuple(f"{node.name}/" for node in doomed if node.op in VARIABLES)
-    named = {v.node for program in model.programs for v in (*program.fed_values(), *program.fetched_values())}
+    named = model.named_nodes()
     found = dict(doomed)
     pending = list(doomed)
     for node in pending:

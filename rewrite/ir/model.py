@@ -104,3 +104,7 @@ class Model:
 
     def nodes(self) -> Iterator[Node]:
         return (node for graph in self.graphs() for node in graph)
+
+    def named_nodes(self) -> set[Node]:
+        """Those that a signature or the user feeds or fetches."""
+        return {value.node for program in self.programs for value in (*program.fed_values(), *program.fetched_values())}

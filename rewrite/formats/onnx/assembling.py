@@ -11,6 +11,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from mprewrite.formats.onnx.errors import refusal, unknown_rank
+from mprewrite.formats.protobufs import remove_where
 from mprewrite.ir.dtypes import Array
 
 MOST_INLINE_BYTES = 2**31 - 2**26
@@ -27,12 +28,6 @@ def _all_nodes(graph: Any) -> Iterator[Any]:
 
 def _attribute(node: Any, name: str) -> Any:
     return next((helper.get_attribute_value(item) for item in node.attribute if item.name == name), None)
-
-
-def _remove(items: Any, is_gone: Any) -> None:
-    for position in reversed(range(len(items))):
-        if is_gone(items[position]):
-            del items[position]
 
 
 def _fold_into_weights(graph: Any, weights: dict[str, Array]) -> None:
@@ -57,7 +52,7 @@ def _fold_into_weights(graph: Any, weights: dict[str, Array]) -> None:
         del weights[node.input[0]]
         weights[node.output[0]] = array
         folded.add(node.output[0])
-    _remove(graph.node, lambda node: node.output[0] in folded)
+    remove_where(graph.node, lambda node: node.output[0] in folded)
 
 
 def _bypass_cast_pairs(model: Any) -> None:
@@ -80,8 +75,12 @@ def _bypass_cast_pairs(model: Any) -> None:
     for node in _all_nodes(graph):
         node.input[:] = [same.get(name, name) for name in node.input]
     for _ in range(2):
-        read = _names_read(graph)
-        _remove(graph.node, lambda node, read=read: node.op_type == "Cast" and node.output[0] not in read)
+        _drop_unread_casts(graph)
+
+
+def _drop_unread_casts(graph: Any) -> None:
+    read = _names_read(graph)
+    remove_where(graph.node, lambda node: node.op_type == "Cast" and node.output[0] not in read)
 
 
 def _names_read(graph: Any) -> set[str]:
@@ -95,10 +94,10 @@ def write_onnx(content: bytes, weights: dict[str, Array], ranks: dict[str, int],
     model = onnx.ModelProto.FromString(content)
     graph = model.graph
     _bypass_cast_pairs(model)
-    _remove(graph.input, lambda item: item.name in weights)
+    remove_where(graph.input, lambda item: item.name in weights)
     _fold_into_weights(graph, weights)
     read = _names_read(graph)
-    _remove(graph.initializer, lambda tensor: tensor.name not in read)
+    remove_where(graph.initializer, lambda tensor: tensor.name not in read)
     size = len(content) + sum(array.nbytes for array in weights.values())
     for name in [name for name in weights if name in read]:
         graph.initializer.append(numpy_helper.from_array(weights.pop(name), name))
