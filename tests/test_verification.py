@@ -119,6 +119,24 @@ def test_ops_that_reach_outside_are_never_run(tmp_path):
     assert not target.exists()
 
 
+def test_op_that_nothing_awaits_is_never_run(tmp_path):
+    @tf.function(autograph=False)
+    def writes(x):
+        tf.io.write_file(str(tmp_path / "written"), "")
+        return dense(x)
+
+    graph = graph_of(writes, **SAMPLES)
+    (function,), call = graph.library.function, next(node for node in graph.node if "Call" in node.op)
+    function.control_ret.clear()
+    function.signature.ClearField("control_output")
+    for node in function.node_def:
+        node.input[:] = [name for name in node.input if not name.startswith("^")]
+    call.op = function.signature.name
+    call.attr.clear()
+    assert "WriteFile" in mprewrite.rewrite_graph(graph)[1].verdict_detail
+    assert not (tmp_path / "written").exists()
+
+
 def test_probe_that_never_ends_or_is_not_finite(monkeypatch):
     report = rewritten(lambda x: tf.sqrt(dense(x) - 100), verify=True).report
     assert report.verdict == "not checked" and "float32 itself" in report.verdict_detail

@@ -129,12 +129,15 @@ def _handle_source(handle: Value) -> Node:
 
 def executed(targets: Iterable[Node], fed: Iterable[Value] = ()) -> dict[Node, None]:
     """The nodes that running `targets` can execute, within functions too."""
-    given = set(fed)
+    given, entered = set(fed), set[Graph]()
 
     def needs(node: Node) -> Iterator[Node]:
         yield from (value.node for value in node.inputs if value not in given)
         yield from node.controls
         for function in referenced_functions(node):
-            yield from (*function.results, *function.effects)
+            if function not in entered:
+                entered.add(function)
+                # Some ways of calling a function run every op that keeps state, whether or not anything awaits it.
+                yield from (*function.results, *function.effects, *(other for other in function if other.is_stateful))
 
     return closure(targets, needs)

@@ -16,6 +16,7 @@ from mprewrite.ir.graph import Graph, Node, Value
 from mprewrite.ir.tensorflow_internals import AttrValue, NodeDef, registered_op_def
 
 SCOPE = "mprewrite"
+_ELEMENT_LISTS = [f"{kind}_val" for kind in ("float", "half", "double", "int", "int64", "uint32", "uint64", "bool", "string")]
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,8 @@ def _store(attr: AttrValue, kind: str, value: Any) -> None:
 def stored_elements(node: Node) -> Array:
     """A Const's elements as the file holds them: one element stands for a tensor that repeats it."""
     tensor = node.attr("value").tensor
-    listed = len(tensor.float_val) + len(tensor.half_val) + len(tensor.double_val)
+    listed = sum(len(getattr(tensor, name)) for name in _ELEMENT_LISTS)
+    listed += (len(tensor.scomplex_val) + len(tensor.dcomplex_val)) // 2
     if not tensor.tensor_content and listed < math.prod(dim.size for dim in tensor.tensor_shape.dim):
         short = type(tensor)()
         short.CopyFrom(tensor)

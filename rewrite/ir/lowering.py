@@ -29,7 +29,6 @@ def lower_part(program: Program, nodes: Container[Node], functions: Container[Gr
     for graph in program.functions.values():
         if graph in functions:
             _lower_function(graph, graph_def.library.function.add())
-    graph_def.library.function.extend(program.templates)
     return graph_def
 
 

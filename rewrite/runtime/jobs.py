@@ -92,7 +92,7 @@ class JobMaker:
         return nodes, dict(sorted(variables.items(), key=lambda item: position[item[0]]))
 
     def job(self, runs: Iterable[tuple[Endpoint, Batch]], drawn: Mapping[str, Array], exact: bool = False) -> Job:
-        """All the endpoints belong to one meta graph. Unless `exact`, devices go and random ops get seeds."""
+        """All the endpoints belong to one meta graph. `exact` keeps XLA compilation and stated shapes, for timing."""
         runs = list(runs)
         endpoints = list(dict.fromkeys(endpoint for endpoint, _ in runs))
         program = self._model.programs[endpoints[0].program]

@@ -14,6 +14,7 @@ from mprewrite.ir.builder import constant_array
 from mprewrite.ir.dtypes import BOOL, FLOATS, STRING, WIDE_INTEGERS, Array, dtype_name, numpy_dtype
 from mprewrite.ir.graph import Shape, Use, Value
 from mprewrite.ir.reachability import closure
+from mprewrite.runtime.encodings import made_up_string
 from mprewrite.runtime.jobs import Batch
 from mprewrite.runtime.worker import CannotRun
 
@@ -38,6 +39,10 @@ def probe_batches(endpoint: Endpoint, flow: Flow, use: VariableUse) -> list[Batc
             shape = tuple(size if size >= 0 else other_size if i else batch_size for i, size in enumerate(stated or ()))
             if math.prod(shape) > _MOST_ELEMENTS:
                 break
+            if given.dtype == STRING:
+                content = made_up_string(value, flow, other_size, random) if value and bound > 1 else b""
+                batch[name] = np.full(shape, np.array(content, object), object)
+                continue
             rows = _table_rows(value, flow, use) if value and given.dtype not in FLOATS else None
             batch[name] = _make(name, given, shape, min(bound, rows or 2), random)
         else:
@@ -62,8 +67,6 @@ def other_ids(endpoint: Endpoint, sample: Batch, flow: Flow, use: VariableUse) -
 
 
 def _make(name: str, given: Input, shape: Shape, bound: int, random: np.random.Generator) -> Array:
-    if given.dtype == STRING:
-        return np.full(shape, b"the quick brown fox" if bound > 1 else b"", object)
     if dtype_name(given.dtype) in ("resource", "variant", "unknown"):
         raise CannotRun(f"no value can be made up for its input {name}")
     dtype = numpy_dtype(given.dtype)
