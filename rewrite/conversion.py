@@ -66,10 +66,10 @@ def convert_files(source: Source, out_dir: Path, options: Options, worker: Worke
         write_model(model, source, stage, report.changed)
         report.bytes_after = sum(file.stat().st_size for file in stage.rglob("*") if file.is_file())
         if options.onnx:
-            from mprewrite.exporting import export_onnx  # Importing onnx takes time that most runs need not spend.
+            from mprewrite.exporting import OnnxExport  # Importing onnx takes time that most runs need not spend.
 
             announce("export to ONNX")
-            report.findings += export_onnx(stage / source.file.name, attempts, samples, worker, report.errors)
+            report.findings += OnnxExport(stage / source.file.name, attempts, samples, worker).run(report.errors)
         for name, text in report.dumps.items():
             (stage / f"mprewrite-after-{name}.txt").write_text(text, encoding="utf-8")
         (stage / "mprewrite-report.json").write_text(report.to_json(), encoding="utf-8")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -35,58 +35,84 @@ _STAGE = "onnx"
 _ALLOWED_ON_SAMPLES, _ALLOWED_ON_PROBES = 0.02, 0.1
 
 
-def export_onnx(
-    written: Path, attempts: Attempts, samples: list[Batch], worker: Worker, errors: Mapping[str, float]
-) -> list[Finding]:
-    """`errors` are those of the TensorFlow output against float32."""
-    folder, options, endpoints = written.parent, attempts.options, attempts.endpoints()
-    model = read_model(locate(written))
-    apply_selection(model, replace(options, keep_float32=(), force_half=()))
-    trials = Trials(worker, folder, Training(model), endpoints, samples)
-    sampled = {trial.endpoint for trial in trials.trials if trial.is_sample}
+class OnnxExport:
+    def __init__(self, written: Path, attempts: Attempts, samples: list[Batch], worker: Worker) -> None:
+        self._file, self._options, self._worker = written.parent / ONNX_FILE, attempts.options, worker
+        self._model = read_model(locate(written))
+        apply_selection(self._model, replace(self._options, keep_float32=(), force_half=()))
+        endpoints = attempts.endpoints()
+        self._trials = trials = Trials(worker, written.parent, Training(self._model), endpoints, samples)
+        sampled = {trial.endpoint for trial in trials.trials if trial.is_sample}
+        self._endpoint = endpoint = _serving_endpoint(endpoints, sampled)
+        self._is_sampled = endpoint in sampled
+        trials.trials = [trial for trial in trials.trials if trial.endpoint is endpoint]
+        self._nodes = endpoint.nodes(self._model.programs[endpoint.program])
+        self._is_bfloat16 = any(value.dtype == BFLOAT16 for node in self._nodes for value in node.outputs)
+
+    def run(self, errors: Mapping[str, float]) -> list[Finding]:
+        """`errors` are those of the TensorFlow output against float32."""
+        guessed = {name: array.ndim for t in self._trials.trials for name, array in t.batch.items() if array.ndim}
+        expected = self._run_tensorflow() if self._options.verify else {}
+        ranks = guessed | {name: array.ndim for trial in expected for name, array in trial.batch.items()}
+        self._write(_with_ranks(self._endpoint, ranks), expected)
+        notes = [("exported", f"holds {self._endpoint.name} at opset {self._options.opset}")]
+        notes += [("warning", detail) for detail in self._guesses(ranks)]
+        if self._options.verify:
+            notes.append(self._check(expected, errors))
+        return [Finding(_STAGE, kind, ONNX_FILE, detail) for kind, detail in notes]
+
+    def _run_tensorflow(self) -> dict[Trial, Outcome]:
+        try:
+            return self._trials.run_reference(self._model)
+        except CannotRun as obstacle:
+            self._trials.skipped[self._endpoint.name] = str(obstacle)
+            return {}
+
+    def _write(self, endpoint: Endpoint, expected: dict[Trial, Outcome]) -> None:
+        tables = _tables(self._model, endpoint, self._trials)
+        frozen = freeze(self._model, endpoint, self._trials.drawn[endpoint.program])
+        inputs = [*frozen.inputs, *frozen.weights]
+        names = frozen.inputs | {tensor: _output_name(name, endpoint) for tensor, name in frozen.outputs.items()}
+        content = self._call("translate", frozen.graph, inputs, names, self._options.opset, tables)
+        ranks = {_output_name(name, endpoint): a.ndim for run in expected.values() for name, a in run.outputs.items()}
+        write_onnx(content, frozen.weights, ranks, self._file)
+
+    def _guesses(self, ranks: dict[str, int]) -> Iterator[str]:
+        for name, given in self._endpoint.inputs.items():
+            if given.shape is None and not self._is_sampled:
+                yield f"takes {name} with rank {ranks[name]}, a guess, as the model states none; --samples settles it"
+        if any(node.name in self._trials.drawn[self._endpoint.program] for node in self._nodes):
+            yield "holds freshly initialized variables, because the model stores no values for them"
+
+    def _check(self, expected: dict[Trial, Outcome], errors: Mapping[str, float]) -> tuple[str, str]:
+        results = self._call("run_onnx", str(self._file), [trial.batch for trial in expected], self._is_bfloat16)
+        if reason := self._obstacle_to_comparing(errors):
+            return "warning", f"loads, but was not compared with TensorFlow: {reason}"
+        return "checked", f"runs, and differs from TensorFlow by {_difference(expected, results, self._options):.2g}"
+
+    def _obstacle_to_comparing(self, errors: Mapping[str, float]) -> str:
+        name = self._endpoint.name
+        if name in self._trials.skipped:
+            return self._trials.skipped[name]
+        if any("Random" in node.op for node in self._nodes):
+            return "it draws random numbers"
+        own_error = max(errors.get(f"{name}/{output}", 0.0) for output in self._endpoint.outputs)
+        if not self._is_sampled and own_error > _ALLOWED_ON_PROBES:
+            return "half's own error on made-up inputs would hide any other"
+        return ""
+
+    def _call(self, function: str, *arguments: Any) -> Any:
+        try:
+            return self._worker.call(SAMPLE_SECONDS, _in_worker, function, *arguments)
+        except CannotRun as reason:
+            raise refusal(str(reason)) from None
+
+
+def _serving_endpoint(endpoints: list[Endpoint], sampled: set[Endpoint]) -> Endpoint:
     serving = [endpoint for endpoint in endpoints if endpoint.outputs and not endpoint.updated]
     if not serving:
         raise refusal("it has no inference signature; name one with --signature, or tensors with --input and --output")
-    endpoint = min(serving, key=lambda endpoint: endpoint not in sampled)
-    own = [trial for trial in trials.trials if trial.endpoint is endpoint]
-    guessed = {name: array.ndim for trial in own for name, array in trial.batch.items() if array.ndim}
-    trials.trials = own if options.verify else []
-    try:
-        expected = trials.run_reference(model)
-    except CannotRun as obstacle:
-        expected, trials.skipped[endpoint.name] = {}, str(obstacle)
-    nodes = endpoint.nodes(model.programs[endpoint.program])
-    is_bfloat16 = any(value.dtype == BFLOAT16 for node in nodes for value in node.outputs)
-    if any("Random" in node.op for node in nodes):
-        trials.skipped.setdefault(endpoint.name, "it draws random numbers")
-    own_errors = [errors.get(f"{endpoint.name}/{name}", 0.0) for name in endpoint.outputs]
-    if endpoint not in sampled and max(own_errors) > _ALLOWED_ON_PROBES:
-        trials.skipped.setdefault(endpoint.name, "half's own error on made-up inputs would hide any other")
-    ranks = guessed | {name: array.ndim for trial in expected for name, array in trial.batch.items()}
-    _write(model, _with_ranks(endpoint, ranks), trials, expected, folder / ONNX_FILE, options, worker)
-    findings = [Finding(_STAGE, "exported", ONNX_FILE, f"holds {endpoint.name} at opset {options.opset}")]
-    for name in [name for name, given in endpoint.inputs.items() if given.shape is None and endpoint not in sampled]:
-        detail = f"takes {name} with rank {ranks[name]}, a guess, as the model states none; --samples settles it"
-        findings.append(Finding(_STAGE, "warning", ONNX_FILE, detail))
-    if any(node.name in trials.drawn[endpoint.program] for node in nodes):
-        detail = "holds freshly initialized variables, because the model stores no values for them"
-        findings.append(Finding(_STAGE, "warning", ONNX_FILE, detail))
-    if options.verify:
-        batches = [trial.batch for trial in expected]
-        results = _call(worker, "run_onnx", str(folder / ONNX_FILE), batches, is_bfloat16)
-        if reason := trials.skipped.get(endpoint.name):
-            kind, detail = "warning", f"loads, but was not compared with TensorFlow: {reason}"
-        else:
-            kind, detail = "checked", f"runs, and differs from TensorFlow by {_check(expected, results, options):.2g}"
-        findings.append(Finding(_STAGE, kind, ONNX_FILE, detail))
-    return findings
-
-
-def _call(worker: Worker, function: str, *arguments: Any) -> Any:
-    try:
-        return worker.call(SAMPLE_SECONDS, _in_worker, function, *arguments)
-    except CannotRun as reason:
-        raise refusal(str(reason)) from None
+    return min(serving, key=lambda endpoint: endpoint not in sampled)
 
 
 def _in_worker(function: str, *arguments: Any) -> Any:
@@ -102,25 +128,6 @@ def _with_ranks(endpoint: Endpoint, ranks: dict[str, int]) -> Endpoint:
             raise unknown_rank(name)
         inputs[name] = replace(inputs[name], shape=(-1,) * ranks[name])
     return replace(endpoint, inputs=inputs)
-
-
-def _write(
-    model: Model,
-    endpoint: Endpoint,
-    trials: Trials,
-    expected: dict[Trial, Outcome],
-    file: Path,
-    options: Options,
-    worker: Worker,
-) -> None:
-    tables = _tables(model, endpoint, trials)
-    frozen = freeze(model, endpoint, trials.drawn[endpoint.program])
-    names = frozen.inputs | {tensor: _output_name(name, endpoint) for tensor, name in frozen.outputs.items()}
-    content = _call(worker, "translate", frozen.graph, [*frozen.inputs, *frozen.weights], names, options.opset, tables)
-    ranks = {
-        _output_name(name, endpoint): array.ndim for run in expected.values() for name, array in run.outputs.items()
-    }
-    write_onnx(content, frozen.weights, ranks, file)
 
 
 def _output_name(name: str, endpoint: Endpoint) -> str:
@@ -155,7 +162,7 @@ def _tables(model: Model, endpoint: Endpoint, trials: Trials) -> dict[bytes, tup
     return content
 
 
-def _check(expected: dict[Trial, Outcome], results: list[Batch], options: Options) -> float:
+def _difference(expected: dict[Trial, Outcome], results: list[Batch], options: Options) -> float:
     worst = 0.0
     for (trial, outcome), result in zip(expected.items(), results, strict=True):
         allowed = max(_ALLOWED_ON_SAMPLES if trial.is_sample else _ALLOWED_ON_PROBES, 2 * options.tolerance)

@@ -22,6 +22,22 @@ def conv(x, name=None):
     return tf.nn.conv2d(x, normal(3, 3, 3, 3, scale=0.2), 1, "SAME", name=name)
 
 
+def test_constants_that_list_their_elements():
+    """Writers other than Python's spell short vectors element by element."""
+
+    def instance_norm(x):
+        mean, variance = tf.nn.moments(h := conv(x), [1, 2], keepdims=True)
+        return conv((h - mean) * tf.math.rsqrt(variance + 1e-9))
+
+    graph = graph_of(instance_norm, **IMAGES)
+    expected = run(graph, **IMAGES)
+    for tensor in [node.attr["value"].tensor for node in graph.node if node.op == "Const"]:
+        if tensor.dtype == tf.int32 and tensor.tensor_content:
+            tensor.int_val[:], tensor.tensor_content = tf.make_ndarray(tensor).tolist(), b""
+    after, report = mprewrite.rewrite_graph(graph, mprewrite.Options(verify=False))
+    assert report.half_matmuls == 2 and error(expected, run(after, **IMAGES)) < 0.01
+
+
 def loop(step, x, count=3):
     return tf.while_loop(lambda i, _: i < count, lambda i, h: (i + 1, step(h)), (0, x))[1]
 

@@ -16,7 +16,9 @@ from mprewrite.ir.graph import Graph, Node, Value
 from mprewrite.ir.tensorflow_internals import AttrValue, NodeDef, registered_op_def
 
 SCOPE = "mprewrite"
-_ELEMENT_LISTS = [f"{kind}_val" for kind in ("float", "half", "double", "int", "int64", "uint32", "uint64", "bool", "string")]
+_ELEMENT_LISTS = [
+    f"{kind}_val" for kind in ("float", "half", "double", "int", "int64", "uint32", "uint64", "bool", "string")
+]
 
 
 @dataclass(frozen=True)

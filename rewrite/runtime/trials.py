@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from mprewrite.ir.dtypes import Array
 from mprewrite.ir.model import Model
 from mprewrite.runtime.jobs import Batch, JobMaker
 from mprewrite.runtime.metrics import non_finite
-from mprewrite.runtime.probes import other_ids, probe_batches
+from mprewrite.runtime.probes import probe_batches
 from mprewrite.runtime.samples import match_samples
 from mprewrite.runtime.sessions import Outcome, execute
 from mprewrite.runtime.worker import CannotRun, RunFailed, Worker
@@ -40,15 +39,12 @@ class Trials:
         self.drawn: dict[int, dict[str, Array]] = defaultdict(dict)
         self.trials: list[Trial] = []
         self.skipped: dict[str, str] = {}  # Endpoints that are not run, with the reason.
-        self._with_other_ids: list[Trial] = []
         maker, matched = JobMaker(training.flow.model, folder), match_samples(samples, endpoints)
         for endpoint in endpoints:
             try:
                 maker.check(endpoint)
                 if endpoint in matched:
                     self.trials += [Trial(endpoint, batch, True) for batch in matched[endpoint]]
-                    varied = other_ids(endpoint, matched[endpoint][0], training.flow, training.use)
-                    self._with_other_ids += [Trial(endpoint, batch, False) for batch in varied]
                 else:
                     first, *others = probe_batches(endpoint, training.flow, training.use)
                     self.trials.append(Trial(endpoint, first, False, others))
@@ -76,13 +72,6 @@ class Trials:
             self.drawn[index].update(drawn)
             results.update(zip(group, outcomes, strict=True))
         return results
-
-    def tap_other_ids(self, model: Model, taps: tuple[int, int]) -> list[Array]:
-        """These only widen the ranges that the samples show, so one that the model refuses is no loss."""
-        with suppress(CannotRun):
-            outcomes = self.run(model, taps, self._with_other_ids).values() if self._with_other_ids else ()
-            return [outcome.taps for outcome in outcomes if isinstance(outcome, Outcome) and outcome.taps is not None]
-        return []
 
     def run_reference(self, model: Model, taps: tuple[int, int] | None = None) -> dict[Trial, Outcome]:
         """Settle on inputs that the model takes, and give up the endpoints for which there are none."""

@@ -13,13 +13,14 @@ from mprewrite.analysis import ops
 from mprewrite.analysis.endpoints import find_endpoints
 from mprewrite.attempts import Attempts
 from mprewrite.errors import ModelError
-from mprewrite.ir.dtypes import FLOATS
+from mprewrite.ir.dtypes import FLOATS, Array
 from mprewrite.ir.graph import NodeKey, Value
 from mprewrite.ir.model import Model
 from mprewrite.passes.context import Context
 from mprewrite.report import Finding, Range
 from mprewrite.runtime import metrics, taps
 from mprewrite.runtime.jobs import Batch
+from mprewrite.runtime.probes import other_ids
 from mprewrite.runtime.sessions import Outcome
 from mprewrite.runtime.trials import Trial, Trials
 from mprewrite.runtime.worker import CannotRun, RunFailed, Worker
@@ -126,7 +127,7 @@ class Verifier:
                 reasons[0] if reasons else "it has no signature and no clear outputs; pass --input and --output"
             )
         records = {trial: outcome.taps for trial, outcome in self._expected.items() if outcome.taps is not None}
-        magnitudes = calibration.largest_magnitudes(values, [*records.values(), *self.trials.tap_other_ids(*tapped)])
+        magnitudes = calibration.largest_magnitudes(values, [*records.values(), *self._taps_on_other_ids(*tapped)])
         on_samples = [record for trial, record in records.items() if trial.is_sample]
         sampled = calibration.largest_magnitudes(values, on_samples) if on_samples else {}
         pins, faults = calibration.range_pins(magnitudes, training.flow, reference.half, sampled)
@@ -142,6 +143,21 @@ class Verifier:
                 self._findings.append(
                     Finding(_STAGE, "out-of-range", value.node.origin, f"{fault}, so it stays float32")
                 )
+
+    def _taps_on_other_ids(self, model: Model, shape: tuple[int, int]) -> list[Array]:
+        """These only widen the ranges that the samples show, so a batch that the model refuses is no loss."""
+        training = self._reference.training
+        firsts = {trial.endpoint: trial.batch for trial in reversed(self.trials.trials) if trial.is_sample}
+        varied = [
+            Trial(endpoint, batch, is_sample=False)
+            for endpoint, first in firsts.items()
+            for batch in other_ids(endpoint, first, training.flow, training.use)
+        ]
+        try:
+            outcomes = self.trials.run(model, shape, varied).values() if varied else ()
+        except CannotRun:
+            return []
+        return [outcome.taps for outcome in outcomes if isinstance(outcome, Outcome) and outcome.taps is not None]
 
     def _tapped(
         self, context: Context, values: list[Value], statistic: taps.Statistic
