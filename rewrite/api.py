@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -39,7 +40,8 @@ def rewrite(
     """Write a mixed-precision copy of `model` to `out_dir`. `progress` gets the name of each stage as it starts."""
     options = options or Options()
     source = locate(Path(model))
-    check_destination(Path(out_dir), source, options.overwrite or options.dry_run)
+    files = [Path(given) for given in (options.samples, options.loss_scale) if isinstance(given, str | os.PathLike)]
+    check_destination(Path(out_dir), source, options.overwrite or options.dry_run, files)
     with _working(options.verify or options.onnx) as worker:
         from mprewrite.conversion import convert_files
 

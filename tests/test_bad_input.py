@@ -13,7 +13,7 @@ import mprewrite
 from mprewrite.cli.main import main
 from mprewrite.formats import protobufs, reading
 from support.graphs import dense, graph_of, normal
-from support.saved import DIGITS, FIXTURES, convert, digest, save_module
+from support.saved import DIGIT_SAMPLES, DIGITS, FIXTURES, convert, digest, save_module
 
 SHARD = "variables/variables.data-00000-of-00001"
 
@@ -130,6 +130,13 @@ def test_destination(tmp_path, model, refused):
     refused(model, "--overwrite", out=tmp_path / "full" / "precious", saying="is a file")
     for out in (model, tmp_path, model / "inner", tmp_path / "link", model / "variables"):
         refused(model, "--overwrite", out=out, saying="never modified")
+    samples = shutil.copy(DIGIT_SAMPLES, tmp_path / "full")
+    refused(model, "--overwrite", "--samples", samples, out=tmp_path / "full", saying="would delete")
+
+
+def test_destination_that_is_a_mount_point(tmp_path, model, refused, monkeypatch):
+    monkeypatch.setattr(os.path, "ismount", lambda path: path.name == "volume")
+    refused(model, out=tmp_path / "volume", saying="a folder inside it")
 
 
 @pytest.mark.parametrize(

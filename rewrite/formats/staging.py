@@ -7,7 +7,7 @@ import os
 import secrets
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,12 +17,17 @@ from mprewrite.formats.locating import Kind, Source
 _CURRENT_DIRECTORY, _EXCHANGE = -100, 2
 
 
-def check_destination(out_dir: Path, source: Source, overwrite: bool) -> None:
+def check_destination(out_dir: Path, source: Source, overwrite: bool, other_inputs: Iterable[Path]) -> None:
     out = out_dir.resolve()
     inputs = [source.folder.resolve(), *(file.resolve() for file in source.files())]
     inside = source.kind is Kind.SAVED_MODEL and out.is_relative_to(inputs[0])
     if inside or any(path.is_relative_to(out) for path in inputs):
         raise UsageError(f"{out_dir} is, holds or lies inside the input, which is never modified. Give another folder.")
+    for path in other_inputs:
+        if path.exists() and path.resolve().is_relative_to(out):
+            raise UsageError(f"{out_dir} holds {path}, which replacing it would delete. Give another folder.")
+    if os.path.ismount(out):
+        raise UsageError(f"{out_dir} is a mount point, which cannot be swapped into place. Give a folder inside it.")
     if out.exists() and not out.is_dir():
         raise UsageError(f"{out_dir} is a file. Give a folder for the result.")
     if out.is_dir() and any(out.iterdir()) and not overwrite:
