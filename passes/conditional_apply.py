@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Container
 from typing import ClassVar
 
 from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.step_writes import step_writes
-from mprewrite.analysis.training import Step
+from mprewrite.analysis.training import Step, Training
 from mprewrite.analysis.variable_use import is_write
 from mprewrite.formats.variable_edits import handle_in
 from mprewrite.ir.builder import Builder
 from mprewrite.ir.calls import callees
 from mprewrite.ir.dtypes import FLOAT32, FLOATS, INT64
-from mprewrite.ir.functions import always_run
+from mprewrite.ir.functions import always_run, return_flag
 from mprewrite.ir.graph import Graph, Node, Value
+from mprewrite.ir.reachability import closure
 from mprewrite.loss_scale import LossScale
 from mprewrite.passes.context import Context
+from mprewrite.passes.finite_writes import take_finite_values_only
 from mprewrite.passes.gating import gate_in_place, gate_with_if, writes_under
 from mprewrite.passes.guard import Guard
+from mprewrite.passes.numeric_checks import hold_back_numeric_checks
 from mprewrite.passes.specializing import is_shared
-
-_ACCUMULATING = ("AssignAdd", "AssignSub", "ScatterAdd", "ScatterSub")
 
 
 class ConditionalApply:
@@ -35,7 +37,7 @@ class ConditionalApply:
         by_home: dict[Graph, dict[Step, Guard]] = defaultdict(dict)
         for guard, flag in flags.items():
             by_home[guard.step.home][guard.step] = guard
-            _hold_back_numeric_checks(guard, flag, flow)
+            hold_back_numeric_checks(guard, flag, flow)
         sorted_writes = {
             home: step_writes(home, {step: flags[guard] for step, guard in guards.items()}, context.training)
             for home, guards in by_home.items()
@@ -45,14 +47,24 @@ class ConditionalApply:
             _order_updates(list(guards.values()), gates)
             writes = sorted_writes[home]
             for write in dict.fromkeys(w for node in writes.early for w in (node, *writes_under(callees(node)))):
-                if not _belongs_to_inner_step(write, home, by_home) and _take_finite_values_only(write):
-                    context.note(self, "finite-only", write, "cannot wait for the flag, so it takes finite values only")
-            is_compiled = any(g.function and g.function.attr.get("_XlaMustCompile") for g in flow.with_callers([home]))
-            _gate(writes.waiting, guards, gates, may_lower=not is_compiled)
+                if is_write(write) and not _belongs_to_inner_step(write, home, by_home):
+                    self._protect(write, context)
+            _gate(writes.waiting, guards, gates, _may_lower(home, flow))
             for step in guards:
                 count = sum(step in steps for steps in writes.waiting.values())
                 context.note(self, "gated", step.name, f"{count} updates are skipped when a gradient is not finite")
+        for guard in [guard for guards in by_home.values() if len(guards) == 1 for guard in guards.values()]:
+            if count := len(_hold_back_empty_update(guard, flags[guard], flow, by_home)):
+                context.note(self, "gated", guard.step.name, f"{count} later updates are skipped if every turn was")
         return True
+
+    def _protect(self, write: Node, context: Context) -> None:
+        if not any(value.dtype in FLOATS for value in write.inputs[1:]):
+            return
+        if take_finite_values_only(write, context.training.writes.get(write, [])):
+            context.note(self, "finite-only", write, "cannot wait for the flag, so it takes finite values only")
+        else:
+            context.note(self, "warning", write, "cannot wait for the flag, and may write values that are not finite")
 
 
 def _belongs_to_inner_step(write: Node, home: Graph, by_home: dict[Graph, dict[Step, Guard]]) -> bool:
@@ -115,44 +127,33 @@ def _gate(
                 gate_in_place(node, switches[local])
 
 
-def _take_finite_values_only(write: Node) -> bool:
-    op = write.op.removeprefix("Resource").removesuffix("VariableOp")
-    if not is_write(write) or write.inputs[-1].dtype not in FLOATS or op not in ("Assign", *_ACCUMULATING):
-        return False
-    builder, (target, *_, value) = Builder.beside(write), write.inputs
-    if op != "Assign":
-        fallback = builder.value("ZerosLike", value)
-    elif not target.port.is_ref:
-        fallback = builder.read(target, value.dtype)
-    elif write.attr("validate_shape").b:
-        fallback = builder.after(target)
-    else:
-        return False
-    for before in (value.node, *write.controls) if op == "Assign" else ():
-        fallback.node.add_control(before)
-    write.set_input(len(write.inputs) - 1, builder.value("Select", builder.value("IsFinite", value), value, fallback))
-    return True
+def _hold_back_empty_update(guard: Guard, flag: Value, flow: Flow, homes: Container[Graph]) -> list[Node]:
+    """Where a loop only accumulates gradients, what its caller writes is skipped if every turn of the loop was."""
+    path, graph = [], guard.step.home
+    while not _trains(graph, guard.training, flow):
+        if len(flow.sites.get(graph, [])) != 1 or is_shared(site := flow.sites[graph][0], flow):
+            return []
+        path.append(site)
+        graph = site.graph
+    if not path or graph in homes or graph.is_top_level or guard.context or guard.frames(graph).has_control_flow:
+        return []
+    ahead = closure(path[-1:], Node.predecessors)
+    writers = [node for node in graph if node not in ahead and (is_write(node) or writes_under(callees(node)))]
+    if writers:
+        # Both hold if the loop never turns, and then the caller does what it always did.
+        all_applied, all_skipped = flag, guard.builder.value("LogicalNot", flag)
+        for site in path:
+            all_applied, all_skipped = return_flag(site, all_applied), return_flag(site, all_skipped)
+        builder = Builder(graph)
+        applies = builder.value("LogicalOr", all_applied, builder.value("LogicalNot", all_skipped))
+        gate_with_if(writers, applies, _may_lower(graph, flow))
+    return writers
 
 
-def _hold_back_numeric_checks(guard: Guard, flag: Value, flow: Flow) -> None:
-    """An overflow is now routine, so a check on a gradient may fire only on a step that is applied."""
-    home, training = guard.step.home, guard.training
-    derived = flow.downstream(guard.step.region.seeds, lambda use: not is_write(use.node))
-    below, ahead = flow.with_callees([home]), guard.step.ahead_of([flag.node])
-    checks = [use.node for value in derived for use in value.uses if use.position == 0 and use.node.graph in below]
-    for check in dict.fromkeys(node for node in checks if node.op in ("CheckNumerics", "Assert")):
-        builder, operand = Builder.beside(check), check.inputs[0]
-        if check.op == "CheckNumerics" and operand not in guard.step.region.tainted and not operand.node.is_added:
-            continue
-        path = training.path_from(home, check.graph)
-        if training.in_home(check, home) in ahead or any(is_shared(site, flow) for site in path):
-            if check.op == "CheckNumerics":  # The finite check sees the same values.
-                check.become("Identity", keep=("T",))
-        elif check.op == "Assert":
-            check.set_input(
-                0, builder.value("LogicalOr", operand, builder.value("LogicalNot", guard.bring(flag, check)))
-            )
-        else:
-            check.set_input(
-                0, builder.value("Select", guard.bring(flag, check), operand, builder.value("ZerosLike", operand))
-            )
+def _trains(graph: Graph, training: Training, flow: Flow) -> bool:
+    below = flow.with_callees([graph])
+    return any(v.trainable is not False for n, written in training.writes.items() if n.graph in below for v in written)
+
+
+def _may_lower(graph: Graph, flow: Flow) -> bool:
+    return not any(g.function and g.function.attr.get("_XlaMustCompile") for g in flow.with_callers([graph]))

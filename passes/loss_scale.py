@@ -8,7 +8,6 @@ from typing import ClassVar
 
 from networkx.utils import UnionFind
 
-from mprewrite.analysis import ops
 from mprewrite.analysis.flow import Flow, carries_numbers
 from mprewrite.errors import UsageError
 from mprewrite.formats.variable_edits import add_variables, handle_in
@@ -33,8 +32,8 @@ class ScaleLoss:
         context.guards = guards = list(self._guards(context))
         # Editing one step changes what the analysis says of the next, so ask about all of them first.
         edges = {guard: (guard.step.region.exits(), guard.step.region.entries()) for guard in guards}
-        for guard, (exits, _) in edges.items():
-            guard.checked = _feeding_updates(guard, exits)
+        for guard in guards:
+            guard.checked = guard.step.finished
         _add_state(context, scale)
         flow = Flow(context.model) if guards else context.training.flow
         for guard, (exits, entries) in edges.items():
@@ -51,9 +50,8 @@ class ScaleLoss:
 
     def _guards(self, context: Context) -> Iterator[Guard]:
         training, options = context.training, context.options
-        if training.unseeded:
-            detail = "starts a backward pass that does not begin with ones, so it is not scaled and stays float32"
-            context.note(self, "warning", next(iter(training.unseeded)).node, detail)
+        for start, why in training.strays:
+            context.note(self, "warning", start, f"starts a backward pass that is not scaled and stays float32: {why}")
         asked = (options.loss_scale, options.initial_scale, options.growth_steps, options.min_scale)
         for step in training.steps:
             own = step.own_scaler
@@ -68,18 +66,6 @@ class ScaleLoss:
                 context.note(self, "warning", step.name, f"{outcome}: {step.obstacle}")
             else:
                 yield Guard(step, training)
-
-
-def _feeding_updates(guard: Guard, exits: list[Use]) -> list[Value]:
-    """A gradient that is only fetched has no say in whether the step is applied.
-
-    One that picks elements or a branch has: the model's own `where(is_finite(g), g, 0)` would hide an overflow.
-    """
-    flow, writes = guard.training.flow, set(guard.step.fed_writes)
-    operands = (use.value for node in writes for use in node.reads() if carries_numbers(use))
-    needed = flow.upstream(operands, lambda use: use.node.op not in ops.SHAPE_READERS)
-    feeding = (use for use in exits if use.node in writes or any(value in needed for value in flow.targets(use)))
-    return list(dict.fromkeys(use.value for use in feeding))
 
 
 def _add_state(context: Context, scale: LossScale) -> None:

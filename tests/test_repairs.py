@@ -79,6 +79,21 @@ def test_none_gradient_with_a_fixed_scale(tmp_path, style):
     np.testing.assert_allclose(actual, expected, rtol=2e-3)
 
 
+def test_pruning_keeps_positions_and_leaves_no_gap_in_listings(tmp_path):
+    unused, used = tf.Variable([1.0], name="unused"), tf.Variable(normal(8, 8), name="used")
+    containers = {"pair": (unused, used), "items": [unused, used]}
+    model = save_module(tmp_path, lambda m, x: x @ used, **containers)
+    root = tf.saved_model.load(str(model))
+    root.trainable_variables = list(root.items)
+    tf.saved_model.save(root, str(tmp_path / "listed"), root.signatures)
+    out, report = convert(tmp_path / "listed", weights="float32")
+    loaded = tf.saved_model.load(str(out))
+    assert subjects(report, "pruned") == {"unused"}
+    assert [id(v) for v in (loaded.pair[1], loaded.items[1])] == [id(v) for v in loaded.trainable_variables] * 2
+    tf.saved_model.save(loaded, str(tmp_path / "again"), loaded.signatures)
+    np.testing.assert_array_equal(serve_object(tmp_path / "again", x=X), serve_object(out, x=X))
+
+
 def test_tensorflow_2_frozen_backbone_loses_only_its_slots(tmp_path):
     net = Net()
     net.optimizer = keras.optimizers.Adam(0.01)

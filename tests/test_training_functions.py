@@ -42,6 +42,12 @@ def returns_norm(net, x, y):
     return norm
 
 
+def returns_gradient(net, x, y):
+    gradients = net.gradients(x, y)[1]
+    net.descend(gradients)
+    return gradients[0]
+
+
 def nested(net, x, y):
     loss, gradients = net.gradients(x, y, tf.function(net.loss))
     tf.function(net.descend)(gradients)
@@ -163,7 +169,7 @@ def without_reassociation():
 STEPS = [
     *(plain_step, clipped, returns_norm, nested, gradients_from_callee, steps_in_loop, two_steps_in_a_row),
     *(accumulates_in_loop, branching, recurrent, clipping_inside_backward_pass, recomputed, gradient_penalty),
-    *(differentiates_through_a_step, drops_large_elements),
+    *(differentiates_through_a_step, drops_large_elements, returns_gradient),
     *(sparse, decoy_ones, checks_numerics, applies_in_branch),
 ]
 
@@ -175,7 +181,7 @@ def test_step_is_exact_without_casts_and_close_with_them(tmp_path, step):
     assert findings(report, "scaled") and not findings(report, "warning")
     with without_reassociation():
         (losses, state), (same_losses, same_state) = trained(model), trained(exact)
-    assert losses == same_losses
+    np.testing.assert_array_equal(losses, same_losses)
     assert_same(state, own(same_state))
 
     mixed, report = convert(model, initial_scale=1024)

@@ -118,7 +118,22 @@ def sparse_weight_decay(x, y):
         return loss, SGD(0.1).apply_gradients(pairs)
 
 
-BUILDS = [adam, adam_on_resources, towers, hand_written, recurrent, clips_within_loop, branching, steps_in_loop]
+def given_gradient(x, y):
+    loss = v1_loss(x, y)
+    return loss, SGD(0.1).minimize(loss, grad_loss=tf.reduce_mean(tf.abs(x)))
+
+
+BUILDS = [
+    given_gradient,
+    adam,
+    adam_on_resources,
+    towers,
+    hand_written,
+    recurrent,
+    clips_within_loop,
+    branching,
+    steps_in_loop,
+]
 BUILDS += [applies_in_branch, sparse_with_average, checks_numerics, zeroes_bad_elements, skips_by_itself]
 CASES = [*((build, True) for build in BUILDS), (recurrent, False), (applies_in_branch, False), (steps_in_loop, False)]
 
@@ -152,6 +167,29 @@ def test_fetched_gradients_are_unscaled_and_evaluation_leaves_the_scale_alone(tm
         assert mixed.state()["mprewrite/good_steps"] == 0
         mixed.step(target="Adam/update_w1/ApplyAdam")
         assert mixed.state()["mprewrite/good_steps"] == 1
+
+
+def test_constant_seed_that_is_divided_out_is_the_models_own_scale(tmp_path):
+    def build(x, y):
+        loss = v1_loss(x, y)
+        pairs = SGD(0.1).compute_gradients(loss, grad_loss=tf.constant(128.0))
+        return loss, SGD(0.1).apply_gradients([(gradient / 128, weight) for gradient, weight in pairs])
+
+    model = save_v1_trainer(tmp_path, build)
+    mixed, report = convert(model)
+    assert findings(report, "already-scaled") and report.half_matmuls == report.matmuls
+    assert_trains_alike(model, mixed)
+    assert_skips(mixed)
+
+
+def test_histogram_of_a_gradient_survives_an_overflow(tmp_path):
+    def build(x, y):
+        pairs = SGD(0.1).compute_gradients(loss := v1_loss(x, y))
+        tf.identity(v1.summary.histogram("gradient", pairs[0][0]), name="summary")
+        return loss, SGD(0.1).apply_gradients(pairs)
+
+    with opened(convert(save_v1_trainer(tmp_path, build), initial_scale=2.0**40)[0]) as mixed:
+        assert b"gradient" in mixed.step(fetch="summary:0") and mixed.state()["mprewrite/skipped_steps"] == 1
 
 
 def test_train_op_that_is_a_tensor_has_a_value_on_a_skipped_step(tmp_path):

@@ -31,7 +31,7 @@ def find_own_scaler(region: Region, head: list[Value], flow: Flow, use: Variable
     """A graph is scaled already if a factor on the seed's path is divided out again after the last matmul."""
     factors = [
         _factor(coefficient, flow, use)
-        for coefficient in region.coefficients(value for value in head if value.node.op == "Mul")
+        for coefficient in (*region.seeds, *region.coefficients(value for value in head if value.node.op == "Mul"))
         if coefficient.shape in (None, (), (1,))
     ]
     matmuls = [value for value in region.values if value.node.op in ops.MATMULS]
@@ -43,11 +43,15 @@ def find_own_scaler(region: Region, head: list[Value], flow: Flow, use: Variable
             continue
         for operand in [operand for operand in node.inputs if operand not in region.tainted]:
             divisor = _factor(operand, flow, use) if node.op != "Mul" else _inverse(operand, flow, use)
-            if any(_cancel(factor, divisor) for factor in factors):
-                if isinstance(divisor, Variable):
-                    return OwnScaler(divisor.name, bool(use.of[divisor].writes) or _branches_on_finite(region, flow))
+            if not any(_cancel(factor, divisor) for factor in factors):
+                continue
+            if not isinstance(divisor, Variable):
                 label = divisor.node.name if isinstance(divisor, Value) else f"the constant {divisor:g}"
                 return OwnScaler(label, _branches_on_finite(region, flow))
+            if not use.of[divisor].writes:
+                return OwnScaler(divisor.name, _branches_on_finite(region, flow))
+            if _finite_tests(region):  # Otherwise what the model writes there is data, such as a count of tokens.
+                return OwnScaler(divisor.name, skips_bad_steps=True)
     return None
 
 
@@ -78,7 +82,11 @@ def _is_fed(value: Value) -> bool:
     return value.node.op in ops.PLACEHOLDERS and value.shape == ()
 
 
+def _finite_tests(region: Region) -> list[Value]:
+    return [use.node.output for value in region.tainted for use in value.uses if use.node.op in _FINITE_TESTS]
+
+
 def _branches_on_finite(region: Region, flow: Flow) -> bool:
-    tests = [use.node.output for value in region.tainted for use in value.uses if use.node.op in _FINITE_TESTS]
+    tests = _finite_tests(region)
     verdicts = flow.downstream(tests, lambda use: not carries_numbers(use) and not use.node.op.startswith("Select"))
     return any(use.node.op in BRANCHES or use.node.op in SWITCHES for value in verdicts for use in value.uses)

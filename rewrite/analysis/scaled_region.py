@@ -63,8 +63,10 @@ def _is_zero_factor(value: Value, flow: Flow) -> bool:
 class Region:
     """Any set of linear tensors is sound: an operand is scaled on its way in, and unscaled on its way out."""
 
-    def __init__(self, seeds: list[Value], flow: Flow, outermost: Container[Graph] = ()) -> None:
-        """The region does not leave the `outermost` functions through their results."""
+    def __init__(
+        self, seeds: list[Value], flow: Flow, outermost: Container[Graph] = (), optimizers: Container[Value] = ()
+    ) -> None:
+        """The region does not leave the `outermost` functions through their results, nor seek the `optimizers`' ops."""
         self.seeds, self._flow, self._outermost = seeds, flow, outermost
         self.tainted = tainted_by(seeds, flow)
         self._linear: dict[Value, list[Use] | None] = {}
@@ -75,7 +77,7 @@ class Region:
             if (looks_backward(value.node) or value.node.op in COLLECTIVES) and self._operands(value) is not None
         ]
         self.is_anchored = any(value in unbroken for value in self.anchors)
-        matmuls = [value for value in unbroken if value.node.op in ops.MATMULS]
+        matmuls = [value for value in unbroken if value.node.op in ops.MATMULS and value not in optimizers]
         self.values = closure([*seeds, *self.anchors, *matmuls], self._linear_sources)
         self.values = closure(self.values, self._tail)
 

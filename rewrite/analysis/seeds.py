@@ -16,6 +16,7 @@ from mprewrite.ir.graph import Node, Use, Value
 from mprewrite.ir.model import Variable
 
 _SEED_NAME = re.compile(r"(^|/)(ones|ones_like|Fill|grad_ys_\d+)(_\d+)?$")
+_GIVEN_SEED_NAME = re.compile(r"/grad_ys_\d+$")
 _INNER_SCOPE = re.compile(r"(^|/)gradient_tape/|_grad(_\d+)?/")
 
 
@@ -41,6 +42,9 @@ def backward_passes(flow: Flow, writes: Mapping[Node, list[Variable]]) -> tuple[
         yield from (Region([seed], flow) for seed in named if seed not in claimed)
         rest = [Region([seed], flow) for seed in others if seed not in claimed and _may_start(seed, flow, scaled)]
         yield from sorted(rest, key=lambda region: -len(region.values))
+        given = [node.output for node in reversed(flow.live_nodes) if _is_given_seed(node)]
+        covered = flow.downstream(value for region in forward for value in region.seeds)
+        yield from (Region([seed], flow) for seed in given if seed not in scaled and seed not in covered)
 
     for region in in_order():
         seed = region.seeds[0]
@@ -62,6 +66,12 @@ def _is_ones(node: Node, flow: Flow) -> bool:
         return False
     uses = [use for use in node.output.uses if use.node.op != "Fill"]
     return bool(uses) and uniform_value(node.output, flow) == 1
+
+
+def _is_given_seed(node: Node) -> bool:
+    """TF1 passes a gradient that the user gives through an Identity. The pass is linear in it as it is in ones."""
+    is_float = node.op == "Identity" and node.output.dtype in FLOATS
+    return is_float and node.graph.is_top_level and bool(_GIVEN_SEED_NAME.search(node.origin))
 
 
 def _is_named_seed(node: Node) -> bool:

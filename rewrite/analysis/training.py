@@ -12,6 +12,7 @@ from mprewrite.analysis.flow import Flow, carries_numbers
 from mprewrite.analysis.own_scaler import OwnScaler, find_own_scaler
 from mprewrite.analysis.scaled_region import Region, is_zero, looks_backward, tainted_by
 from mprewrite.analysis.seeds import BackwardPass, backward_passes
+from mprewrite.analysis.updates import Updates
 from mprewrite.analysis.variable_use import VariableUse
 from mprewrite.ir.calls import CALLERS
 from mprewrite.ir.dtypes import VARIANT
@@ -32,6 +33,7 @@ class Step:
     context: Context  # The v1 loops and branches that hold the whole step.
     back_edges: set[Node]  # Of those loops: across one lies the next step.
     head: list[Value] = field(default_factory=list)  # The gradients ahead of the first backward matmul.
+    finished: list[Value] = field(default_factory=list)  # The gradients to test, where they leave the region.
     own_scaler: OwnScaler | None = None
     obstacle: str = ""  # Why it cannot be scaled, if it cannot.
 
@@ -52,12 +54,20 @@ class Training:
         self.use = VariableUse(flow)
         self.writes = {node: written for node, written in self.use.writes().items() if node.graph in flow.live_graphs}
         self.passes, forward = backward_passes(flow, self.writes) if self.writes else ([], [])
+        self.updates = Updates(flow, self.use, self.writes, [*(each.region for each in self.passes), *forward])
         self.steps = list(self._steps())
-        self.unseeded = self._unseeded(forward) if self.writes else {}
+        unseeded = self._unseeded(forward) if self.writes else []
+        exported = [region.seeds[0] for region in forward] if forward and self.updates.take_outside_gradients() else []
+        # Backward passes that end in updates but are no steps: where one of each kind starts, and all their tensors.
+        self.strays = [(value.node, "it does not begin with ones") for value in unseeded[:1]]
+        self.strays += [
+            (seed.node, "its gradients leave the graph on their way to the update") for seed in exported[:1]
+        ]
+        self.stray_gradients = tainted_by([*unseeded, *exported], flow)
 
     @property
     def trains(self) -> bool:
-        return bool(self.steps or self.unseeded)
+        return bool(self.steps or self.strays)
 
     def in_home(self, node: Node, home: Graph) -> Node:
         """The node itself, or the call in `home` under which it runs."""
@@ -87,7 +97,9 @@ class Training:
 
     def _step(self, home: Graph, passes: list[BackwardPass]) -> Step:
         flow, frames = self.flow, Frames(home)
-        region = Region([backward.seed for backward in passes], flow, flow.with_callers([home]))
+        region = Region(
+            [backward.seed for backward in passes], flow, flow.with_callers([home]), self.updates.from_slots
+        )
         fed = list(dict.fromkeys(node for backward in passes for node in backward.fed_writes))
         ends = [
             node for node in (*(seed.node for seed in region.seeds), *fed) if node.graph in flow.with_callees([home])
@@ -99,9 +111,21 @@ class Training:
         matmuls = [value for value in region.values if value.node.op in ops.MATMULS]
         late = flow.downstream(matmuls, lambda use: use.value in region.values)
         step.head = [value for value in region.values if value not in late]
+        step.finished = self._finished(step)
         step.own_scaler = find_own_scaler(region, step.head, flow, self.use)
         step.obstacle = self._obstacle(step)
         return step
+
+    def _finished(self, step: Step) -> list[Value]:
+        """A gradient that is only fetched has no say in whether the step is applied.
+
+        One that picks elements or a branch has: the model's own `where(is_finite(g), g, 0)` would hide an overflow.
+        """
+        flow, writes = self.flow, set(step.fed_writes)
+        operands = (use.value for node in step.fed_writes for use in node.reads() if carries_numbers(use))
+        needed = flow.upstream(operands, lambda use: use.node.op not in ops.SHAPE_READERS)
+        feeding = (use for use in step.region.exits() if use.node in writes or needed.keys() & flow.targets(use))
+        return list(dict.fromkeys(use.value for use in feeding))
 
     def _groups(self, home: Graph, passes: list[BackwardPass]) -> list[list[BackwardPass]]:
         """Passes that feed one write are one step. In a function so are all that wait for the same updates."""
@@ -135,13 +159,13 @@ class Training:
         for use in edges:
             if use.value.dtype == VARIANT or use.port.argument == "flow_in":
                 return f"{use.node.name} mixes gradients with other values in a tensor list or array"
-        checked = step.ahead_of(self.in_home(use.value.node, home) for use in region.exits())
+        checked = step.ahead_of(self.in_home(value.node, home) for value in step.finished)
         for write in step.fed_writes:
             if self.in_home(write, home) in checked:
                 return f"{write.name} is applied before the gradients are complete"
         return ""
 
-    def _unseeded(self, forward: list[Region]) -> dict[Value, None]:
+    def _unseeded(self, forward: list[Region]) -> list[Value]:
         """Gradients that reach an update but start from something other than ones, such as a fed tensor."""
         known: set[Value] = set()
         for region in (*forward, *(step.region for step in self.steps)):
@@ -155,4 +179,4 @@ class Training:
             if looks_backward(value.node) and any(map(carries_numbers, value.node.reads()))
             if not is_zero(value, self.flow)
         ]
-        return tainted_by(starts, self.flow) if trained else {}
+        return starts if trained else []

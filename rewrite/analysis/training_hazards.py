@@ -15,7 +15,7 @@ def training_hazards(training: Training, is_scaled: bool, allows_unscaled: bool)
     if not training.writes:
         return
     flow = training.flow
-    gradients = {value for step in training.steps for value in step.region.tainted} | training.unseeded.keys()
+    gradients = {value for step in training.steps for value in step.region.tainted} | training.stray_gradients.keys()
     matmuls = [node.output for node in flow.live_nodes if node.op in ops.MATMULS and node.output not in gradients]
     ahead_of_matmul = flow.upstream(matmuls)
 
@@ -32,7 +32,10 @@ def training_hazards(training: Training, is_scaled: bool, allows_unscaled: bool)
             if value not in gradients and value not in ahead_of_matmul:
                 yield Hazard(value, "it lies between the last matmul and the loss", spreads=False)
     if not allows_unscaled:
-        yield from (Hazard(value, "its gradient is not scaled", False, True) for value in training.unseeded)
+        yield from (Hazard(value, "its gradient is not scaled", False, True) for value in training.stray_gradients)
+    for value in training.updates.from_slots:
+        if value.node.op in ops.MATMULS and value in training.updates.values:
+            yield Hazard(value, "it computes an update", spreads=False, beats_matmuls=True)
     written = [use.value for node in training.writes for use in node.reads() if carries_numbers(use)]
     for value in flow.upstream(written, lambda use: stays_behind_matmuls(use) and use.value not in gradients):
         if value not in gradients and value not in ahead_of_matmul and value.node.op not in ops.FUSED_NORMS:

@@ -19,6 +19,8 @@ from mprewrite.ir.model import Model, Program, Variable
 from mprewrite.ir.tensorflow_internals import TrackableObjectGraph
 
 _PLAIN_OBJECT = "_generic_user_object"
+# Users hand these whole to a tape or an optimizer, where a gap would load as None.
+_LISTINGS = ("variables", "trainable_variables", "weights", "trainable_weights")
 
 
 def key_for(name: str) -> str:
@@ -81,17 +83,20 @@ def add_objects(model: Model, program: Program, variables: list[Variable]) -> No
 def remove_objects(model: Model, program: Program, ids: set[int]) -> None:
     """Unlink the objects but keep their places, because ids are stored all over the model."""
     objects = program.meta.object_graph_def.nodes
+    tuples = {i for i, item in enumerate(objects) if item.user_object.identifier == "trackable_tuple_wrapper"}
+    listings = {link.node_id for item in objects for link in item.children if link.local_name in _LISTINGS}
     with _checkpoint_copies(model, program) as copies:
         for nodes in (objects, *(copy.nodes for copy in copies)):
             for i, item in enumerate(nodes):
                 if i in ids:
                     _make_plain(item) if nodes is objects else item.Clear()
-                remove_where(item.children, lambda link: link.node_id in ids)
+                if i in listings or i not in tuples:  # A tuple cannot have gaps, and its items are known by position.
+                    remove_where(item.children, lambda link: link.node_id in ids)
                 remove_where(getattr(item, "dependencies", []), lambda link: link.node_id in ids)
                 remove_where(
                     item.slot_variables,
                     lambda slot: slot.slot_variable_node_id in ids or slot.original_variable_node_id in ids,
                 )
-                if objects[min(i, len(objects) - 1)].user_object.identifier == "trackable_tuple_wrapper":
-                    for position, link in enumerate(item.children):  # A tuple cannot have gaps.
-                        link.local_name = str(position) if link.local_name.isdecimal() else link.local_name
+                if i in listings and all(link.local_name.isdecimal() for link in item.children):
+                    for position, link in enumerate(item.children):
+                        link.local_name = str(position)
