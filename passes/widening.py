@@ -29,7 +29,7 @@ def _can_widen(slot: Slot) -> bool:
     node = slot.node
     if node.signature is None or is_stand_in(node) or node.op.startswith(_FORMAT_BOUND):
         return False
-    if node.is_stateful and node.op not in _STATEFUL_BUT_FREE and not ("Random" in node.op or "Normal" in node.op):
+    if node.is_stateful and node.op not in _STATEFUL_BUT_FREE and not ops.is_random(node.op):
         return False
     allowed = node.signature.allowed.get(slot.attr)
     return not any(port.is_ref for port in node.input_ports) and (not allowed or FLOAT32 in allowed)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from mprewrite.analysis.endpoints import Endpoint
+from mprewrite.analysis.ops import is_random
 from mprewrite.analysis.training import Training
 from mprewrite.attempts import Attempts
 from mprewrite.formats.locating import locate
@@ -69,12 +70,15 @@ class OnnxExport:
             return {}
 
     def _write(self, endpoint: Endpoint, expected: dict[Trial, Outcome]) -> None:
+        main = self._model.programs[endpoint.program].main
+        shapes = {name: value.shape for name, tensor in endpoint.outputs.items() if (value := main.find(tensor))}
+        shapes |= {name: array.shape for run in expected.values() for name, array in run.outputs.items()}
+        ranks = {_output_name(name, endpoint): len(shape) for name, shape in shapes.items() if shape is not None}
         tables = _tables(self._model, endpoint, self._trials)
         frozen = freeze(self._model, endpoint, self._trials.drawn[endpoint.program])
         inputs = [*frozen.inputs, *frozen.weights]
         names = frozen.inputs | {tensor: _output_name(name, endpoint) for tensor, name in frozen.outputs.items()}
         content = self._call("translate", frozen.graph, inputs, names, self._options.opset, tables)
-        ranks = {_output_name(name, endpoint): a.ndim for run in expected.values() for name, a in run.outputs.items()}
         write_onnx(content, frozen.weights, ranks, self._file)
 
     def _guesses(self, ranks: dict[str, int]) -> Iterator[str]:
@@ -94,7 +98,7 @@ class OnnxExport:
         name = self._endpoint.name
         if name in self._trials.skipped:
             return self._trials.skipped[name]
-        if any("Random" in node.op for node in self._nodes):
+        if any(is_random(node.op) for node in self._nodes):
             return "it draws random numbers"
         own_error = max(errors.get(f"{name}/{output}", 0.0) for output in self._endpoint.outputs)
         if not self._is_sampled and own_error > _ALLOWED_ON_PROBES:

@@ -89,3 +89,13 @@ def test_format_that_cannot_be_made_up_is_not_checked():
 
     report = rewritten(build, {"x": np.array([b""], object)}, verify=True).report
     assert report.verdict == "not checked" and "refuses made-up inputs" in report.verdict_detail
+
+
+def test_binary_sample_keeps_its_trailing_zeros():
+    example = tf.train.Example()
+    example.features.feature["size"].float_list.value.extend([1] * 7 + [0])
+    samples = {"x": [example.SerializeToString()]}
+    result = rewritten(
+        lambda x: dense(from_first_parser(x)), {"x": np.array([b""], object)}, verify=True, samples=samples
+    )
+    assert samples["x"][0].endswith(b"\0") and result.report.verdict == "verified"

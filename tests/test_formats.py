@@ -250,3 +250,22 @@ def test_report_of_format_version_1_opens_whole(tmp_path):
     assert mprewrite.Report.from_json(text).to_json() == text
     out, report = convert(DIGITS, tmp_path / "out", verify=True)
     assert mprewrite.Report.from_json((out / "mprewrite-report.json").read_text()) == report
+
+
+def test_meta_graph_that_was_saved_apart_from_its_checkpoint(tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    with v1_graph(), v1.Session() as session:
+        table = v1.Variable(normal(2000, 8), name="table")
+        tf.matmul(tf.gather(table, v1.placeholder(tf.int32, [None], "x")), normal(8, 8), name="y")
+        session.run(table.initializer)
+        saver = v1.train.Saver()
+        saver.export_meta_graph(str(folder / "graph.meta"))
+        saver.save(session, str(folder / "model"), 1000, write_meta_graph=False)
+    out, report = convert(folder, tmp_path / "out")
+    assert report.bytes_after < 0.55 * report.bytes_before, "the initial value in the graph is half too"
+    assert not convert(out, tmp_path / "again")[1].changed
+    with v1_graph(), v1.Session() as session:
+        v1.train.import_meta_graph(str(out / "graph.meta")).restore(session, tf.train.latest_checkpoint(str(out)))
+        for _ in ("restored", "initialized"):
+            assert error(normal(2000, 8)[:3] @ normal(8, 8), session.run("y:0", {"x:0": [0, 1, 2]})) < 5e-3
+            session.run("table/Assign")

@@ -164,3 +164,13 @@ def test_unrelated_branch_is_left_alone():
 
     result = rewritten(build)
     np.testing.assert_array_equal(run(result.after, "aside:0", x=X), run(result.before, "aside:0", x=X))
+
+
+def test_ids_that_are_packed_beside_scores_stay_exact():
+    def build(x, ids):
+        return tf.concat([tf.cast(ids, tf.float32), tf.sigmoid(dense(x, 64))], axis=1)
+
+    inputs = {"x": normal(3, 8), "ids": np.int32([[3001], [4247], [70001]])}
+    result = rewritten(build, inputs)
+    assert result.matmuls == ["float16"]
+    np.testing.assert_array_equal(run(result.after, **inputs)[:, :1], inputs["ids"])

@@ -139,3 +139,51 @@ def test_graph_without_signature_or_ranks_keeps_its_own_outputs(tmp_path, verify
     assert [output.name for output in onnx.load(file).graph.output] == ["y"]
     assert [output.name for output in mprewrite.inspect(tmp_path / "out").signatures[0].outputs] == ["y"]
     assert error(run(graph.as_graph_def(), x=X), serve_onnx(file, x=X)) < 5e-3
+
+
+def looks_up_in_loop(m, x):
+    return tf.while_loop(lambda i, _: i < 3, lambda i, h: (i + 1, tf.tanh(h @ m.w + tf.gather(m.w, i))), (0, x))[1]
+
+
+def branches_in_map(m, x):
+    return tf.map_fn(lambda row: tf.cond(row[0, 0] > 0, lambda: row @ m.w, lambda: -row), x[:, None])
+
+
+TRANSLATIONS = {
+    "missing values": (lambda m, x: tf.where(tf.math.is_nan(x), 0.0, x) @ m.w, np.where(X > 1, np.nan, X)),
+    "infinite mask": (lambda m, x: tf.nn.softmax(tf.where(np.arange(8) < 5, x @ m.w, -np.inf)) @ m.w, X),
+    "guarded logarithm": (lambda m, x: tf.where(x > 0, tf.math.log(x), 0.0) @ m.w, X),
+    "tiny log1p": (lambda m, x: tf.math.log1p(tf.sigmoid(x @ m.w) * 1e-9), X),
+    "tiny expm1": (lambda m, x: tf.math.expm1(tf.sigmoid(x @ m.w) * 1e-9), X),
+    "log1p of expm1": (lambda m, x: tf.math.log1p(tf.math.expm1(x @ m.w)), X),
+    "lookup in a loop": (looks_up_in_loop, X),
+    "branch in a map": (branches_in_map, X),
+}
+
+
+@pytest.mark.parametrize("name", TRANSLATIONS)
+def test_translation_agrees(tmp_path, name):
+    function, x = TRANSLATIONS[name]
+    model = save_module(tmp_path, function, w=normal(8, 8, scale=0.3))
+    assert error(serve_object(model, x=x), serve_onnx(export(model, verify=False)[0], x=x)) < 0.01
+
+
+def test_sampling_is_run_but_not_compared(tmp_path):
+    report = export(save_module(tmp_path, lambda m, x: tf.random.categorical(dense(x), 1)))[1]
+    assert ["random" in finding.detail for finding in findings(report, "warning")] == [True]
+
+
+def test_serving_meta_graph_is_the_one_exported(tmp_path):
+    builder = v1.saved_model.Builder(str(tmp_path / "model"))
+    for tag, offset in (("train", 100), ("serve", 0)):
+        with v1_graph(), v1.Session() as session:
+            x = v1.placeholder(tf.float32, [None, 8])
+            y = x @ v1.get_variable("w", initializer=normal(8, 8)) + offset
+            signatures = {"serving_default": v1.saved_model.predict_signature_def({"x": x}, {"y": y})}
+            session.run(v1.global_variables_initializer())
+            if tag == "train":
+                builder.add_meta_graph_and_variables(session, [tag], signatures)
+            else:
+                builder.add_meta_graph([tag], signatures)
+    builder.save()
+    assert error(X @ normal(8, 8), serve_onnx(export(tmp_path / "model")[0], x=X)) < 5e-3

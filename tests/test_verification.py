@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 
 import mprewrite
 from mprewrite.runtime import trials, worker
@@ -81,6 +82,18 @@ def test_impossible_tolerance_ends_with_nothing_converted():
         rewritten(overflows_in_the_middle, verify=True, force_half=["m7"])
 
 
+def test_tolerance_of_zero_holds_where_tensorflow_fuses_ops():
+    def build(x):
+        for seed in range(3):
+            x = tf.nn.conv2d(x, normal(3, 3, 4, 4, seed=seed), 1, "SAME") + normal(4)
+            x *= tf.tanh(tf.nn.softplus(x))
+        return x
+
+    images = {"x": normal(2, 8, 8, 4)}
+    result = rewritten(build, images, verify=True, samples=images, tolerance=0)
+    assert result.report.half_matmuls == 0 and max(result.report.errors.values()) == 0
+
+
 def test_dropout_is_compared_with_the_same_draws():
     result = rewritten(lambda x: dense(tf.nn.dropout(dense(x), 0.5)), verify=True, samples=SAMPLES)
     assert result.matmuls == ["float16"] * 2 and max(result.report.errors.values()) < 0.01
@@ -92,6 +105,41 @@ def test_pins_reach_the_other_traces_of_a_layer(tmp_path):
     model = save_module(tmp_path, lambda m, x: method.python_function(x), a=a, b=b, method=method)
     loaded = tf.saved_model.load(str(convert(model, verify=True)[0]))
     assert error(method(X).numpy(), loaded.method(X).numpy()) < 0.01
+
+
+@pytest.mark.parametrize("fault", ["attention overflows", "sigmoid underflows"])
+def test_pins_reach_ops_without_weights_in_other_traces(tmp_path, fault):
+    layers, x = tf_keras.layers, normal(2, 6, 8, scale=300 if fault == "attention overflows" else 0.1)
+    tf_keras.utils.set_random_seed(0)
+    given = tf_keras.Input((6, 8), name="x")
+    if fault == "attention overflows":
+        result = layers.Dense(2)(layers.Attention()([layers.Dense(8)(given), layers.Dense(8)(given)]))
+    else:
+        result = layers.Dense(1, "sigmoid", bias_initializer=tf_keras.initializers.Constant(-19))(given)
+    model = tf_keras.Model(given, result)
+    model.save(tmp_path / "model")
+    out, report = convert(tmp_path / "model", verify=True, samples={"x": x})
+    assert report.half_matmuls and error(model(x).numpy(), tf.saved_model.load(str(out))(x).numpy()) < 0.02
+
+
+def test_check_that_compares_nothing_is_not_called_verified():
+    for x in (np.full_like(X, np.nan), X[:0]):
+        report = rewritten(dense, verify=True, samples={"x": x}).report
+        assert report.verdict == "not checked" and "no finite output" in report.verdict_detail
+
+
+def test_check_on_fresh_variables_says_so():
+    result = rewritten(lambda x: x @ v1.get_variable("w", [8, 8]), verify=True, samples=SAMPLES)
+    assert ["freshly initialized" in finding.detail for finding in findings(result.report, "warning")] == [True]
+
+
+def test_saver_of_an_object_without_signatures_is_no_endpoint(tmp_path):
+    module = tf.Module()
+    module.w = tf.Variable(normal(8, 8))
+    module.first, module.second = (tf.function(lambda x: x @ module.w, [tf.TensorSpec([4, 8])]) for _ in range(2))
+    tf.saved_model.save(module, str(tmp_path / "model"))
+    assert mprewrite.inspect(tmp_path / "model").signatures == ()
+    assert "save it with a signature" in convert(tmp_path / "model", verify=True)[1].verdict_detail
 
 
 def test_ops_that_reach_outside_are_never_run(tmp_path):
@@ -197,6 +245,16 @@ def test_compare_counts_what_is_not_finite(tmp_path):
     model = save_module(tmp_path, lambda m, x: overflows_in_the_middle(x))
     comparison = mprewrite.compare(model, convert(model)[0])
     assert not comparison.passed and comparison.outputs[0].non_finite[0] == 0 < comparison.outputs[0].non_finite[1]
+
+
+def test_compare_fails_if_a_masked_output_comes_unmasked(tmp_path):
+    def masked(filler):
+        return save_module(tmp_path / str(filler), lambda m, x: tf.where(np.arange(8) < 7, dense(x), filler))
+
+    first = masked(-np.inf)
+    options = mprewrite.Options(samples=SAMPLES)
+    verdicts = [mprewrite.compare(first, other, options).passed for other in (first, masked(0.0), masked(np.nan))]
+    assert verdicts == [True, False, False]
 
 
 def test_step_that_overflows_at_the_smallest_scale_is_a_warning(tmp_path):

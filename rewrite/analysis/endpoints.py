@@ -18,6 +18,8 @@ from mprewrite.ir.graph import Node, Shape, Use, Value, shape_of
 from mprewrite.ir.model import Program
 from mprewrite.ir.reachability import closure
 
+NAME_AN_ENDPOINT = "save it with a signature, or name tensors with --input and --output"
+
 
 @dataclass(frozen=True)
 class Input:
@@ -62,7 +64,8 @@ def find_endpoints(training: Training, signature: str | None) -> list[Endpoint]:
             )
             handles = (next(n for n in v.handles if n.graph is program.main) for v in written if v.dtype in FLOATS)
             endpoint.updated = sorted({node.name for node in handles if "mprewrite/" not in node.name})
-    return sorted(found, key=lambda endpoint: (bool(endpoint.updated), endpoint.name != "serving_default"))
+    serves = ["serve" in program.meta.meta_info_def.tags for program in training.flow.model.programs]
+    return sorted(found, key=lambda e: (bool(e.updated), not serves[e.program], e.name != "serving_default"))
 
 
 def _signatures(index: int, program: Program) -> Iterator[Endpoint]:
@@ -155,7 +158,8 @@ def _uses_by_name(node: Node) -> Iterator[Use]:
 
 
 def _loose_ends(index: int, program: Program, training: Training) -> list[Endpoint]:
-    ends = _forward_ends(program, training)
+    """The top level of a saved object holds nothing but its saver and its signatures."""
+    ends = [] if program.meta.HasField("object_graph_def") else _forward_ends(program, training)
     return [_with_inputs(index, program, "outputs", ends, [])] if ends else []
 
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
-from mprewrite.analysis.ops import SHAPE_READERS
+from mprewrite.analysis.ops import MOVEMENT, SHAPE_READERS
 from mprewrite.ir.calls import CALLERS, callees, crossings, referenced_functions
 from mprewrite.ir.dtypes import FLOATS, VARIANT
 from mprewrite.ir.frames import V1_CONTROL_FLOW
@@ -81,6 +81,12 @@ class Flow:
 
     def upstream(self, starts: Iterable[Value], through: Filter = carries_numbers) -> dict[Value, None]:
         return closure(starts, lambda value: [use.value for use in self.sources(value) if through(use)])
+
+    def copies(self, starts: Iterable[Value]) -> dict[Value, None]:
+        """The starts, and every tensor that holds some of their elements unchanged."""
+        return self.downstream(
+            starts, lambda use: carries_numbers(use) and (use.node.op in MOVEMENT or use in self.crossed_to)
+        )
 
     def is_public(self, graph: Graph) -> bool:
         """Whether users call it: the top-level graph, or a signature or method of the saved object."""

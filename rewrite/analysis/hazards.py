@@ -15,7 +15,7 @@ from mprewrite.analysis.fragile_matmuls import fragile_matmuls
 from mprewrite.analysis.magnitudes import Magnitudes
 from mprewrite.ir.builder import stored_elements
 from mprewrite.ir.dtypes import BOOL, FLOAT32, FLOATS, WIDE_INTEGERS, HalfFormat
-from mprewrite.ir.graph import Node, Use, Value
+from mprewrite.ir.graph import RESULT, Node, Use, Value
 from mprewrite.ir.reachability import closure
 
 _LARGEST_GUARD = 1e-3
@@ -64,6 +64,7 @@ class Hazards:
     def __iter__(self) -> Iterator[Hazard]:
         yield from self._extreme_values()
         yield from self._exact_integers()
+        yield from self._passed_through()
         yield from self._wide_values()
         yield from self._sensitive_values()
         yield from self._unnormalized_arithmetic()
@@ -113,6 +114,22 @@ class Hazards:
                 given = [factor for factor in factors if factor not in self._computed]
                 if any(map(self._is_position if is_phase else self._is_index, given)):
                     yield from (Hazard(exact, reason, False, True) for exact in (value, *factors))
+
+    def _passed_through(self) -> Iterator[Hazard]:
+        """An id or a class number that is only packed beside the scores must come out as it went in."""
+        flow = self._flow
+        fetched = {value for program in flow.model.programs for value in program.fetched_values()}
+        starts = [value for value in self._raw if value.node.op in ops.PLACEHOLDERS]
+        starts += [node.output for node in self._nodes if node.op == "Cast" and self._holds_integers(node)]
+        copies = flow.copies(value for value in starts if value.dtype == FLOAT32)
+
+        def is_output(value: Value) -> bool:
+            if value.node.graph.is_top_level:
+                return value in fetched or not (fetched or value.uses)
+            return flow.is_public(value.node.graph) and any(use.node.op == RESULT for use in value.uses)
+
+        for value in flow.upstream(filter(is_output, copies), lambda use: use.value in copies):
+            yield Hazard(value, "it carries an input or an integer unchanged to an output", spreads=False)
 
     def _is_index(self, value: Value) -> bool:
         return value.node.op in ("Range", "Const") and self._holds_integers(value.node)

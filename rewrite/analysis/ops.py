@@ -80,3 +80,18 @@ PLACEHOLDERS = names("Placeholder PlaceholderV2 PlaceholderWithDefault")
 VARIABLES = names("VarHandleOp Variable VariableV2")
 ASSIGNMENTS = names("Assign AssignVariableOp")
 RESOURCE_READS = names("ReadVariableOp ResourceGather ResourceGatherNd")
+
+
+def is_random(op: str) -> bool:
+    return any(
+        word in op
+        for word in (
+            "Random",
+            "TruncatedNormal",
+            "StatefulStandardNormal",
+            "StatefulUniform",
+            "Multinomial",
+            "CandidateSampler",
+            "SampleDistorted",
+        )
+    )

@@ -59,4 +59,4 @@ def _brings_data(node: Node) -> bool:
     if node.op in ops.MATMULS or (looks_backward(node) and bool(node.inputs)):
         return True
     is_known = node.op in CALLERS or node.op in ops.VARIABLES or node.op in ops.RESOURCE_READS or node.op == ARGUMENT
-    return node.is_stateful and not is_known and not is_write(node) and "Random" not in node.op
+    return node.is_stateful and not is_known and not is_write(node) and not ops.is_random(node.op)

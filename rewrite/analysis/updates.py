@@ -65,5 +65,4 @@ class Updates:
         node = value.node
         if node.op == ARGUMENT or node.op in ops.PLACEHOLDERS:
             return value not in self._flow.crossed_from
-        is_random = "Random" in node.op or "Normal" in node.op
-        return node.is_stateful and not (node.op in _HOLDS_NO_DATA or is_write(node) or is_random)
+        return node.is_stateful and not (node.op in _HOLDS_NO_DATA or is_write(node) or ops.is_random(node.op))

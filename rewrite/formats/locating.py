@@ -70,9 +70,17 @@ def locate(path: Path) -> Source:
         prefix = file.parent / "variables" / "variables"
         return Source(Kind.SAVED_MODEL, file, prefix if _has_checkpoint(prefix) else None)
     if file.suffix == ".meta":
-        prefix = file.with_suffix("")
-        return Source(Kind.META_GRAPH, file, prefix if _has_checkpoint(prefix) else None)
+        return Source(Kind.META_GRAPH, file, _checkpoint_of(file))
     return Source(Kind.GRAPH_DEF, file)
+
+
+def _checkpoint_of(meta: Path) -> Path | None:
+    """Its namesake, or else the folder's latest one, if that was saved without a graph of its own."""
+    if _has_checkpoint(prefix := meta.with_suffix("")):
+        return prefix
+    latest = _latest_name(meta.parent)
+    is_shared = latest and not (meta.parent / f"{latest}.meta").exists()
+    return meta.parent / latest if is_shared and (meta.parent / f"{latest}.index").is_file() else None
 
 
 def _has_checkpoint(prefix: Path) -> bool:
@@ -100,7 +108,7 @@ def _in_folder(folder: Path) -> Path:
     versions = [child for child in children if child.name.isdecimal() and child.is_dir()]
     metas = [child for child in children if child.suffix == ".meta"]
     graphs = [child for child in children if child.suffix in _GRAPH_SUFFIXES and child.is_file()]
-    candidates = versions or _latest(folder, metas) or metas or graphs
+    candidates = versions or [meta for meta in metas if meta.stem == _latest_name(folder)] or metas or graphs
     if len(candidates) > 1:
         listing = ", ".join(candidate.name for candidate in candidates)
         raise UsageError(f"{folder} holds several {'versions' if versions else 'models'}: {listing}. Give one of them.")
@@ -112,12 +120,12 @@ def _in_folder(folder: Path) -> Path:
     raise UsageError(f"{folder} holds no saved_model.pb, .meta file or GraphDef. Give the folder or file of a model.")
 
 
-def _latest(folder: Path, metas: list[Path]) -> list[Path]:
+def _latest_name(folder: Path) -> str:
     """Only the base name in the `checkpoint` file counts, so that it cannot lead out of the folder."""
     state = folder / "checkpoint"
     text = state.read_text(errors="replace") if state.is_file() else ""
     stated = re.search(r'^\ufeff?model_checkpoint_path:\s*"(?:.*[/\\])?(.*)"', text, re.MULTILINE)
-    return [meta for meta in metas if stated and meta.stem == stated[1]]
+    return stated[1] if stated and "\0" not in stated[1] else ""
 
 
 def refuse_foreign(file: Path, allow_empty: bool = False) -> None:

@@ -15,6 +15,7 @@ from mprewrite.ir.dtypes import Array
 from mprewrite.ir.graph import Node
 from mprewrite.ir.lowering import lower_part
 from mprewrite.ir.model import Model, Program
+from mprewrite.ir.signatures import registered_signature
 from mprewrite.ir.tensorflow_internals import AssetFileDef, GraphDef
 from mprewrite.runtime.safety import refuse_unsafe
 from mprewrite.runtime.sessions import Job, Run, Stored
@@ -134,5 +135,5 @@ def _make_repeatable(graph: GraphDef, keeps_xla: bool) -> None:
         for name in ("_class",) if keeps_xla else ("_class", "_XlaMustCompile", "_output_shapes"):
             if name in node.attr:
                 del node.attr[name]
-        if node.op.startswith(("Random", "TruncatedNormal", "Multinomial")) or node.op.endswith("CandidateSampler"):
+        if (signature := registered_signature(node.op)) and "seed2" in signature.defaults:
             node.attr["seed"].i, node.attr["seed2"].i = 1, zlib.crc32(node.name.encode())

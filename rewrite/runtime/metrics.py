@@ -30,7 +30,8 @@ def error(expected: Array, actual: Array) -> float:
         return float(np.mean(expected != actual)) if expected.size else 0.0
     finite = np.isfinite(expected)
     reference, other = _wide(expected[finite]), _wide(actual[finite])
-    if not np.isfinite(other).all():
+    infinite = np.isinf(expected)  # Such as a masked logit, which must stay masked.
+    if not np.isfinite(other).all() or (expected[infinite] != actual[infinite]).any():
         return math.inf
     return float(np.abs(reference - other).max(initial=0) / max(np.abs(reference).max(initial=0), 1e-30))
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from mprewrite.analysis.endpoints import Endpoint, Input
+from mprewrite.analysis.endpoints import NAME_AN_ENDPOINT, Endpoint, Input
 from mprewrite.errors import UsageError
 from mprewrite.ir.dtypes import FLOATS, STRING, Array, dtype_name, numpy_dtype
 from mprewrite.options import Samples
@@ -43,15 +43,20 @@ def _read_file(file: Path) -> Batch:
             return _as_batch(dict(content))
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         cause = "it is no NumPy file, or holds pickled objects" if "pickle" in str(error) else error
-        raise UsageError(f"Cannot read the samples in {file}: {cause}. Write them with numpy.savez.") from error
+        raise UsageError(f"Cannot read the samples in {file}: {cause}. Give numpy.savez plain arrays.") from error
 
 
 def _as_batch(item: Any) -> Batch:
     try:
         named = item if isinstance(item, Mapping) else {_LONE: item}
-        return {str(name): np.asarray(array) for name, array in named.items()}
+        return {str(name): _as_array(array) for name, array in named.items()}
     except ValueError as error:
         raise UsageError(f"A sample is not an array ({error}). Give rectangular arrays.") from error
+
+
+def _as_array(item: Any) -> Array:
+    array = np.asarray(item)
+    return np.asarray(item, object) if array.dtype.kind == "S" else array  # NumPy's bytes lose their trailing NULs.
 
 
 def match_samples(batches: list[Batch], endpoints: list[Endpoint]) -> dict[Endpoint, list[Batch]]:
@@ -73,9 +78,7 @@ def match_samples(batches: list[Batch], endpoints: list[Endpoint]) -> dict[Endpo
             used.update(filter(None, keys.values()))
         if not used or used != batch.keys():
             fault = faults[0] if faults else f"The samples hold {', '.join(batch) or 'nothing'}"
-            expected = (
-                "; ".join(f"{e.name} takes {describe_inputs(e)}" for e in endpoints) or "name --input and --output"
-            )
+            expected = "; ".join(f"{e.name} takes {describe_inputs(e)}" for e in endpoints) or NAME_AN_ENDPOINT
             raise UsageError(f"{fault}, which does not fit the model: {expected}.")
     return matched
 

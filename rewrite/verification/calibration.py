@@ -11,7 +11,7 @@ from mprewrite.analysis.flow import Flow, carries_numbers
 from mprewrite.analysis.training import Training
 from mprewrite.ir.calls import CALLERS
 from mprewrite.ir.dtypes import FLOAT32, Array, HalfFormat
-from mprewrite.ir.graph import ARGUMENT, Node, NodeKey, Use, Value
+from mprewrite.ir.graph import ARGUMENT, Node, NodeKey, Value
 from mprewrite.runtime.taps import UNSEEN
 
 HEADROOM = 4  # Other inputs reach further than the ones tried.
@@ -28,13 +28,6 @@ def computed_values(nodes: Iterable[Node], training: Training) -> list[Value]:
         for value in node.outputs[: 1 if node.op in ops.FUSED_NORMS else None]
         if value.dtype == FLOAT32 and value not in gradients and not value.port.is_ref
     ]
-
-
-def _copies(flow: Flow, values: Iterable[Value]) -> dict[Value, None]:
-    def copies(use: Use) -> bool:
-        return carries_numbers(use) and (use.node.op in ops.MOVEMENT or use in flow.crossed_to)
-
-    return flow.downstream(values, copies)
 
 
 def values_meeting_half(values: list[Value], flow: Flow) -> list[Value]:
@@ -67,27 +60,9 @@ def range_pins(
         value.node.key: f"its output {fault}, at the edge of half's range or past it" for value, fault in faults.items()
     }
     for source, fault in faults.items():
-        for value in _copies(flow, [source]):
+        for value in flow.copies([source]):
             for use in filter(carries_numbers, value.uses):
                 nodes = [target.node for target in flow.targets(use) if target.node.op == ARGUMENT]
                 for node in nodes if use.node.op in CALLERS else [use.node]:
                     pins.setdefault(node.key, f"it reads {source.node.origin}, which {fault}")
     return pins, faults
-
-
-def twins(training: Training, observed: Iterable[Node], pinned: Iterable[NodeKey]) -> dict[NodeKey, NodeKey]:
-    """A saved object holds further traces of its layers. A matmul there is known by the weight that it reads."""
-    weights: dict[Node, set[object]] = {}
-    for variable in training.flow.model.variables:
-        for value in _copies(training.flow, training.use.values_read(variable)):
-            for use in value.uses:
-                if use.node.op in ops.MATMULS and len(variable.shape or ()) > 1:
-                    weights.setdefault(use.node, set()).add(variable)
-    keys, seen = set(pinned), set(observed)
-    gradients = {value.node for step in training.steps for value in step.region.tainted}
-    originals = {frozenset(found): node.key for node, found in weights.items() if node.key in keys}
-    return {
-        node.key: originals[frozenset(found)]
-        for node, found in weights.items()
-        if node not in seen and node not in gradients and frozenset(found) in originals
-    }

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from mprewrite.analysis import ops
-from mprewrite.analysis.endpoints import find_endpoints
+from mprewrite.analysis.endpoints import NAME_AN_ENDPOINT, find_endpoints
 from mprewrite.attempts import Attempts
 from mprewrite.errors import ModelError
 from mprewrite.ir.dtypes import FLOATS, Array
@@ -25,6 +26,7 @@ from mprewrite.runtime.sessions import Outcome
 from mprewrite.runtime.trials import Trial, Trials
 from mprewrite.runtime.worker import CannotRun, RunFailed, Worker
 from mprewrite.verification import blame, calibration
+from mprewrite.verification.twins import Twins
 
 # Adam's first update is the sign of the gradient, so rounding flips whole elements of it.
 UPDATE_ALLOWANCE = 20
@@ -87,6 +89,9 @@ class Verifier:
             if max(_SUSPICIOUS, self._options.tolerance) < error < math.inf and not label.endswith("/updates"):
                 detail = f"differs from float32 by {error:.2g} on made-up inputs; pass --samples to have that repaired"
                 self._findings.append(Finding(_STAGE, "warning", label, detail))
+        if self._reference.model.checkpoint is None and any(self.trials.drawn.values()):
+            detail = "have no stored values, so the check ran on freshly initialized ones and says little of yours"
+            self._findings.append(Finding(_STAGE, "warning", "the variables", detail))
         report = result.context.report
         report.errors = result.errors
         names = ", ".join(dict.fromkeys(trial.endpoint.name for trial in self._expected if trial.is_sample))
@@ -112,6 +117,10 @@ class Verifier:
             dict.fromkeys([*(value for value in fed if value and value.dtype in FLOATS and value.uses), *values])
         )
 
+    @cached_property
+    def _twins(self) -> Twins:
+        return Twins(self._reference.training, (value.node for value in self._observed(self._reference)))
+
     def _calibrate(self) -> None:
         self._announce("calibrate")
         reference, attempts = self._reference, self._attempts
@@ -123,9 +132,11 @@ class Verifier:
         self._expected = self.trials.run_reference(*tapped)
         if not self._expected:
             reasons = list(self.trials.skipped.values())
-            raise CannotRun(
-                reasons[0] if reasons else "it has no signature and no clear outputs; pass --input and --output"
-            )
+            raise CannotRun(reasons[0] if reasons else f"it has no signature and no clear outputs; {NAME_AN_ENDPOINT}")
+        sampled_outcomes = [outcome for trial, outcome in self._expected.items() if trial.is_sample]
+        arrays = [a for outcome in sampled_outcomes for a in (*outcome.outputs.values(), *outcome.changes.values())]
+        if arrays and all(metrics.non_finite(array) == array.size for array in arrays):
+            raise CannotRun("float32 itself gives no finite output on the samples")
         records = {trial: outcome.taps for trial, outcome in self._expected.items() if outcome.taps is not None}
         magnitudes = calibration.largest_magnitudes(values, [*records.values(), *self._taps_on_other_ids(*tapped)])
         on_samples = [record for trial, record in records.items() if trial.is_sample]
@@ -133,8 +144,8 @@ class Verifier:
         pins, faults = calibration.range_pins(magnitudes, training.flow, reference.half, sampled)
         attempts.pins.update(pins)
         sizes = {value.node.key: magnitudes[value] for value in faults}
-        for twin, original in calibration.twins(training, (value.node for value in observed), pins).items():
-            attempts.pins[twin] = f"it is another trace of {original[1]}: {pins[original]}"
+        for twin, original in self._twins.of(pins).items() if pins else ():
+            attempts.pins.setdefault(twin, f"it may be another trace of {original[1]}: {pins[original]}")
             if sizes.get(original, 0) > 1:
                 attempts.overflows[twin] = sizes[original]
         self._ranges = [Range(*value.node.key, value.node.op, size) for value, size in magnitudes.items()]
@@ -226,12 +237,15 @@ class Verifier:
 
         def pinning(count: int) -> _Result:
             pins = {key: reason for group in groups[:count] for key in group}
-            observed = (value.node for value in self._observed(self._reference))
-            return self._try(pins | dict.fromkeys(calibration.twins(self._reference.training, observed, pins), reason))
+            return self._try(pins | dict.fromkeys(self._twins.of(pins), reason))
 
         too_few, enough = 0, min(1, len(groups))
         while (best := pinning(enough)).fault:
             if enough == len(groups):
+                # Taps keep TensorFlow from fusing ops, which moves the reference's last bits.
+                self._expected = self.trials.run_reference(self._attempts.repaired().model)
+                if not (best := pinning(enough)).fault:
+                    break
                 cure = "Drop --force-half" if self._options.force_half else "Raise --tolerance, or pass --no-verify"
                 raise ModelError(f"With all that may be float32 kept so, still {best.fault}. {cure}.")
             too_few, enough = enough, min(enough * _GROWTH, len(groups))

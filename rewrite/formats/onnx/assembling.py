@@ -89,10 +89,18 @@ def _names_read(graph: Any) -> set[str]:
     return returned | {name for node in _all_nodes(graph) for name in node.input}
 
 
+def _state_loop_scalars(graph: Any) -> None:
+    """tf2onnx can lose the shapes of a loop's counter and condition, and onnxruntime then refuses to run it."""
+    for loop in (node for node in _all_nodes(graph) if node.op_type == "Loop"):
+        for item in _attribute(loop, "body").input[:2]:
+            item.type.tensor_type.shape.SetInParent()
+
+
 def write_onnx(content: bytes, weights: dict[str, Array], ranks: dict[str, int], file: Path) -> None:
     """Uses `weights` up. `ranks` serves the outputs whose rank tf2onnx could not infer."""
     model = onnx.ModelProto.FromString(content)
     graph = model.graph
+    _state_loop_scalars(graph)
     _bypass_cast_pairs(model)
     remove_where(graph.input, lambda item: item.name in weights)
     _fold_into_weights(graph, weights)

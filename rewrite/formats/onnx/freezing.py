@@ -14,9 +14,10 @@ from mprewrite.analysis.variable_use import VariableUse, is_write
 from mprewrite.formats import protobufs
 from mprewrite.formats.checkpoints import read_tensors
 from mprewrite.formats.onnx.errors import refusal
+from mprewrite.formats.onnx.respelling import respelled
 from mprewrite.ir.builder import Builder, constant_array
 from mprewrite.ir.calls import BRANCHES, LOOPS, callees, referenced_functions
-from mprewrite.ir.dtypes import FLOATS, INT32, RESOURCE, Array
+from mprewrite.ir.dtypes import FLOATS, RESOURCE, Array
 from mprewrite.ir.frames import Frames
 from mprewrite.ir.functions import copy_nodes
 from mprewrite.ir.graph import Graph, Node, Value
@@ -133,35 +134,17 @@ def _forget_handle_shape(node: Node) -> None:
 
 
 def _simplify(node: Node) -> None:
-    """Spell with other ops what tf2onnx has no rule for."""
     node.proto.device = ""
     for name in [name for name in node.proto.attr if name.startswith("_") and name != "_output_shapes"]:
         node.drop_attr(name)
-    builder, operand = Builder.beside(node), node.inputs[0] if node.inputs else None
-    if operand is None or not node.outputs:
-        return
-
-    def one() -> Value:
-        return builder.constant(1, operand.dtype)
-
     if node.op in ("RefEnter", "RefSwitch", "RefMerge"):
         node.become(node.op.removeprefix("Ref"), keep=list(node.proto.attr))
     elif node.op in _PASS_THROUGH or node.op == "ReadVariableOp":
-        node.proto.attr["T"].type = operand.dtype
+        node.proto.attr["T"].type = node.inputs[0].dtype
         node.become("Identity", keep=["T"])
-    elif node.op == "ResourceGather":
-        batch = node.attr("batch_dims").i
-        node.output.replace_uses(
-            builder.value("GatherV2", *node.inputs, builder.constant(batch, INT32), batch_dims=batch)
-        )
-    elif node.op == "ResourceGatherNd":
-        node.output.replace_uses(builder.value("GatherNd", *node.inputs))
-    elif node.op == "Erfc":
-        node.output.replace_uses(builder.value("Sub", one(), builder.value("Erf", operand)))
-    elif node.op == "Expm1":
-        node.output.replace_uses(builder.value("Sub", builder.value("Exp", operand), one()))
-    elif node.op == "Log1p":
-        node.output.replace_uses(builder.value("Log", builder.value("Add", operand, one())))
+    elif replacement := respelled(node):
+        node.output.replace_uses(replacement)
+        node.graph.remove([node])
 
 
 def _readers(value: Value) -> int:

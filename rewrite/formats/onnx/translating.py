@@ -16,6 +16,8 @@ from mprewrite.formats.onnx.errors import refusal
 from mprewrite.ir.dtypes import BFLOAT16, Array, numpy_dtype
 from mprewrite.ir.tensorflow_internals import GraphDef
 
+_FLOATS = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
+_CONTROL_FLOW = ("Enter", "Switch", "TensorArrayV", "TensorList", "Case", "StatelessCase")
 _RECURRENT_RULES = (
     "rewriter_lstm_tf2",
     "rewrite_gru_tf2",
@@ -92,7 +94,15 @@ def _make_repeatable() -> None:
 def _convert(graph_def: GraphDef, **settings: Any) -> Any:
     with tf.Graph().as_default() as imported:
         tf.graph_util.import_graph_def(graph_def, name="")
-        return tfonnx.process_tf_graph(imported, **settings)
+        return tfonnx.process_tf_graph(imported, custom_rewriter=[_select_with_where], **settings)
+
+
+def _select_with_where(onnx_graph: Any, nodes: Any) -> Any:
+    """tf2onnx would multiply both sides by masks, and so let through the NaN or inf that a Select is there to hide."""
+    for node in nodes:
+        if node.type in ("Select", "SelectV2") and onnx_graph.get_dtype(node.output[0]) in _FLOATS:
+            node.set_attr("handles_nan", True)
+    return nodes
 
 
 def _leave_alone(onnx_graph: Any, nodes: Any) -> Any:
@@ -101,7 +111,7 @@ def _leave_alone(onnx_graph: Any, nodes: Any) -> Any:
 
 def _likely_culprits(nodes: list[Any]) -> str:
     """What fails outside an op's own handler is the rewriting of control flow."""
-    flow = sorted({node.op for node in nodes if node.op.startswith(("Enter", "Switch", "TensorArrayV", "TensorList"))})
+    flow = sorted({node.op for node in nodes if node.op.startswith(_CONTROL_FLOW)})
     return ", ".join(flow) or "this graph"
 
 
