@@ -11,7 +11,7 @@ from test_verification import overflows_in_the_middle
 import mprewrite
 from mprewrite.formats.onnx import assembling
 from support.graphs import dense, error, findings, graph_of, normal, run, v1, v1_graph
-from support.saved import DIGIT_SAMPLES, DIGITS, convert, digest, save_module, serve_object
+from support.saved import DIGIT_SAMPLES, DIGITS, convert, digest, save_module, save_train_and_serve, serve_object
 from support.trainers import Net, save_trainer, save_v1_trainer, v1_loss
 
 X = normal(4, 8)
@@ -174,16 +174,8 @@ def test_sampling_is_run_but_not_compared(tmp_path):
 
 
 def test_serving_meta_graph_is_the_one_exported(tmp_path):
-    builder = v1.saved_model.Builder(str(tmp_path / "model"))
-    for tag, offset in (("train", 100), ("serve", 0)):
-        with v1_graph(), v1.Session() as session:
-            x = v1.placeholder(tf.float32, [None, 8])
-            y = x @ v1.get_variable("w", initializer=normal(8, 8)) + offset
-            signatures = {"serving_default": v1.saved_model.predict_signature_def({"x": x}, {"y": y})}
-            session.run(v1.global_variables_initializer())
-            if tag == "train":
-                builder.add_meta_graph_and_variables(session, [tag], signatures)
-            else:
-                builder.add_meta_graph([tag], signatures)
-    builder.save()
-    assert error(X @ normal(8, 8), serve_onnx(export(tmp_path / "model")[0], x=X)) < 5e-3
+    def build(tag):
+        x = v1.placeholder(tf.float32, [None, 8])
+        return {"x": x}, {"y": x @ v1.get_variable("w", initializer=normal(8, 8)) + 100 * (tag == "train")}
+
+    assert error(X @ normal(8, 8), serve_onnx(export(save_train_and_serve(tmp_path, build))[0], x=X)) < 5e-3

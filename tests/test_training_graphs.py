@@ -6,7 +6,15 @@ import tensorflow as tf
 
 import mprewrite
 from support.graphs import findings, normal, session_on, v1, v1_graph
-from support.saved import FIXTURES, call_signature, convert, loaded_session, save_and_restore, stored
+from support.saved import (
+    FIXTURES,
+    call_signature,
+    convert,
+    loaded_session,
+    save_and_restore,
+    save_train_and_serve,
+    stored,
+)
 from support.trainers import (
     NO_CASTS,
     POISON,
@@ -216,19 +224,11 @@ def test_batch_norm_statistics_take_finite_values_only(tmp_path):
 
 
 def test_train_and_serve_graphs_share_one_checkpoint(tmp_path):
-    builder = v1.saved_model.Builder(str(tmp_path / "model"))
-    for tag in ("train", "serve"):
-        with v1_graph(), v1.Session() as session:
-            x, y = v1.placeholder(tf.float32, [None, 8], "x"), v1.placeholder(tf.float32, [None, 4], "y")
-            loss = adam(x, y)[0] if tag == "train" else v1_loss(x, y)
-            signatures = {"serving_default": v1.saved_model.predict_signature_def({"x": x, "y": y}, {"loss": loss})}
-            session.run(v1.global_variables_initializer())
-            if tag == "train":
-                builder.add_meta_graph_and_variables(session, [tag], signatures)
-            else:
-                builder.add_meta_graph([tag], signatures)
-    builder.save()
-    mixed, report = convert(tmp_path / "model", verify=True)
+    def build(tag):
+        x, y = v1.placeholder(tf.float32, [None, 8], "x"), v1.placeholder(tf.float32, [None, 4], "y")
+        return {"x": x, "y": y}, {"loss": adam(x, y)[0] if tag == "train" else v1_loss(x, y)}
+
+    mixed, report = convert(save_train_and_serve(tmp_path, build), verify=True)
     assert report.verdict == "probed" and stored(mixed)["w1"].dtype == np.float32
     with loaded_session(mixed) as (session, meta):
         start = call_signature(session, meta, x=X, y=Y)

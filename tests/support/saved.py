@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
 import mprewrite
-from support.graphs import normal, v1
+from support.graphs import normal, v1, v1_graph
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "fixtures"
@@ -34,6 +34,21 @@ def save_module(folder, function, x=None, jit=False, **attributes):
     spec = tf.TensorSpec((None, *x.shape[1:]), x.dtype, "x")
     module.serve = tf.function(lambda x: {"y": function(module, x)}, [spec], autograph=False, jit_compile=jit)
     tf.saved_model.save(module, str(folder / "model"), {"serving_default": module.serve})
+    return folder / "model"
+
+
+def save_train_and_serve(folder, build):
+    """Two meta graphs on one checkpoint. `build(tag)` returns the signature's inputs and outputs."""
+    builder = v1.saved_model.Builder(str(folder / "model"))
+    for tag in ("train", "serve"):
+        with v1_graph(), v1.Session() as session:
+            signatures = {"serving_default": v1.saved_model.predict_signature_def(*build(tag))}
+            session.run(v1.global_variables_initializer())
+            if tag == "train":
+                builder.add_meta_graph_and_variables(session, [tag], signatures)
+            else:
+                builder.add_meta_graph([tag], signatures)
+    builder.save()
     return folder / "model"
 
 
