@@ -44,7 +44,7 @@ def _why_nothing(report: Report) -> str:
     if reasons:
         return f"every matmul and convolution stays float32, mostly because {reasons.most_common(1)[0][0]}"
     if report.matmuls == 0:
-        return "the model has no float32 matmul or convolution"
+        return "the model has no float32 matmul or convolution outside input pipelines"
     return "its matmuls are half already" if report.half_matmuls else "plan-precision was skipped"
 
 

@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Iterable
 from typing import ClassVar
 
 from mprewrite.analysis.flow import Flow
+from mprewrite.analysis.step_callers import StepCallers
 from mprewrite.analysis.step_writes import step_writes
-from mprewrite.analysis.training import Step, Training
+from mprewrite.analysis.training import Step
 from mprewrite.analysis.variable_use import is_write
 from mprewrite.formats.variable_edits import handle_in
 from mprewrite.ir.builder import Builder
 from mprewrite.ir.calls import callees
 from mprewrite.ir.dtypes import FLOAT32, FLOATS, INT64
-from mprewrite.ir.functions import always_run, return_flag
+from mprewrite.ir.functions import always_run
 from mprewrite.ir.graph import Graph, Node, Value
 from mprewrite.ir.reachability import closure
 from mprewrite.loss_scale import LossScale
+from mprewrite.passes.callers import CallerGates
 from mprewrite.passes.context import Context
 from mprewrite.passes.finite_writes import take_finite_values_only
 from mprewrite.passes.gating import gate_in_place, gate_with_if, writes_under
 from mprewrite.passes.guard import Guard
 from mprewrite.passes.numeric_checks import hold_back_numeric_checks
-from mprewrite.passes.specializing import is_shared
 
 
 class ConditionalApply:
@@ -42,21 +43,30 @@ class ConditionalApply:
             home: step_writes(home, {step: flags[guard] for step, guard in guards.items()}, context.training)
             for home, guards in by_home.items()
         }
+        callers = StepCallers(context.training, by_home)
+        self._protect_callers(callers, context)
         gates = {guard.step: _update_state(guard, flag, context.loss_scale, flow) for guard, flag in flags.items()}
         for home, guards in by_home.items():
             _order_updates(list(guards.values()), gates)
             writes = sorted_writes[home]
-            for write in dict.fromkeys(w for node in writes.early for w in (node, *writes_under(callees(node)))):
+            for write in _with_writes_under(writes.early):
                 if is_write(write) and not _belongs_to_inner_step(write, home, by_home):
                     self._protect(write, context)
-            _gate(writes.waiting, guards, gates, _may_lower(home, flow))
+            _gate(writes.waiting, guards, gates, flow)
             for step in guards:
                 count = sum(step in steps for steps in writes.waiting.values())
                 context.note(self, "gated", step.name, f"{count} updates are skipped when a gradient is not finite")
-        for guard in [guard for guards in by_home.values() if len(guards) == 1 for guard in guards.values()]:
-            if count := len(_hold_back_empty_update(guard, flags[guard], flow, by_home)):
-                context.note(self, "gated", guard.step.name, f"{count} later updates are skipped if every turn was")
+        own_flags = {home: [flags[guard] for guard in guards.values()] for home, guards in by_home.items()}
+        for graph, count in CallerGates(callers, own_flags, flow).apply():
+            context.note(self, "gated", graph.origin, f"{count} updates are skipped when every step that it calls is")
         return True
+
+    def _protect_callers(self, callers: StepCallers, context: Context) -> None:
+        """With one step of several skipped, a caller's writes still run, and may be given that step's loss."""
+        for graph, writers in callers.writers.items():
+            fed = closure(callers.calls_in(graph), lambda node: [u.node for value in node.outputs for u in value.uses])
+            for write in filter(is_write, _with_writes_under(node for node in writers if node in fed)):
+                self._protect(write, context)
 
     def _protect(self, write: Node, context: Context) -> None:
         if not any(value.dtype in FLOATS for value in write.inputs[1:]):
@@ -65,6 +75,10 @@ class ConditionalApply:
             context.note(self, "finite-only", write, "cannot wait for the flag, so it takes finite values only")
         else:
             context.note(self, "warning", write, "cannot wait for the flag, and may write values that are not finite")
+
+
+def _with_writes_under(nodes: Iterable[Node]) -> dict[Node, None]:
+    return dict.fromkeys(write for node in nodes for write in (node, *writes_under(callees(node))))
 
 
 def _belongs_to_inner_step(write: Node, home: Graph, by_home: dict[Graph, dict[Step, Guard]]) -> bool:
@@ -105,9 +119,7 @@ def _order_updates(guards: list[Guard], gates: dict[Step, Value]) -> None:
                 guard.scale.node.add_control(gates[earlier.step].node)
 
 
-def _gate(
-    waiting: dict[Node, list[Step]], guards: dict[Step, Guard], gates: dict[Step, Value], may_lower: bool
-) -> None:
+def _gate(waiting: dict[Node, list[Step]], guards: dict[Step, Guard], gates: dict[Step, Value], flow: Flow) -> None:
     groups: dict[tuple[Step, ...], list[Node]] = defaultdict(list)
     for node, awaited in waiting.items():
         groups[tuple(awaited)].append(node)
@@ -115,45 +127,13 @@ def _gate(
         guard, home = guards[steps[0]], steps[0].home
         flag = guard.builder.all_of([gates[step] for step in steps])
         if not home.is_top_level and not guard.frames(home).has_control_flow:
-            gate_with_if(nodes, flag, may_lower)
+            gate_with_if(nodes, flag, flow)
             continue
         switches: dict[Value, Node] = {}
         for node, local in [(node, guard.bring(flag, node)) for node in nodes]:
             if not is_write(node):
-                gate_with_if([node], local, may_lower)
+                gate_with_if([node], local, flow)
             elif all(value.port.is_ref for value in node.outputs):
                 if local not in switches:
                     switches[local] = Builder(home).node("Switch", local, local)
                 gate_in_place(node, switches[local])
-
-
-def _hold_back_empty_update(guard: Guard, flag: Value, flow: Flow, homes: Container[Graph]) -> list[Node]:
-    """Where a loop only accumulates gradients, what its caller writes is skipped if every turn of the loop was."""
-    path, graph = [], guard.step.home
-    while not _trains(graph, guard.training, flow):
-        if len(flow.sites.get(graph, [])) != 1 or is_shared(site := flow.sites[graph][0], flow):
-            return []
-        path.append(site)
-        graph = site.graph
-    if not path or graph in homes or graph.is_top_level or guard.context or guard.frames(graph).has_control_flow:
-        return []
-    ahead = closure(path[-1:], Node.predecessors)
-    writers = [node for node in graph if node not in ahead and (is_write(node) or writes_under(callees(node)))]
-    if writers:
-        # Both hold if the loop never turns, and then the caller does what it always did.
-        all_applied, all_skipped = flag, guard.builder.value("LogicalNot", flag)
-        for site in path:
-            all_applied, all_skipped = return_flag(site, all_applied), return_flag(site, all_skipped)
-        builder = Builder(graph)
-        applies = builder.value("LogicalOr", all_applied, builder.value("LogicalNot", all_skipped))
-        gate_with_if(writers, applies, _may_lower(graph, flow))
-    return writers
-
-
-def _trains(graph: Graph, training: Training, flow: Flow) -> bool:
-    below = flow.with_callees([graph])
-    return any(v.trainable is not False for n, written in training.writes.items() if n.graph in below for v in written)
-
-
-def _may_lower(graph: Graph, flow: Flow) -> bool:
-    return not any(g.function and g.function.attr.get("_XlaMustCompile") for g in flow.with_callers([graph]))

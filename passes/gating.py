@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from mprewrite.analysis import ops
+from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.variable_use import is_write
 from mprewrite.ir.builder import SCOPE, Builder
 from mprewrite.ir.calls import CALLERS, callees, function_references
@@ -40,7 +41,7 @@ def gate_in_place(write: Node, switch: Node) -> None:
     write.add_control(builder.control_for(applied))
 
 
-def gate_with_if(writes: list[Node], flag: Value, may_lower: bool) -> Node:
+def gate_with_if(writes: list[Node], flag: Value, flow: Flow) -> Node:
     """Move the writes, and what lies between them, into one If, whose other branch only computes."""
     graph = flag.node.graph
     inside = writes if graph.is_top_level else _region(writes, flag)
@@ -63,7 +64,8 @@ def gate_with_if(writes: list[Node], flag: Value, may_lower: bool) -> Node:
         then_branch=applying.name,
         else_branch=skipping.name,
     )
-    if may_lower:  # Lowered, the branch may span devices; XLA cannot compile the lowered form.
+    is_compiled = any(g.function and g.function.attr.get("_XlaMustCompile") for g in flow.with_callers([graph]))
+    if not is_compiled:  # Lowered, the branch may span devices; XLA cannot compile the lowered form.
         choice.proto.attr["_lower_using_switch_merge"].b = True
     for value, replacement in zip(outputs, choice.outputs, strict=True):
         value.replace_uses(replacement, lambda use: use.node not in members)

@@ -13,12 +13,13 @@ from mprewrite.analysis.variable_use import is_write
 from mprewrite.formats.variable_edits import retype_variables
 from mprewrite.ir.builder import Builder
 from mprewrite.ir.dtypes import FLOAT16, FLOAT32, HALVES
-from mprewrite.ir.graph import Use
+from mprewrite.ir.graph import Node, Use
 from mprewrite.passes.context import Context
 from mprewrite.passes.widening import half_slots, widen
 
 _EPSILON = 1e-7
 _ROOTS = ("Sqrt", "Rsqrt")
+_SINGULAR_AT_ZERO = {*((op, 0) for op in ("Pow", "Log", "Reciprocal", "Inv")), ("RealDiv", 1), ("Div", 1)}
 
 
 class MasterWeights:
@@ -55,10 +56,20 @@ class MasterWeights:
 
 def _vanished_epsilons(flow: Flow) -> Iterator[Use]:
     for node in flow.live_nodes:
-        is_guard = node.op in ("Add", "AddV2", "Maximum") and any(
-            other.op in _ROOTS for other in (*(value.node for value in node.inputs), *node.successors())
-        )
+        is_guard = _is_guard(node)
         for use in node.reads() if is_guard or is_write(node) else []:
-            is_epsilon = is_guard or use.port.argument == "epsilon"
-            if is_epsilon and source_of(use.value, flow).dtype in HALVES and uniform_value(use.value, flow) == 0:
+            source = source_of(use.value, flow)
+            is_epsilon = (is_guard and source.shape in ((), (1,))) or use.port.argument == "epsilon"
+            if is_epsilon and source.dtype in HALVES and uniform_value(source, flow) == 0:
                 yield use
+
+
+def _is_guard(node: Node) -> bool:
+    """Whether it keeps a root, a divisor or a logarithm's argument off zero."""
+    if node.op not in ("Add", "AddV2", "Maximum"):
+        return False
+    uses = node.output.uses
+    if any(other.op in _ROOTS for other in (*(value.node for value in node.inputs), *(use.node for use in uses))):
+        return True
+    # Elsewhere a maximum with zero is a plain ReLU.
+    return node.op != "Maximum" and any((user.op, position) in _SINGULAR_AT_ZERO for user, position in uses)

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from mprewrite.analysis.flow import Flow
+from mprewrite.analysis.scaled_region import tainted_by
 from mprewrite.analysis.variable_use import is_write
 from mprewrite.ir.builder import Builder
-from mprewrite.ir.dtypes import FLOATS
+from mprewrite.ir.dtypes import INT64
 from mprewrite.ir.graph import Node, Use, Value
 from mprewrite.passes.guard import Guard
 from mprewrite.passes.specializing import is_shared
 
-_HISTOGRAMS = ("HistogramSummary", "WriteHistogramSummary")
+_HISTOGRAMS = ("HistogramSummary", "WriteHistogramSummary", "HistogramFixedWidth")
+_SOLVERS = ("SelfAdjointEigV2", "Svd", "Cholesky", "MatrixInverse", "MatrixSolve")
 
 
 def hold_back_numeric_checks(guard: Guard, flag: Value, flow: Flow) -> None:
@@ -19,9 +21,11 @@ def hold_back_numeric_checks(guard: Guard, flag: Value, flow: Flow) -> None:
     derived = flow.downstream(guard.step.region.seeds, lambda use: not is_write(use.node))
     below, ahead = flow.with_callees([home]), guard.step.ahead_of([flag.node])
     uses = [use for value in derived for use in value.uses]
-    for use in uses:
-        if use.node.op in _HISTOGRAMS and use.port.argument == "values" and use.value.dtype in FLOATS:
-            _zero_what_is_not_finite(use)
+    for use in [use for value in tainted_by(guard.step.region.seeds, flow) for use in value.uses]:
+        if (use.node.op in _HISTOGRAMS and use.port.argument == "values") or (
+            use.node.op in _SOLVERS and use.position == 0
+        ):
+            _replace_what_is_not_finite(use)
     checks = [node for node, position in uses if position == 0 and node.graph in below]
     for check in dict.fromkeys(node for node in checks if node.op in ("CheckNumerics", "Assert")):
         operand = check.inputs[0]
@@ -42,7 +46,12 @@ def _pass_unless(check: Node, is_applied: Value) -> None:
         check.set_input(0, builder.value("Select", is_applied, operand, builder.value("ZerosLike", operand)))
 
 
-def _zero_what_is_not_finite(use: Use) -> None:
+def _replace_what_is_not_finite(use: Use) -> None:
+    """By zero; for a solver by the identity matrix, as it refuses a singular one too."""
     builder, value = Builder.beside(use.node), use.value
-    finite = builder.value("Select", builder.value("IsFinite", value), value, builder.value("ZerosLike", value))
-    use.node.set_input(use.position, finite)
+    if use.node.op in _SOLVERS:
+        width = builder.within(value).constant(0, INT64)
+        harmless = builder.value("MatrixBandPart", builder.value("OnesLike", value), width, width)
+    else:
+        harmless = builder.value("ZerosLike", value)
+    use.node.set_input(use.position, builder.value("Select", builder.value("IsFinite", value), value, harmless))

@@ -1,8 +1,9 @@
-"""Giving each training step its own copy of the functions that its gradients pass through."""
+"""Giving each training step its own copy of the functions that its gradients and its flag pass through."""
 
 from __future__ import annotations
 
 from mprewrite.analysis.flow import Flow
+from mprewrite.analysis.step_callers import StepCallers
 from mprewrite.analysis.training import Training
 from mprewrite.ir.calls import CALLERS, callees, function_references
 from mprewrite.ir.functions import clone_function
@@ -13,7 +14,8 @@ from mprewrite.ir.model import Model
 def specialized_training(model: Model) -> Training:
     while True:
         training = Training(model)
-        shared = [site for site in _sites_crossed_by_gradients(training) if is_shared(site, training.flow)]
+        sites = (*_sites_crossed_by_gradients(training), *_sites_crossed_by_flags(training))
+        shared = [site for site in sites if site.op in CALLERS and is_shared(site, training.flow)]
         if not shared:
             return training
         for site in shared:
@@ -30,7 +32,13 @@ def _sites_crossed_by_gradients(training: Training) -> list[Node]:
         )
         for value in backward.region.tainted:
             crossed.update((use.node.graph, None) for use in value.uses if use.node.graph not in holds_step)
-    return list({site: None for graph in crossed for site in flow.sites.get(graph, []) if site.op in CALLERS})
+    return list({site: None for graph in crossed for site in flow.sites.get(graph, [])})
+
+
+def _sites_crossed_by_flags(training: Training) -> list[Node]:
+    """A caller with writes of its own learns from its steps whether they were skipped."""
+    callers = StepCallers(training, (step.home for step in training.steps if not step.own_scaler))
+    return [site for graph in training.flow.with_callees(callers.writers) for site in callers.calls_in(graph)]
 
 
 def is_shared(site: Node, flow: Flow) -> bool:

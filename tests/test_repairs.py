@@ -290,3 +290,21 @@ def test_zero_weights_and_a_zero_batch(tmp_path):
 def test_half_model_that_does_not_train_keeps_its_variables(tmp_path):
     model = save_module(tmp_path, lambda m, x: x @ m.w, HALF_BATCH["x"], w=normal(8, 8).astype(np.float16))
     assert not convert(model)[1].changed
+
+
+@pytest.mark.parametrize(
+    "normalize",
+    [lambda g: g / ((g * g) ** 0.5 + 1e-8), lambda g: g * (g * g + 1e-8) ** -0.5, lambda g: g / (abs(g) + 1e-8)],
+)
+def test_epsilon_is_recovered_beside_any_power_or_divisor(tmp_path, normalize):
+    def step(net, x, y):
+        loss, gradients = net.gradients(x, y)
+        net.descend([normalize(gradient) for gradient in gradients], 0.01)
+        return loss
+
+    model = save_trainer(tmp_path, step, Net(np.float16), tf.float16)
+    batch = {**HALF_BATCH, "x": HALF_BATCH["x"] * np.float16(np.arange(8) > 0)}
+    assert np.isnan(trained(model, **batch)[0][-1])
+    out, report = convert(model, initial_scale=256)
+    losses = trained(out, **batch)[0]
+    assert len(findings(report, "epsilon")) == 3 and losses[-1] < losses[0]

@@ -99,6 +99,14 @@ def recurrent(net, x, y):
 
 
 @with_loss
+def ones_in_a_forward_loop(net, x, y):
+    def body(i, h):
+        return i + 1, tf.tanh(h @ net.w1) * tf.linalg.band_part(tf.ones_like(h), -1, 0)
+
+    return net.loss(tf.while_loop(lambda i, _: i < 2, body, (0, x))[1], y)
+
+
+@with_loss
 def clipping_inside_backward_pass(net, x, y):
     limited = tf.custom_gradient(lambda h: (tf.identity(h), lambda g: tf.clip_by_value(g, -0.005, 0.005)))
     return net.loss(limited(x @ net.w1), y)
@@ -169,7 +177,7 @@ def without_reassociation():
 STEPS = [
     *(plain_step, clipped, returns_norm, nested, gradients_from_callee, steps_in_loop, two_steps_in_a_row),
     *(accumulates_in_loop, branching, recurrent, clipping_inside_backward_pass, recomputed, gradient_penalty),
-    *(differentiates_through_a_step, drops_large_elements, returns_gradient),
+    *(differentiates_through_a_step, drops_large_elements, returns_gradient, ones_in_a_forward_loop),
     *(sparse, decoy_ones, checks_numerics, applies_in_branch),
 ]
 

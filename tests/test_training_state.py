@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 
 from support.graphs import findings, v1
 from support.saved import convert
@@ -14,6 +15,7 @@ from support.trainers import (
     assert_skips,
     assert_trains_alike,
     opened,
+    plain_step,
     save_trainer,
     save_v1_trainer,
     trained,
@@ -22,6 +24,7 @@ from support.trainers import (
 
 SGD = v1.train.GradientDescentOptimizer
 NAN_BATCH = np.full_like(X, np.nan)
+ONE_BAD_ROW = np.where(np.arange(16)[:, None] == 0, POISON, Y)
 
 
 def slot(name, initial, trainable=False):
@@ -110,17 +113,26 @@ def test_gradient_that_only_explains_is_half_beside_a_step(tmp_path):
     assert report.half_matmuls == report.matmuls and not findings(report, "warning")
 
 
-def test_update_after_a_loop_that_accumulated_nothing_is_skipped(tmp_path):
+@pytest.mark.parametrize("form", ["loop", "loop of calls", "two calls"])
+def test_update_after_accumulating_nothing_is_skipped(tmp_path, form):
     net = Net()
-    net.sums = [slot(f"sum{i}", tf.zeros_like(weight)) for i, weight in enumerate(net.weights)]
+    net.sums = [slot(f"sum{i}", tf.zeros_like(weight), form == "two calls") for i, weight in enumerate(net.weights)]
+
+    def accumulate(x, y):
+        for total, gradient in zip(net.sums, net.gradients(x, y)[1], strict=True):
+            total.assign_add(gradient)
 
     def step(net, x, y):
-        def accumulate(i):
-            for total, gradient in zip(net.sums, net.gradients(x[i::2], y[i::2])[1], strict=True):
-                total.assign_add(gradient)
+        add = accumulate if form == "loop" else tf.function(accumulate, autograph=False)
+
+        def turn(i):
+            add(x[i::2], y[i::2])
             return (i + 1,)
 
-        tf.while_loop(lambda i: i < tf.minimum(2, tf.shape(x)[0] - 1), accumulate, (0,))
+        if form == "two calls":
+            turn(*turn(0))
+        else:
+            tf.while_loop(lambda i: i < tf.minimum(2, tf.shape(x)[0] - 1), turn, (0,))
         net.descend([total + 0.1 * weight for total, weight in zip(net.sums, net.weights, strict=True)])
         for total in net.sums:
             total.assign(tf.zeros_like(total))
@@ -130,9 +142,70 @@ def test_update_after_a_loop_that_accumulated_nothing_is_skipped(tmp_path):
     mixed, _ = convert(model, initial_scale=1024)
     assert_trains_alike(model, mixed)
     assert_skips(mixed)
-    one_bad_turn = trained(mixed, 1, y=np.where(np.arange(16)[:, None] == 0, POISON, Y))[1]
+    one_bad_turn = trained(mixed, 1, y=ONE_BAD_ROW)[1]
     assert one_bad_turn["count"] == one_bad_turn["mprewrite/skipped_steps"] == 1 and not one_bad_turn["sum0"].any()
     assert trained(mixed, 1, x=X[:1], y=Y[:1])[1]["count"] == 1, "a loop that never turns skips nothing"
+
+
+@pytest.mark.parametrize("calls", [1, 2])
+def test_writes_in_a_steps_caller(tmp_path, calls):
+    net = Net()
+    net.total, net.target = slot("total", 0), slot("target", np.zeros((8, 8)))
+    net.inner = tf.function(lambda x, y: plain_step(net, x, y), autograph=False)
+
+    def step(net, x, y):
+        loss = tf.add_n([net.inner(x[i::calls], y[i::calls]) for i in range(calls)])
+        net.total.assign_add(loss)
+        net.target.assign(0.9 * net.target + 0.1 * net.w1)
+        return loss
+
+    model = save_trainer(tmp_path, step, net)
+    mixed, _ = convert(model, initial_scale=1024)
+    assert_trains_alike(model, mixed)
+    assert_skips(mixed)
+    state = trained(mixed, 1, y=ONE_BAD_ROW)[1]
+    assert (state["count"], state["total"], state["target"].any()) == (calls - 1, 0, calls == 2)
+    assert not convert(mixed)[1].changed
+
+
+@pytest.mark.parametrize("solve", [lambda s: tf.linalg.eigh(s)[0], tf.linalg.inv, lambda s: tf.linalg.svd(s)[0]])
+def test_solver_behind_a_fetch_survives_a_skipped_step(tmp_path, solve):
+    def step(net, x, y):
+        gradients = net.gradients(x, y)[1]
+        net.descend(gradients)
+        return tf.norm(solve(tf.eye(8) + tf.matmul(gradients[0], gradients[0], transpose_b=True)))
+
+    model = save_trainer(tmp_path, step)
+    mixed, _ = convert(model)
+    np.testing.assert_allclose(trained(mixed)[0], trained(model)[0], rtol=1e-3)
+    assert_skips(mixed)
+
+
+@pytest.mark.parametrize("optimizer", ["hand-written", "adam"])
+def test_loss_weight_that_matches_a_rate_is_no_loss_scale(tmp_path, optimizer):
+    net = Net()
+    net.optimizer = tf_keras.optimizers.Adam(0.01, jit_compile=False)
+
+    def step(net, x, y):
+        loss, gradients = net.gradients(x, y, lambda x, y: net.loss(x, y) * 10)
+        if optimizer == "adam":
+            net.optimizer.apply_gradients(zip(gradients, net.weights, strict=True))
+        else:
+            net.descend(gradients, 0.1)
+        return loss
+
+    mixed, report = convert(save_trainer(tmp_path, step, net))
+    assert not findings(report, "already-scaled") and "mprewrite/loss_scale" in trained(mixed, 0)[1]
+
+
+def test_step_in_a_datasets_function_is_named(tmp_path):
+    def step(net, x, y):
+        return tf.data.Dataset.from_tensors((x, y)).reduce(0.0, lambda _, batch: plain_step(net, *batch))
+
+    model = save_trainer(tmp_path, step)
+    mixed, report = convert(model)
+    assert ["iter(dataset)" in finding.detail for finding in findings(report, "warning")] == [True]
+    assert_trains_alike(model, mixed)
 
 
 WRITES = {

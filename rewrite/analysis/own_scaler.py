@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import math
+import re
+from collections import defaultdict
 from dataclasses import dataclass
 
 from mprewrite.analysis import ops
 from mprewrite.analysis.constants import source_of, uniform_value
 from mprewrite.analysis.flow import Flow, carries_numbers
 from mprewrite.analysis.scaled_region import Region
-from mprewrite.analysis.variable_use import VariableUse
+from mprewrite.analysis.variable_use import VariableUse, is_write
 from mprewrite.ir.calls import BRANCHES
 from mprewrite.ir.frames import SWITCHES
-from mprewrite.ir.graph import Value
+from mprewrite.ir.graph import Node, Value
 from mprewrite.ir.model import Variable
 
 _SMALLEST_SCALE = 8  # A smaller factor that cancels is arithmetic, such as an average, and protects nothing.
+_SUM = re.compile(r"Add(V2)?$|Sub$|(Resource)?(Assign|Scatter)(Add|Sub)")
 _FINITE_TESTS = ("IsFinite", "IsNan", "IsInf")
 
 Factor = Variable | Value | float
@@ -37,22 +40,35 @@ def find_own_scaler(region: Region, head: list[Value], flow: Flow, use: Variable
     matmuls = [value for value in region.values if value.node.op in ops.MATMULS]
     early = flow.upstream(matmuls, lambda edge: edge.value in region.values)
     in_head = set(head)
+    undoing: dict[Factor, set[Node]] = defaultdict(set)
     for value in region.tainted:
         node = value.node
         if value in early or (matmuls and value in in_head) or not (node.op == "Mul" or node.op in ops.DIVISIONS):
             continue
         for operand in [operand for operand in node.inputs if operand not in region.tainted]:
             divisor = _factor(operand, flow, use) if node.op != "Mul" else _inverse(operand, flow, use)
-            if not any(_cancel(factor, divisor) for factor in factors):
-                continue
-            if not isinstance(divisor, Variable):
-                label = divisor.node.name if isinstance(divisor, Value) else f"the constant {divisor:g}"
-                return OwnScaler(label, _branches_on_finite(region, flow))
-            if not use.of[divisor].writes:
-                return OwnScaler(divisor.name, _branches_on_finite(region, flow))
+            for factor in [factor for factor in factors if _cancel(factor, divisor)]:
+                undoing[factor].add(node)
+    for factor, nodes in undoing.items():
+        if isinstance(factor, Variable) and use.of[factor].writes:
             if _finite_tests(region):  # Otherwise what the model writes there is data, such as a count of tokens.
-                return OwnScaler(divisor.name, skips_bad_steps=True)
+                return OwnScaler(factor.name, skips_bad_steps=True)
+        elif not isinstance(factor, float):
+            label = factor.name if isinstance(factor, Variable) else factor.node.name
+            return OwnScaler(label, _branches_on_finite(region, flow))
+        elif _unscale_every_update({node for node in nodes if not _is_rate(node)}, region, flow):
+            return OwnScaler(f"the constant {factor:g}", _branches_on_finite(region, flow))
     return None
+
+
+def _is_rate(node: Node) -> bool:
+    """A loss weight of 10 meets a learning rate or a decay of 0.1 by chance. Their product is added to the state."""
+    return node.op == "Mul" and any(_SUM.match(user.op) for user, _ in node.output.uses)
+
+
+def _unscale_every_update(nodes: set[Node], region: Region, flow: Flow) -> bool:
+    scaled = flow.downstream(region.seeds, lambda use: carries_numbers(use) and use.node not in nodes)
+    return not any(is_write(use.node) for value in scaled for use in value.uses if carries_numbers(use))
 
 
 def _factor(value: Value, flow: Flow, use: VariableUse) -> Factor:

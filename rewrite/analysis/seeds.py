@@ -11,8 +11,9 @@ from mprewrite.analysis.constants import uniform_value
 from mprewrite.analysis.flow import Flow, carries_numbers
 from mprewrite.analysis.linearity import linearity
 from mprewrite.analysis.scaled_region import Region, is_zero
+from mprewrite.ir.calls import callees
 from mprewrite.ir.dtypes import FLOATS
-from mprewrite.ir.graph import Node, Use, Value
+from mprewrite.ir.graph import Graph, Node, Use, Value
 from mprewrite.ir.model import Variable
 
 _SEED_NAME = re.compile(r"(^|/)(ones|ones_like|Fill|grad_ys_\d+)(_\d+)?$")
@@ -29,7 +30,7 @@ class BackwardPass:
 
 def backward_passes(flow: Flow, writes: Mapping[Node, list[Variable]]) -> tuple[list[BackwardPass], list[Region]]:
     """Those that end in updates, and those that feed a loss or an output and so count as forward."""
-    candidates = [node.output for node in flow.live_nodes if _is_ones(node, flow)]
+    candidates = [node.output for node in _in_build_order(flow) if _is_ones(node, flow)]
     named = [seed for seed in reversed(candidates) if _is_named_seed(seed.node)]
     others = [seed for seed in reversed(candidates) if not _is_named_seed(seed.node)]
     training: list[BackwardPass] = []
@@ -59,6 +60,20 @@ def backward_passes(flow: Flow, writes: Mapping[Node, list[Variable]]) -> tuple[
         else:
             forward.append(region)
     return training[::-1], forward
+
+
+def _in_build_order(flow: Flow) -> Iterator[Node]:
+    """A function's nodes come where it is first called, so that ones in a forward loop precede the seed."""
+    seen: set[Graph] = set()
+
+    def walk(graph: Graph) -> Iterator[Node]:
+        seen.add(graph)
+        for node in graph:
+            yield node
+            for function in callees(node):
+                yield from () if function in seen else walk(function)
+
+    return (node for graph in flow.live_graphs if graph not in seen for node in walk(graph))
 
 
 def _is_ones(node: Node, flow: Flow) -> bool:

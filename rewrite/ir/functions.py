@@ -89,7 +89,7 @@ def extend_call(call: Node, value: Value) -> None:
 def _extend_outputs(call: Node, attr: str, dtype: int) -> Value:
     call.proto.attr[attr].list.type.append(dtype)
     for name in ("output_shapes", "_output_shapes"):
-        if call.attr(name).list.shape:
+        if name in call.proto.attr and len(call.attr(name).list.shape) == len(call.outputs):
             call.proto.attr[name].list.shape.add(unknown_rank=True)
     call.proto.ClearField("experimental_type")
     call.refresh()

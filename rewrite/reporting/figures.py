@@ -6,8 +6,11 @@ from mprewrite.analysis import ops
 from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.sizes import Sizes
 from mprewrite.analysis.variable_use import VariableUse
+from mprewrite.ir.calls import referenced_functions
 from mprewrite.ir.dtypes import FLOAT32, HALVES
+from mprewrite.ir.graph import Node
 from mprewrite.ir.model import Model
+from mprewrite.ir.reachability import closure
 from mprewrite.report import Finding, Report
 
 
@@ -33,3 +36,14 @@ def add_figures(model: Model, report: Report) -> None:
         report.findings.append(
             Finding("read", "warning", op, "is an op that TensorFlow does not know; it stays as it is")
         )
+    detail = "runs layers in a function of its own, which stays float32; loop over iter(dataset) to have them converted"
+    report.findings += [Finding("read", "warning", node.origin, detail) for node in nodes if _hides_layers(node)]
+
+
+def _hides_layers(node: Node) -> bool:
+    """AutoGraph puts the body of `for batch in dataset` into a dataset's function, where no pass goes."""
+    if "Dataset" not in node.op:
+        return False
+    functions = closure(referenced_functions(node), lambda graph: [f for n in graph for f in referenced_functions(n)])
+    held = {inner.op for function in functions for inner in function}
+    return bool(held & ops.MATMULS and held & ops.RESOURCE_READS)
