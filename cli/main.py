@@ -7,12 +7,13 @@ import os
 import signal
 import sys
 import traceback
+from contextlib import suppress
 from typing import NoReturn
 
 import mprewrite
 from mprewrite.cli import summary
 from mprewrite.cli.arguments import options_of, parse
-from mprewrite.cli.terminal import show, working
+from mprewrite.cli.terminal import open_closed_streams, show, working
 
 OUR_BUG, REFUSED, ABOVE_TOLERANCE, INTERRUPTED = 1, 2, 3, 130
 
@@ -22,7 +23,7 @@ def _rewrite(given: argparse.Namespace) -> int:
     with working(shows_progress=not given.quiet) as announce:
         report = mprewrite.rewrite(given.model, given.out_dir, options, progress=announce)
     for name, text in report.dumps.items() if options.dry_run else []:
-        print(f"# after {name}\n{text}")
+        show((line, "") for line in (f"# after {name}", *text.splitlines()))
     if not given.quiet:
         show(summary.rewrite_summary(report, given.verbose))
         page = os.path.join(given.out_dir, "mprewrite-report.html")
@@ -66,7 +67,9 @@ def main(arguments: list[str]) -> int:
 
 def run() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # A pipeline's timeout gets the same clean-up.
+    open_closed_streams()
     status = main(sys.argv[1:])
-    sys.stdout.flush()
-    sys.stderr.flush()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
     os._exit(status)  # Freeing TensorFlow and the IR object by object takes seconds.

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from mprewrite import UsageError
+
 _USUAL_STAGES = 12
 
 
@@ -48,9 +50,30 @@ def working(shows_progress: bool) -> Iterator[Callable[[str], None]]:
             os.dup2(terminal.fileno(), 2)
 
 
+def open_closed_streams() -> None:
+    """Otherwise the first file that we open would take the place of a closed standard stream."""
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:
+            descriptor = os.open(os.devnull, os.O_RDWR)
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, os.fdopen(descriptor, "r" if name == "stdin" else "w"))
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """A reader such as `head` has seen enough, which is no failure of ours."""
+        self.quiet = True
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), self.file.fileno())
+
+
 def show(lines: Iterator[tuple[str, str]], to_stderr: bool = False) -> None:
     """Print text with a style. A model's names are never markup, and never control characters."""
-    console = Console(stderr=to_stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console = _Console(stderr=to_stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
     for text, style in lines:
         printable = "".join(character if character.isprintable() else "?" for character in text)
-        console.print(printable.encode(console.encoding, "replace").decode(console.encoding), style=style)
+        try:
+            console.print(printable.encode(console.encoding, "replace").decode(console.encoding), style=style)
+        except OSError as error:
+            if not to_stderr:
+                raise UsageError(f"Cannot print the result: {error.strerror}. Send the output elsewhere.") from error

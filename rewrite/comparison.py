@@ -21,7 +21,7 @@ from mprewrite.runtime import metrics
 from mprewrite.runtime.jobs import JobMaker
 from mprewrite.runtime.samples import read_samples
 from mprewrite.runtime.sessions import time_alternately
-from mprewrite.runtime.trials import SAMPLE_SECONDS, Trial, Trials
+from mprewrite.runtime.trials import NOTHING_TO_COMPARE, SAMPLE_SECONDS, Trial, Trials
 from mprewrite.runtime.worker import CannotRun, RunFailed, Worker
 
 _WARM_UP = 5
@@ -75,6 +75,8 @@ class Pair:
         )
 
     def compare(self) -> Comparison:
+        if not any(outcome.has_numbers() for outcome in self._expected.values()):
+            raise UsageError(f"{NOTHING_TO_COMPARE.capitalize()}. Give other --samples.")
         self._trials.folder = self._sources[1].folder
         pairs: dict[str, list[tuple[Array, Array]]] = {}
         with _running(self._sources[1]):

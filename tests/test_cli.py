@@ -35,6 +35,14 @@ def test_help_does_not_import_tensorflow():
     assert done.returncode == 0 and "--loss-scale" in done.stdout and "tensorflow" not in done.stderr
 
 
+def test_closed_streams_are_no_failure(tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = ["sh", "-c", '"$@" 2>&-', "sh", *COMMAND, DIGITS, tmp_path / "out", "--no-verify"]
+    assert subprocess.run(command, stdout=writer).returncode == 0 and (tmp_path / "out" / "saved_model.pb").exists()
+    os.close(writer)
+
+
 def test_pipe_gets_no_noise_and_two_runs_give_the_same_bytes(tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "TF_CPP_MIN_LOG_LEVEL"}
     done = subprocess.run(

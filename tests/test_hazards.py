@@ -168,9 +168,25 @@ def test_unrelated_branch_is_left_alone():
 
 def test_ids_that_are_packed_beside_scores_stay_exact():
     def build(x, ids):
-        return tf.concat([tf.cast(ids, tf.float32), tf.sigmoid(dense(x, 64))], axis=1)
+        return tf.concat([tf.cast(ids, tf.float32) + 2, tf.sigmoid(dense(x, 64))], axis=1)
 
     inputs = {"x": normal(3, 8), "ids": np.int32([[3001], [4247], [70001]])}
     result = rewritten(build, inputs)
     assert result.matmuls == ["float16"]
-    np.testing.assert_array_equal(run(result.after, **inputs)[:, :1], inputs["ids"])
+    np.testing.assert_array_equal(run(result.after, **inputs)[:, :1], inputs["ids"] + 2)
+
+
+def test_raw_input_that_is_normalized_beside_a_layers_output():
+    def build(x, income):
+        mean, deviation = np.float32([0] * 8 + [5e4]), np.float32([1] * 8 + [3e4])
+        return dense((tf.concat([dense(x), income], axis=1) - mean) / deviation)
+
+    result = rewritten(build, {"x": X, "income": np.full((len(X), 1), 9e4, np.float32)})
+    assert result.matmuls == ["float16"] * 2 and result.error() < 5e-3
+
+
+@pytest.mark.parametrize("rank", [lambda s: tf.argmax(s, 1), lambda s: tf.math.top_k(s[:, None])[1][:, 0, 0]])
+def test_confident_scores_do_not_tie(rank):
+    inputs = {"x": np.eye(8, dtype=np.float32)}
+    result = rewritten(lambda x: rank(tf.sigmoid(x @ (inputs["x"] + 9))), inputs)
+    assert result.matmuls == ["float16"] and run(result.after, **inputs).tolist() == list(range(8))

@@ -156,6 +156,8 @@ TRANSLATIONS = {
     "tiny log1p": (lambda m, x: tf.math.log1p(tf.sigmoid(x @ m.w) * 1e-9), X),
     "tiny expm1": (lambda m, x: tf.math.expm1(tf.sigmoid(x @ m.w) * 1e-9), X),
     "log1p of expm1": (lambda m, x: tf.math.log1p(tf.math.expm1(x @ m.w)), X),
+    "padding with a value": (lambda m, x: tf.pad(x @ m.w, [[1, 1], [0, 0]], constant_values=2.0) @ m.w, X),
+    "time-major matmul": (lambda m, x: tf.transpose(tf.stack([x @ m.w] * 2), [1, 0, 2]) @ m.w, X),
     "lookup in a loop": (looks_up_in_loop, X),
     "branch in a map": (branches_in_map, X),
 }

@@ -1,6 +1,6 @@
 """Loss scaling of steps that live in functions."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import keras
 import numpy as np
@@ -194,7 +194,9 @@ def test_step_is_exact_without_casts_and_close_with_them(tmp_path, step):
 
     mixed, report = convert(model, initial_scale=1024)
     assert report.half_matmuls == report.matmuls
-    assert_trains_alike(model, mixed)
+    # Under Grappler the float32 original's recomputation races with its updates.
+    with without_reassociation() if step is recomputed else nullcontext():
+        assert_trains_alike(model, mixed)
     assert_skips(mixed)
     assert trained(convert(model, loss_scale=2.0**60)[0], 1)[1]["count"] == 0, "the scale never reaches half"
 

@@ -122,10 +122,25 @@ def test_pins_reach_ops_without_weights_in_other_traces(tmp_path, fault):
     assert report.half_matmuls and error(model(x).numpy(), tf.saved_model.load(str(out))(x).numpy()) < 0.02
 
 
-def test_check_that_compares_nothing_is_not_called_verified():
+def test_check_that_compares_nothing_is_not_called_verified(tmp_path):
+    model = save_module(tmp_path, lambda m, x: dense(x))
     for x in (np.full_like(X, np.nan), X[:0]):
         report = rewritten(dense, verify=True, samples={"x": x}).report
         assert report.verdict == "not checked" and "no finite output" in report.verdict_detail
+        with pytest.raises(mprewrite.UsageError, match="nothing to compare"):
+            mprewrite.compare(model, model, mprewrite.Options(samples={"x": x}))
+
+
+def test_other_traces_keep_only_the_weights_that_overflow(tmp_path):
+    layers, given = tf_keras.layers, tf_keras.Input((6, 8), name="x")
+    tf_keras.utils.set_random_seed(0)
+    stream = given
+    for size in (0.3, 0.3, 2e4, 0.3):
+        start = tf_keras.initializers.RandomNormal(stddev=size)
+        stream += layers.Dense(8, kernel_initializer=start)(layers.LayerNormalization()(stream))
+    tf_keras.Model(given, stream).save(tmp_path / "model")
+    out, _ = convert(tmp_path / "model", verify=True, samples={"x": normal(2, 6, 8)})
+    assert sorted(array.dtype.name for array in stored(out).values() if array.ndim > 1) == ["float16"] * 3 + ["float32"]
 
 
 def test_check_on_fresh_variables_says_so():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -13,26 +14,22 @@ from mprewrite.analysis.constants import Spread, source_of, uniform_value
 from mprewrite.analysis.flow import Flow, carries_numbers
 from mprewrite.analysis.fragile_matmuls import fragile_matmuls
 from mprewrite.analysis.magnitudes import Magnitudes
+from mprewrite.analysis.raw_inputs import RawInputs
 from mprewrite.ir.builder import stored_elements
-from mprewrite.ir.dtypes import BOOL, FLOAT32, FLOATS, WIDE_INTEGERS, HalfFormat
-from mprewrite.ir.graph import RESULT, Node, Use, Value
-from mprewrite.ir.reachability import closure
+from mprewrite.ir.dtypes import FLOAT32, WIDE_INTEGERS, HalfFormat
+from mprewrite.ir.graph import Node, Use, Value
 
 _LARGEST_GUARD = 1e-3
 _SAFE_ROOT_GUARD = 1e-6  # Its inverse root, 1000, leaves room below half's limit.
 _VARIED = 0.01
 _MOST_GAIN = 8
 _SUM_PATH = ops.ADDITIONS | ops.names("Identity Reshape Maximum Square SquaredDifference")
-_BENIGN_SOURCES = (
-    ops.RESOURCE_READS
-    | ops.VARIABLES
-    | ops.CONTAINER_OPS
-    | ops.names("Const ZerosLike OnesLike OneHot RandomUniform RandomStandardNormal StatelessRandomUniformV2")
-)
 _GUARDS = ops.names("Add AddV2 Sub Maximum Minimum ClipByValue")
 _TAMERS = ops.BOUNDED | ops.LOGARITHMS | ops.RECIPROCALS | ops.SOFTMAXES | ops.MATMULS | {"Sqrt"}
 _SATURATING = ops.names("Tanh Sigmoid Erf Erfc") | ops.MATMULS
 _SINGULAR = ops.LOGARITHMS | ops.RECIPROCALS | {"Atanh"}
+_RANKERS = re.compile(r"^ArgM(ax|in)$|TopK|NonMaxSuppression")
+_SCORE_PATH = ops.MOVEMENT | ops.names("Mul Max")
 _SENSITIVITY_ENDS = ops.REDUCTIONS | ops.SOFTMAXES | ops.names("Exp Sigmoid Tanh Abs Relu BiasAdd Max")
 
 
@@ -53,38 +50,19 @@ class Hazards:
     def __init__(self, flow: Flow, half: HalfFormat, spreads: Mapping[Value, Spread], scaled: Container[Value]) -> None:
         """`scaled` holds the gradients, whose range is the business of loss scaling."""
         self._flow, self._half, self._spreads, self._scaled = flow, half, spreads, scaled
-        self._nodes = flow.live_nodes
-        self._computed = flow.downstream(node.output for node in self._nodes if node.op in ops.MATMULS)
-        fed = [value for program in flow.model.programs for value in program.fed_values()]
-        self._raw = closure(
-            [*fed, *(value for node in self._nodes for value in node.outputs if self._is_raw_source(value))],
-            lambda value: [v for v in self._targets(value) if v not in self._computed and v.dtype in FLOATS],
-        )
+        self._nodes, self._inputs = flow.live_nodes, RawInputs(flow, half)
+        self._raw, self._computed = self._inputs.raw, self._inputs.computed
 
     def __iter__(self) -> Iterator[Hazard]:
         yield from self._extreme_values()
         yield from self._exact_integers()
-        yield from self._passed_through()
+        yield from self._ranked_scores()
         yield from self._wide_values()
         yield from self._sensitive_values()
-        yield from self._unnormalized_arithmetic()
+        yield from (Hazard(value, reason, spreads=False) for value, reason in self._inputs.hazards())
         yield from (Hazard(value, ops.LONG_SUM, spreads=False) for value in long_sums(self._flow))
         for value, reason in fragile_matmuls(self._flow):
             yield Hazard(value, reason, beats_matmuls=True)
-
-    def _targets(self, value: Value) -> list[Value]:
-        return [target for use in value.uses if carries_numbers(use) for target in self._flow.targets(use)]
-
-    def _is_raw_source(self, value: Value) -> bool:
-        node = value.node
-        if value.dtype != FLOAT32 or node.op in _BENIGN_SOURCES or value in self._flow.crossed_from:
-            return False
-        if node.op in ops.PLACEHOLDERS:
-            return True
-        if node.op == "Cast" and not carries_numbers(Use(node, 0)):
-            number = uniform_value(value, self._flow)
-            return node.inputs[0].dtype != BOOL and (number is None or abs(number) > self._half.exact_integers)
-        return not any(map(carries_numbers, node.reads()))
 
     def _extreme_values(self) -> Iterator[Hazard]:
         magnitudes = Magnitudes(self._flow, self._half, self._spreads, self._raw, self._scaled)
@@ -115,21 +93,18 @@ class Hazards:
                 if any(map(self._is_position if is_phase else self._is_index, given)):
                     yield from (Hazard(exact, reason, False, True) for exact in (value, *factors))
 
-    def _passed_through(self) -> Iterator[Hazard]:
-        """An id or a class number that is only packed beside the scores must come out as it went in."""
+    def _ranked_scores(self) -> Iterator[Hazard]:
+        """In half a sigmoid of anything above 8 is 1, so confident scores would tie."""
         flow = self._flow
-        fetched = {value for program in flow.model.programs for value in program.fetched_values()}
-        starts = [value for value in self._raw if value.node.op in ops.PLACEHOLDERS]
-        starts += [node.output for node in self._nodes if node.op == "Cast" and self._holds_integers(node)]
-        copies = flow.copies(value for value in starts if value.dtype == FLOAT32)
 
-        def is_output(value: Value) -> bool:
-            if value.node.graph.is_top_level:
-                return value in fetched or not (fetched or value.uses)
-            return flow.is_public(value.node.graph) and any(use.node.op == RESULT for use in value.uses)
+        def keeps_order(use: Use) -> bool:
+            return carries_numbers(use) and (use.node.op in _SCORE_PATH or use in flow.crossed_to)
 
-        for value in flow.upstream(filter(is_output, copies), lambda use: use.value in copies):
-            yield Hazard(value, "it carries an input or an integer unchanged to an output", spreads=False)
+        ranked = flow.upstream((v for n in self._nodes if _RANKERS.search(n.op) for v in n.inputs), keeps_order)
+        saturated = [value for value in ranked if value.node.op in ("Sigmoid", "Tanh")]
+        for value in flow.downstream(saturated, keeps_order):
+            if value in ranked:
+                yield Hazard(value, "it holds scores that are ranked, and that half would tie", spreads=False)
 
     def _is_index(self, value: Value) -> bool:
         return value.node.op in ("Range", "Const") and self._holds_integers(value.node)
@@ -236,11 +211,3 @@ class Hazards:
                 yield Hazard(node.output, "it divides by a computed value, which may be tiny", spreads=False)
         for value in self._flow.upstream(starts, lambda use: _not_matmul(use) and use.node.op not in _SENSITIVITY_ENDS):
             yield Hazard(value, "it reaches a logarithm or a divisor, where a flush to zero is fatal", spreads=False)
-
-    def _unnormalized_arithmetic(self) -> Iterator[Hazard]:
-        for node in self._nodes:
-            if node.op in ops.ARITHMETIC and node.outputs:
-                if any(value in self._raw for value in node.inputs):
-                    yield Hazard(node.output, "it does arithmetic on a raw input, whose range is unknown", False)
-                elif node.output not in self._computed:
-                    yield Hazard(node.output, "it does arithmetic ahead of any matmul", spreads=False)

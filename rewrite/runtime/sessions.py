@@ -17,6 +17,7 @@ import tensorflow as tf
 
 from mprewrite.ir.dtypes import Array
 from mprewrite.ir.tensorflow_internals import GraphDef
+from mprewrite.runtime.metrics import non_finite
 from mprewrite.runtime.worker import RunFailed
 
 TAPS = "mprewrite_taps"
@@ -61,6 +62,9 @@ class Outcome:
     changes: dict[str, Array]
     taps: Array | None
     is_stalled: bool  # Whether a training step was skipped however often it was tried.
+
+    def has_numbers(self) -> bool:
+        return any(non_finite(array) < array.size for array in (*self.outputs.values(), *self.changes.values()))
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from mprewrite.runtime.worker import CannotRun, RunFailed, Worker
 
 PROBE_SECONDS = 60.0
 SAMPLE_SECONDS = 1800.0
+NOTHING_TO_COMPARE = "float32 gives no finite output on these inputs, which leaves nothing to compare"
 _SECONDS_PER_GIGABYTE = 60.0
 
 

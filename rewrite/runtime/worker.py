@@ -74,7 +74,7 @@ class Worker:
         if outcome == "died":
             self.stop()
             is_memory = process.returncode == _OUT_OF_MEMORY
-            raise CannotRun("it ran past the memory limit" if is_memory else "TensorFlow crashed while running it")
+            raise CannotRun("it ran past the memory limit" if is_memory else "the process that ran it crashed")
         if outcome == "raised":
             raise content
         result: Result = content

@@ -28,6 +28,7 @@ class Twins:
                 for node, _ in value.uses:
                     if node.op in ops.MATMULS and len(variable.shape or ()) > 1:
                         self._weights[node].add(variable)
+        self.certain = {node.key for node in self._weights}  # A matmul's weight leaves no doubt which op it is.
 
     def of(self, pinned: Container[NodeKey]) -> dict[NodeKey, NodeKey]:
         """From each op in another trace to a pinned op that it may stand for."""

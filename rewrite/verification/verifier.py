@@ -23,7 +23,7 @@ from mprewrite.runtime import metrics, taps
 from mprewrite.runtime.jobs import Batch
 from mprewrite.runtime.probes import other_ids
 from mprewrite.runtime.sessions import Outcome
-from mprewrite.runtime.trials import Trial, Trials
+from mprewrite.runtime.trials import NOTHING_TO_COMPARE, Trial, Trials
 from mprewrite.runtime.worker import CannotRun, RunFailed, Worker
 from mprewrite.verification import blame, calibration
 from mprewrite.verification.twins import Twins
@@ -101,6 +101,8 @@ class Verifier:
             if names
             else "outputs are finite on made-up inputs, which prove no accuracy; pass --samples for that"
         )
+        if names and not any(outcome.has_numbers() for trial, outcome in self._expected.items() if trial.is_sample):
+            report.verdict, report.verdict_detail = "not checked", NOTHING_TO_COMPARE
         return result.context
 
     def _observed(self, context: Context) -> list[Value]:
@@ -133,10 +135,6 @@ class Verifier:
         if not self._expected:
             reasons = list(self.trials.skipped.values())
             raise CannotRun(reasons[0] if reasons else f"it has no signature and no clear outputs; {NAME_AN_ENDPOINT}")
-        sampled_outcomes = [outcome for trial, outcome in self._expected.items() if trial.is_sample]
-        arrays = [a for outcome in sampled_outcomes for a in (*outcome.outputs.values(), *outcome.changes.values())]
-        if arrays and all(metrics.non_finite(array) == array.size for array in arrays):
-            raise CannotRun("float32 itself gives no finite output on the samples")
         records = {trial: outcome.taps for trial, outcome in self._expected.items() if outcome.taps is not None}
         magnitudes = calibration.largest_magnitudes(values, [*records.values(), *self._taps_on_other_ids(*tapped)])
         on_samples = [record for trial, record in records.items() if trial.is_sample]
@@ -146,7 +144,7 @@ class Verifier:
         sizes = {value.node.key: magnitudes[value] for value in faults}
         for twin, original in self._twins.of(pins).items() if pins else ():
             attempts.pins.setdefault(twin, f"it may be another trace of {original[1]}: {pins[original]}")
-            if sizes.get(original, 0) > 1:
+            if sizes.get(original, 0) > 1 and twin in self._twins.certain:
                 attempts.overflows[twin] = sizes[original]
         self._ranges = [Range(*value.node.key, value.node.op, size) for value, size in magnitudes.items()]
         for value, fault in sorted(faults.items(), key=lambda item: item[0].node.op not in ops.MATMULS):

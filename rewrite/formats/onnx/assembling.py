@@ -3,37 +3,25 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import onnx
 from onnx import helper, numpy_helper
 
+from mprewrite.formats.onnx.accommodating import accommodate_onnxruntime
 from mprewrite.formats.onnx.errors import refusal, unknown_rank
+from mprewrite.formats.onnx.protos import HALVES, all_graphs, all_nodes, attribute_of
 from mprewrite.formats.protobufs import remove_where
 from mprewrite.ir.dtypes import Array
 
 MOST_INLINE_BYTES = 2**31 - 2**26
-_HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
-
-
-def _all_nodes(graph: Any) -> Iterator[Any]:
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _all_nodes(attribute.g)
-
-
-def _attribute(node: Any, name: str) -> Any:
-    return next((helper.get_attribute_value(item) for item in node.attribute if item.name == name), None)
 
 
 def _fold_into_weights(graph: Any, weights: dict[str, Array]) -> None:
     """Apply to each weight the casts, transposes and reshapes that are its only reader."""
     readers: dict[str, int] = defaultdict(int)
-    for name in (*(name for node in _all_nodes(graph) for name in node.input), *(item.name for item in graph.output)):
+    for name in (*(name for node in all_nodes(graph) for name in node.input), *(item.name for item in graph.output)):
         readers[name] += 1
     small = {tensor.name: tensor for tensor in graph.initializer}
     outputs, folded = {item.name for item in graph.output}, set()
@@ -42,9 +30,9 @@ def _fold_into_weights(graph: Any, weights: dict[str, Array]) -> None:
             continue
         array = weights[node.input[0]]
         if node.op_type == "Transpose":
-            array = array.transpose(_attribute(node, "perm"))
-        elif node.op_type == "Cast" and _attribute(node, "to") in _HALVES:
-            array = array.astype(helper.tensor_dtype_to_np_dtype(_attribute(node, "to")))
+            array = array.transpose(attribute_of(node, "perm"))
+        elif node.op_type == "Cast" and attribute_of(node, "to") in HALVES:
+            array = array.astype(helper.tensor_dtype_to_np_dtype(attribute_of(node, "to")))
         elif node.op_type == "Reshape" and node.input[1] in small and numpy_helper.to_array(small[node.input[1]]).all():
             array = array.reshape(numpy_helper.to_array(small[node.input[1]]))
         elif node.op_type != "Identity":
@@ -63,16 +51,16 @@ def _bypass_cast_pairs(model: Any) -> None:
     casts = {node.output[0]: node for node in graph.node if node.op_type == "Cast"}
     same: dict[str, str] = {}
     for name, cast in casts.items():
-        wanted, before = _attribute(cast, "to"), casts.get(cast.input[0])
+        wanted, before = attribute_of(cast, "to"), casts.get(cast.input[0])
         if types.get(cast.input[0]) == wanted:
             same[name] = same.get(cast.input[0], cast.input[0])
         elif (
             before
-            and types.get(before.input[0]) == wanted in _HALVES
-            and _attribute(before, "to") == onnx.TensorProto.FLOAT
+            and types.get(before.input[0]) == wanted in HALVES
+            and attribute_of(before, "to") == onnx.TensorProto.FLOAT
         ):
             same[name] = same.get(before.input[0], before.input[0])
-    for node in _all_nodes(graph):
+    for node in all_nodes(graph):
         node.input[:] = [same.get(name, name) for name in node.input]
     for _ in range(2):
         _drop_unread_casts(graph)
@@ -84,26 +72,18 @@ def _drop_unread_casts(graph: Any) -> None:
 
 
 def _names_read(graph: Any) -> set[str]:
-    bodies = [attribute.g for node in _all_nodes(graph) for attribute in node.attribute if attribute.HasField("g")]
-    returned = {item.name for body in (graph, *bodies) for item in body.output}
-    return returned | {name for node in _all_nodes(graph) for name in node.input}
-
-
-def _state_loop_scalars(graph: Any) -> None:
-    """tf2onnx can lose the shapes of a loop's counter and condition, and onnxruntime then refuses to run it."""
-    for loop in (node for node in _all_nodes(graph) if node.op_type == "Loop"):
-        for item in _attribute(loop, "body").input[:2]:
-            item.type.tensor_type.shape.SetInParent()
+    returned = {item.name for body in all_graphs(graph) for item in body.output}
+    return returned | {name for node in all_nodes(graph) for name in node.input}
 
 
 def write_onnx(content: bytes, weights: dict[str, Array], ranks: dict[str, int], file: Path) -> None:
     """Uses `weights` up. `ranks` serves the outputs whose rank tf2onnx could not infer."""
     model = onnx.ModelProto.FromString(content)
     graph = model.graph
-    _state_loop_scalars(graph)
     _bypass_cast_pairs(model)
     remove_where(graph.input, lambda item: item.name in weights)
     _fold_into_weights(graph, weights)
+    accommodate_onnxruntime(graph)
     read = _names_read(graph)
     remove_where(graph.initializer, lambda tensor: tensor.name not in read)
     size = len(content) + sum(array.nbytes for array in weights.values())

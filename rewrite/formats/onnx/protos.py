@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from onnx import helper
+from onnx import TensorProto, helper
+
+HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
 def all_graphs(graph: Any) -> Iterator[Any]:

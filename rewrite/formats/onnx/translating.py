@@ -11,12 +11,14 @@ import numpy as np
 import onnx
 import tensorflow as tf
 from tf2onnx import graph, optimizer, tf_loader, tf_utils, tfonnx, utils
+from tf2onnx.onnx_opset import nn
 
 from mprewrite.formats.onnx.errors import refusal
+from mprewrite.formats.onnx.protos import HALVES
 from mprewrite.ir.dtypes import BFLOAT16, Array, numpy_dtype
 from mprewrite.ir.tensorflow_internals import GraphDef
 
-_FLOATS = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
+_FLOATS = (*HALVES, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
 _CONTROL_FLOW = ("Enter", "Switch", "TensorArrayV", "TensorList", "Case", "StatelessCase")
 _RECURRENT_RULES = (
     "rewriter_lstm_tf2",
@@ -94,7 +96,7 @@ def _make_repeatable() -> None:
 def _convert(graph_def: GraphDef, **settings: Any) -> Any:
     with tf.Graph().as_default() as imported:
         tf.graph_util.import_graph_def(graph_def, name="")
-        return tfonnx.process_tf_graph(imported, custom_rewriter=[_select_with_where], **settings)
+        return tfonnx.process_tf_graph(imported, custom_rewriter=[_select_with_where, _pad_in_half], **settings)
 
 
 def _select_with_where(onnx_graph: Any, nodes: Any) -> Any:
@@ -103,6 +105,17 @@ def _select_with_where(onnx_graph: Any, nodes: Any) -> Any:
         if node.type in ("Select", "SelectV2") and onnx_graph.get_dtype(node.output[0]) in _FLOATS:
             node.set_attr("handles_nan", True)
     return nodes
+
+
+def _pad_in_half(onnx_graph: Any, nodes: Any) -> Any:
+    """tf2onnx would widen a half tensor to pad it, and forget to widen the padding."""
+    for node in [node for node in nodes if node.type in ("Pad", "PadV2") and not node.skip_conversion]:
+        if (dtype := onnx_graph.get_dtype(node.output[0])) in HALVES:
+            onnx_graph.set_dtype(node.output[0], onnx.TensorProto.FLOAT)
+            nn.Pad.version_11(onnx_graph, node)
+            onnx_graph.set_dtype(node.output[0], dtype)
+            node.type, node.skip_conversion = "Pad", True
+    return onnx_graph.get_nodes()
 
 
 def _leave_alone(onnx_graph: Any, nodes: Any) -> Any:
