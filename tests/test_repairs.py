@@ -66,7 +66,8 @@ def test_tensorflow_1_pruning(tmp_path, resource):
 def test_none_gradient_with_a_fixed_scale(tmp_path, style):
     def build(x, y):
         a1, _ = v1.Variable(3.0, name="a1"), v1.Variable(4.0, name="a2")
-        return a1**2, v1.train.AdamOptimizer(0.1).minimize(a1**2)
+        with tf.control_dependencies([loss := a1**2]):  # Otherwise the fetched loss races with the update.
+            return loss, v1.train.AdamOptimizer(0.1).minimize(loss)
 
     net = Net()
     net.a2, net.note = tf.Variable(4.0, name="a2"), tf.Variable([1.0], trainable=False, name="note")
