@@ -143,8 +143,9 @@ class Verifier:
         attempts.pins.update(pins)
         sizes = {value.node.key: magnitudes[value] for value in faults}
         for twin, original in self._twins.of(pins).items() if pins else ():
-            attempts.pins.setdefault(twin, f"it may be another trace of {original[1]}: {pins[original]}")
-            if sizes.get(original, 0) > 1 and twin in self._twins.certain:
+            doubt = "" if twin in self._twins.certain else f"it may be another trace of {original[1]}: "
+            attempts.pins.setdefault(twin, doubt + pins[original])
+            if sizes.get(original, 0) > 1 and not doubt:
                 attempts.overflows[twin] = sizes[original]
         self._ranges = [Range(*value.node.key, value.node.op, size) for value, size in magnitudes.items()]
         for value, fault in sorted(faults.items(), key=lambda item: item[0].node.op not in ops.MATMULS):
