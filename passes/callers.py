@@ -62,7 +62,7 @@ class CallerGates:
             parts = [_Outcome(flag, builder.value("LogicalNot", flag)) for flag in self._flags.get(graph, [])]
             parts += [
                 _Outcome(*(return_flag(call, flag) for flag in self._outcome(function)))
-                for call in ([] if parts else self._callers.calls_in(graph))
+                for call in self._callers.calls_in(graph)
                 for function in self._below(call)
             ]
             self._outcomes[graph] = _Outcome(*(builder.all_of(flags) for flags in zip(*parts, strict=True)))

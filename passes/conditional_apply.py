@@ -49,8 +49,8 @@ class ConditionalApply:
         for home, guards in by_home.items():
             _order_updates(list(guards.values()), gates)
             writes = sorted_writes[home]
-            for write in _with_writes_under(writes.early):
-                if is_write(write) and not _belongs_to_inner_step(write, home, by_home):
+            for write in _writes_of(writes.early):
+                if not _belongs_to_inner_step(write, home, by_home):
                     self._protect(write, context)
             _gate(writes.waiting, guards, gates, flow)
             for step in guards:
@@ -65,7 +65,7 @@ class ConditionalApply:
         """With one step of several skipped, a caller's writes still run, and may be given that step's loss."""
         for graph, writers in callers.writers.items():
             fed = closure(callers.calls_in(graph), lambda node: [u.node for value in node.outputs for u in value.uses])
-            for write in filter(is_write, _with_writes_under(node for node in writers if node in fed)):
+            for write in _writes_of(node for node in writers if node in fed):
                 self._protect(write, context)
 
     def _protect(self, write: Node, context: Context) -> None:
@@ -77,8 +77,10 @@ class ConditionalApply:
             context.note(self, "warning", write, "cannot wait for the flag, and may write values that are not finite")
 
 
-def _with_writes_under(nodes: Iterable[Node]) -> dict[Node, None]:
-    return dict.fromkeys(write for node in nodes for write in (node, *writes_under(callees(node))))
+def _writes_of(nodes: Iterable[Node]) -> dict[Node, None]:
+    return dict.fromkeys(
+        write for node in nodes for write in ([node] if is_write(node) else writes_under(callees(node)))
+    )
 
 
 def _belongs_to_inner_step(write: Node, home: Graph, by_home: dict[Graph, dict[Step, Guard]]) -> bool:

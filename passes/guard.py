@@ -19,7 +19,7 @@ class Guard:
     training: Training
     state: dict[str, Variable] = field(default_factory=dict)  # By role: loss_scale, good_steps, skipped_steps.
     scale: Value | None = None
-    checked: list[Value] = field(default_factory=list)
+    checked: list[Value] = field(init=False)
     flag: Value | None = None
     _frames: dict[Graph, Frames] = field(default_factory=dict)
     _passed: dict[tuple[Value, Node], dict[Graph, Value]] = field(default_factory=dict)
@@ -27,7 +27,7 @@ class Guard:
 
     def __post_init__(self) -> None:
         step, frames = self.step, self.frames(self.step.home)
-        self.context = step.context
+        self.context, self.checked = step.context, step.finished
         inside = [v for v in step.region.values if v.node.graph is step.home and frames.of_value(v) == self.context]
         # Builds what happens once per step, also where the step lies in a v1 loop or branch.
         self.builder = Builder(step.home).within(inside[0]) if self.context and inside else Builder(step.home)

@@ -32,8 +32,6 @@ class ScaleLoss:
         context.guards = guards = list(self._guards(context))
         # Editing one step changes what the analysis says of the next, so ask about all of them first.
         edges = {guard: (guard.step.region.exits(), guard.step.region.entries()) for guard in guards}
-        for guard in guards:
-            guard.checked = guard.step.finished
         _add_state(context, scale)
         flow = Flow(context.model) if guards else context.training.flow
         for guard, (exits, entries) in edges.items():

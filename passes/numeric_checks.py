@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.scaled_region import tainted_by
 from mprewrite.analysis.variable_use import is_write
@@ -16,18 +18,30 @@ _SOLVERS = ("SelfAdjointEigV2", "Svd", "Cholesky", "MatrixInverse", "MatrixSolve
 
 
 def hold_back_numeric_checks(guard: Guard, flag: Value, flow: Flow) -> None:
-    """A check on a gradient may fire only on a step that is applied."""
-    home, training = guard.step.home, guard.training
+    gradients = tainted_by(guard.step.region.seeds, flow)
+    checks = _checks_behind(guard, flow)
+    for use in [use for value in gradients for use in value.uses if _raises_on_overflow(use)]:
+        _replace_what_is_not_finite(use)
+    _wait_for_flag(checks, guard, flag, flow)
+
+
+def _raises_on_overflow(use: Use) -> bool:
+    if use.node.op in _HISTOGRAMS:
+        return use.port.argument == "values"
+    return use.node.op in _SOLVERS and use.position == 0
+
+
+def _checks_behind(guard: Guard, flow: Flow) -> dict[Node, None]:
     derived = flow.downstream(guard.step.region.seeds, lambda use: not is_write(use.node))
-    below, ahead = flow.with_callees([home]), guard.step.ahead_of([flag.node])
-    uses = [use for value in derived for use in value.uses]
-    for use in [use for value in tainted_by(guard.step.region.seeds, flow) for use in value.uses]:
-        if (use.node.op in _HISTOGRAMS and use.port.argument == "values") or (
-            use.node.op in _SOLVERS and use.position == 0
-        ):
-            _replace_what_is_not_finite(use)
-    checks = [node for node, position in uses if position == 0 and node.graph in below]
-    for check in dict.fromkeys(node for node in checks if node.op in ("CheckNumerics", "Assert")):
+    below = flow.with_callees([guard.step.home])
+    readers = (node for value in derived for node, position in value.uses if position == 0 and node.graph in below)
+    return dict.fromkeys(node for node in readers if node.op in ("CheckNumerics", "Assert"))
+
+
+def _wait_for_flag(checks: Iterable[Node], guard: Guard, flag: Value, flow: Flow) -> None:
+    """A check on a gradient may fire only on a step that is applied."""
+    home, training, ahead = guard.step.home, guard.training, guard.step.ahead_of([flag.node])
+    for check in checks:
         operand = check.inputs[0]
         if check.op == "CheckNumerics" and operand not in guard.step.region.tainted and not operand.node.is_added:
             continue

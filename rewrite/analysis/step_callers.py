@@ -11,14 +11,12 @@ from mprewrite.ir.graph import Graph, Node
 
 class StepCallers:
     def __init__(self, training: Training, homes: Iterable[Graph]) -> None:
-        flow, self._homes = training.flow, dict.fromkeys(homes)
-        self.holding = flow.with_callers(self._homes)
-        writing = flow.with_callers(node.graph for node in training.writes)
+        self._homes = dict.fromkeys(homes)
+        self.holding = training.flow.with_callers(self._homes)
         self.writers: dict[Graph, list[Node]] = {}  # Writes, and calls that write but hold no step.
         for graph in [graph for graph in self.holding if not graph.is_top_level and graph not in self._homes]:
             calls = self.calls_in(graph)
-            others = (node for node in graph if node not in calls)
-            if found := [n for n in others if n in training.writes or any(f in writing for f in callees(n))]:
+            if found := [node for node in training.writers_in(graph) if node not in calls]:
                 self.writers[graph] = found
 
     def calls_in(self, graph: Graph) -> list[Node]:

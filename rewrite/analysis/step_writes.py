@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 
 from mprewrite.analysis import ops
 from mprewrite.analysis.training import Step, Training
-from mprewrite.ir.calls import callees
 from mprewrite.ir.graph import Graph, Node, Value
 from mprewrite.ir.model import Variable
 from mprewrite.ir.reachability import closure
@@ -24,8 +23,7 @@ class StepWrites:
 
 def step_writes(home: Graph, flags: Mapping[Step, Value], training: Training) -> StepWrites:
     """`flags` holds the steps that live in `home`, in the order in which they run."""
-    writing = training.flow.with_callers(node.graph for node in training.writes)
-    writers = [node for node in home if node in training.writes or any(f in writing for f in callees(node))]
+    writers = training.writers_in(home)
     ahead = {step: step.ahead_of([flag.node]) for step, flag in flags.items()}
     fed = {step: [training.in_home(node, home) for node in step.fed_writes] for step in flags}
     if home.is_top_level:

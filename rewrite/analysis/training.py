@@ -14,7 +14,7 @@ from mprewrite.analysis.scaled_region import Region, is_zero, looks_backward, ta
 from mprewrite.analysis.seeds import BackwardPass, backward_passes
 from mprewrite.analysis.updates import Updates
 from mprewrite.analysis.variable_use import VariableUse
-from mprewrite.ir.calls import CALLERS
+from mprewrite.ir.calls import CALLERS, callees
 from mprewrite.ir.dtypes import VARIANT
 from mprewrite.ir.frames import NEXT_ITERATIONS, Context, Frames, common_context, loops
 from mprewrite.ir.graph import Graph, Node, Use, Value
@@ -68,6 +68,11 @@ class Training:
     @property
     def trains(self) -> bool:
         return bool(self.steps or self.strays)
+
+    def writers_in(self, graph: Graph) -> list[Node]:
+        """Its writes, and its calls under which something is written."""
+        writing = self.flow.with_callers(node.graph for node in self.writes)
+        return [node for node in graph if node in self.writes or any(f in writing for f in callees(node))]
 
     def in_home(self, node: Node, home: Graph) -> Node:
         """The node itself, or the call in `home` under which it runs."""

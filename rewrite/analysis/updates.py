@@ -23,7 +23,6 @@ class Updates:
     ) -> None:
         self._flow, self._use, self._writes, self._regions = flow, use, writes, regions
         self._passes = flow.upstream(value for region in regions for value in region.anchors)
-        self._variable_read = {v: variable for variable in use.of for v in use.values_read(variable)}
 
     @cached_property
     def from_slots(self) -> dict[Value, None]:
@@ -44,13 +43,14 @@ class Updates:
     @cached_property
     def values(self) -> dict[Value, None]:
         """What trained weights are updated from, short of the forward and backward passes."""
+        variable_read = {value: variable for variable in self._use.of for value in self._use.values_read(variable)}
 
         def operands(variable: Variable) -> list[Value]:
             uses = (use for write in self._use.of[variable].writes for use in write.node.reads())
             return [use.value for use in uses if carries_numbers(use) and use.value not in self._passes]
 
         def sources(value: Value) -> list[Value]:
-            stored = operands(self._variable_read[value]) if value in self._variable_read else []
+            stored = operands(variable_read[value]) if value in variable_read else []
             uses = filter(carries_numbers, self._flow.sources(value))
             return stored + [use.value for use in uses if use.value not in self._passes]
 
