@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import gc
-import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
+from mprewrite.formats.destination import check_destination
 from mprewrite.formats.locating import locate
-from mprewrite.formats.staging import check_destination
 from mprewrite.options import Options, PathLike
 from mprewrite.report import Report
 from mprewrite.results import Comparison, Description, Timing
@@ -20,18 +20,38 @@ Proto = TypeVar("Proto")
 Progress = Callable[[str], None]
 
 
+class _RareCollection:
+    """Makes Python's collector run rarely while any call is at work: it would walk the growing IR and find nothing."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._calls = 0
+        self._theirs = self._ours = gc.get_threshold()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._calls:
+                self._theirs = youngest, *older = gc.get_threshold()
+                gc.set_threshold(max(youngest, 200_000) if youngest else 0, *older)
+                self._ours = gc.get_threshold()
+            self._calls += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._calls -= 1
+            if not self._calls and gc.get_threshold() == self._ours:  # The caller may have set others meanwhile.
+                gc.set_threshold(*self._theirs)
+
+
+_RARE_COLLECTION = _RareCollection()
+
+
 @contextmanager
 def _working(runs_models: bool) -> Iterator[Worker]:
-    """Python's collector would walk the whole IR again and again as it grows, and find nothing."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(max(thresholds[0], 200_000) if thresholds[0] else 0, *thresholds[1:])
-    try:
-        with Worker() as worker:
-            if runs_models:
-                worker.start()
-            yield worker
-    finally:
-        gc.set_threshold(*thresholds)
+    with _RARE_COLLECTION, Worker() as worker:
+        if runs_models:
+            worker.start()
+        yield worker
 
 
 def rewrite(
@@ -40,8 +60,7 @@ def rewrite(
     """Write a mixed-precision copy of `model` to `out_dir`. `progress` gets the name of each stage as it starts."""
     options = options or Options()
     source = locate(Path(model))
-    files = [Path(given) for given in (options.samples, options.loss_scale) if isinstance(given, str | os.PathLike)]
-    check_destination(Path(out_dir), source, options.overwrite or options.dry_run, files)
+    check_destination(out_dir, source, options)
     with _working(options.verify or options.onnx) as worker:
         from mprewrite.conversion import convert_files
 

@@ -13,7 +13,7 @@ from mprewrite.formats.checkpoints import check_integrity
 from mprewrite.formats.locating import Source
 from mprewrite.formats.reading import model_of, read_model
 from mprewrite.formats.staging import staged
-from mprewrite.formats.writing import has_keras_layers, write_model
+from mprewrite.formats.writing import HTML_REPORT, JSON_REPORT, has_keras_layers, write_model
 from mprewrite.ir.lowering import lower
 from mprewrite.ir.model import Model
 from mprewrite.ir.tensorflow_internals import GraphDef, MetaGraphDef
@@ -61,7 +61,7 @@ def convert_files(source: Source, out_dir: Path, options: Options, worker: Worke
         if model.checkpoint:
             check_integrity(model.checkpoint)
         return report
-    with staged(out_dir) as stage:
+    with staged(out_dir, source.file.name, options.overwrite) as stage:
         announce("write")
         write_model(model, source, stage, report.changed)
         report.bytes_after = sum(file.stat().st_size for file in stage.rglob("*") if file.is_file())
@@ -72,8 +72,8 @@ def convert_files(source: Source, out_dir: Path, options: Options, worker: Worke
             report.findings += OnnxExport(stage / source.file.name, attempts, samples, worker).run(report.errors)
         for name, text in report.dumps.items():
             (stage / f"mprewrite-after-{name}.txt").write_text(text, encoding="utf-8")
-        (stage / "mprewrite-report.json").write_text(report.to_json(), encoding="utf-8")
-        (stage / "mprewrite-report.html").write_text(to_html(report, model), encoding="utf-8")
+        (stage / JSON_REPORT).write_text(report.to_json(), encoding="utf-8")
+        (stage / HTML_REPORT).write_text(to_html(report, model), encoding="utf-8")
     return report
 
 

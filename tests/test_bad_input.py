@@ -134,11 +134,6 @@ def test_destination(tmp_path, model, refused):
     refused(model, "--overwrite", "--samples", samples, out=tmp_path / "full", saying="would delete")
 
 
-def test_destination_that_is_a_mount_point(tmp_path, model, refused, monkeypatch):
-    monkeypatch.setattr(os.path, "ismount", lambda path: path.name == "volume")
-    refused(model, out=tmp_path / "volume", saying="a folder inside it")
-
-
 @pytest.mark.parametrize(
     ("module", "limit"), [(reading, "MOST_NODES"), (reading, "DEEPEST_CALLS"), (protobufs, "MOST_BYTES")]
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import math
 import shutil
 from collections.abc import Iterable, Iterator
@@ -121,7 +122,7 @@ def write_checkpoint(checkpoint: Checkpoint, prefix: Path) -> None:
             session.run(tf.raw_ops.MergeV2Checkpoints(checkpoint_prefixes=parts, destination_prefix=str(prefix)))
         except tf.errors.OpError as error:
             check_integrity(checkpoint)  # Blames the input if it is at fault.
-            raise OSError(0, "the checkpoint could not be written; the disk may be full") from error
+            raise OSError(errno.ENOSPC, "the checkpoint could not be written; the disk may be full") from error
     if checkpoint.removed:
         with private_session() as session, _reading(checkpoint.prefix):
             for batch in _batches(checkpoint, sorted(checkpoint.removed)):

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from mprewrite.errors import ModelError, UsageError
 
-_SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
+SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
+REPOSITORY_FOLDERS = frozenset({".git", ".hg", ".svn", ".bzr", ".jj"})
 _GRAPH_SUFFIXES = (".meta", ".pb", ".pbtxt")
 _CHECKPOINT_SUFFIX = re.compile(r"\.(index|data-\d+-of-\d+)$")
 _EXPORT_KERAS = "Export a SavedModel first: keras.models.load_model(FILE).export(FOLDER)."
@@ -36,14 +37,14 @@ class Source:
         return [] if self.checkpoint is None else checkpoint_files(self.checkpoint)
 
     def files(self) -> list[Path]:
-        """Every file of the model. A link to a folder is followed once."""
+        """Every file of the model, without a repository's own. A link to a folder is followed once."""
         if self.kind is not Kind.SAVED_MODEL:
             return [self.file, *self.checkpoint_files()]
         found, pending, seen = [], [self.folder], set()
         for folder in pending:
             if (real := folder.resolve()) not in seen:
                 seen.add(real)
-                for path in sorted(folder.iterdir()):
+                for path in sorted(path for path in folder.iterdir() if path.name not in REPOSITORY_FOLDERS):
                     if path.is_dir():
                         pending.append(path)
                     elif path.is_file():
@@ -66,7 +67,7 @@ def locate(path: Path) -> Source:
         refuse_foreign(file)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
-    if file.name in _SAVED_MODEL_FILES:
+    if file.name in SAVED_MODEL_FILES:
         prefix = file.parent / "variables" / "variables"
         return Source(Kind.SAVED_MODEL, file, prefix if _has_checkpoint(prefix) else None)
     if file.suffix == ".meta":
@@ -101,7 +102,7 @@ def _beside(path: Path) -> Path:
 
 
 def _in_folder(folder: Path) -> Path:
-    for name in _SAVED_MODEL_FILES:
+    for name in SAVED_MODEL_FILES:
         if (folder / name).is_file():
             return folder / name
     children = sorted(folder.iterdir())
@@ -142,5 +143,5 @@ def refuse_foreign(file: Path, allow_empty: bool = False) -> None:
     if head[4:8] == b"TFL3" or file.suffix == ".tflite":
         raise ModelError(f"{file} is a TFLite model. {_EXPORT_SOURCE}")
     # An ONNX model opens with a small IR version in field 1, where a GraphDef has its nodes.
-    if file.suffix == ".onnx" or (file.name not in _SAVED_MODEL_FILES and re.match(rb"\x08[\x03-\x1f][\x12:]", head)):
+    if file.suffix == ".onnx" or (file.name not in SAVED_MODEL_FILES and re.match(rb"\x08[\x03-\x1f][\x12:]", head)):
         raise ModelError(f"{file} is an ONNX model. {_EXPORT_SOURCE}")

@@ -1,59 +1,83 @@
-"""OUT_DIR is always either what it was or the complete result."""
+"""Writing the result to a hidden folder, and moving it to OUT_DIR only once it is complete."""
 
 from __future__ import annotations
 
 import ctypes
+import errno
 import os
 import secrets
 import shutil
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from mprewrite.errors import UsageError
-from mprewrite.formats.locating import Kind, Source
+from mprewrite.formats.destination import STAGE_PREFIX, contents, refuse_irreplaceable, writing_to
+from mprewrite.formats.writing import JSON_REPORT
 
 _CURRENT_DIRECTORY, _EXCHANGE = -100, 2
 
 
-def check_destination(out_dir: Path, source: Source, overwrite: bool, other_inputs: Iterable[Path]) -> None:
-    out = out_dir.resolve()
-    inputs = [source.folder.resolve(), *(file.resolve() for file in source.files())]
-    inside = source.kind is Kind.SAVED_MODEL and out.is_relative_to(inputs[0])
-    if inside or any(path.is_relative_to(out) for path in inputs):
-        raise UsageError(f"{out_dir} is, holds or lies inside the input, which is never modified. Give another folder.")
-    for path in other_inputs:
-        if path.exists() and path.resolve().is_relative_to(out):
-            raise UsageError(f"{out_dir} holds {path}, which replacing it would delete. Give another folder.")
-    if os.path.ismount(out):
-        raise UsageError(f"{out_dir} is a mount point, which cannot be swapped into place. Give a folder inside it.")
-    if out.exists() and not out.is_dir():
-        raise UsageError(f"{out_dir} is a file. Give a folder for the result.")
-    if out.is_dir() and any(out.iterdir()) and not overwrite:
-        raise UsageError(f"{out_dir} is not empty. Give another folder, or pass --overwrite to replace it.")
-
-
 @contextmanager
-def staged(out_dir: Path) -> Iterator[Path]:
-    """A sibling folder that takes the place of `out_dir` if the block succeeds."""
-    out = out_dir.resolve()
-    created = [parent for parent in out.parents if not parent.exists()]
-    stage = out.with_name(f".{out.name[:100]}.mprewrite-{secrets.token_hex(4)}")
-    try:
-        stage.mkdir(parents=True)
+def staged(out_dir: Path, model_file: str, overwrite: bool) -> Iterator[Path]:
+    """Yield a folder whose content goes to `out_dir` if the block succeeds. It must then hold the JSON report.
+
+    An empty `out_dir` is filled where it stands, because it may be a mount point or someone's working directory.
+    """
+    with writing_to(out_dir), ExitStack() as cleanup:
+        out = Path(os.path.realpath(out_dir))
+        for parent in reversed([parent for parent in out.parents if not parent.exists()]):
+            cleanup.callback(_remove_if_empty, parent)
+        name = f"{STAGE_PREFIX}{secrets.token_hex(4)}"
+        inside, beside = out / name, out.parent / name
+        for folder in (inside, beside):
+            cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        stage = inside if out.is_dir() and not contents(out) else beside
+        stage.mkdir(0o700 if out.is_dir() else 0o777, parents=True)
         yield stage
         _flush(stage)
-        _replace(out, stage)
+        if _fill(out, stage, model_file) if out.is_dir() else _create(out, stage):
+            return
+        if not overwrite:
+            raise UsageError(f"{out_dir} was filled by something else during the run. Give another folder.")
+        refuse_irreplaceable(out_dir, out)
+        _replace(out, stage.rename(beside))
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _create(out: Path, stage: Path) -> bool:
+    """Rename `stage` to `out`. Return False if another run got there first."""
+    try:
+        stage.rename(out)
     except OSError as error:
-        raise UsageError(
-            f"Cannot write {out_dir}: {error.strerror}. Free some space, or give another folder."
-        ) from error
-    finally:
-        shutil.rmtree(stage, ignore_errors=True)
-        for parent in created:
-            if parent.is_dir() and not any(parent.iterdir()):
-                parent.rmdir()
+        if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
+            return False
+        raise
+    return True
+
+
+def _fill(out: Path, stage: Path, model_file: str) -> bool:
+    """Move the staged files into `out`, the model file last. Return False, having changed nothing, if it is in use."""
+    if contents(out):
+        return False
+    try:
+        (out / JSON_REPORT).touch(exist_ok=False)  # Of two runs, only one can create it.
+    except FileExistsError:
+        return False
+    with ExitStack() as undo:
+        undo.callback((out / JSON_REPORT).unlink, missing_ok=True)
+        for name in sorted(os.listdir(stage), key=lambda name: name == model_file):
+            if name != JSON_REPORT and os.path.lexists(out / name):
+                return False
+            (stage / name).replace(out / name)
+            undo.callback((out / name).rename, stage / name)
+        undo.pop_all()
+    return True
 
 
 def _flush(folder: Path) -> None:
@@ -65,10 +89,9 @@ def _flush(folder: Path) -> None:
 
 
 def _replace(out: Path, stage: Path) -> None:
-    """Leaves the old content, if any, at `stage`."""
-    if not out.exists() or not any(out.iterdir()):
-        stage.replace(out)
-    elif not _exchange(out, stage):
+    """Put `stage` in the place of `out`, and the old content at `stage`."""
+    shutil.copymode(out, stage)
+    if not _exchange(out, stage):
         aside = stage.with_name(f"{stage.name}-old")
         try:
             out.rename(aside)

@@ -14,10 +14,11 @@ from mprewrite.ir.lowering import lower
 from mprewrite.ir.model import Model
 from mprewrite.ir.tensorflow_internals import CheckpointState, SavedModel
 
+JSON_REPORT, HTML_REPORT = "mprewrite-report.json", "mprewrite-report.html"
 _KERAS_METADATA = "keras_metadata.pb"
 # These describe the input's graph, and no loader needs them.
 _STALE_WHEN_CHANGED = (_KERAS_METADATA, "fingerprint.pb")
-_OUR_FILES = ("mprewrite-report.json", "mprewrite-report.html", "model.onnx", "model.onnx.data")
+_OUR_FILES = (JSON_REPORT, HTML_REPORT, "model.onnx", "model.onnx.data")
 
 
 def write_model(model: Model, source: Source, folder: Path, is_changed: bool) -> None:
