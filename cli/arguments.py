@@ -11,7 +11,7 @@ from mprewrite import Options, UsageError
 
 COMMANDS = {
     "inspect": "Show a model's signatures, variables and dtypes, and whether it trains.",
-    "compare": "Run two models on the same inputs. Exits 3 if an output differs by more than the tolerance.",
+    "compare": "Run two models on the same inputs. Exits 3 if an output or a training update differs too much.",
     "bench": "Time two models in alternation on this machine's device.",
 }
 _OTHER_COMMANDS = """other commands:
@@ -39,8 +39,23 @@ def _add_inputs(group: Any) -> None:
     )
 
 
-def _add_tolerance(group: Any) -> None:
+def _add_criteria(group: Any) -> None:
     group.add_argument("--tolerance", type=float, metavar="E", help="largest error on the samples (default 0.01)")
+    group.add_argument(
+        "--metric",
+        dest="metrics",
+        action="append",
+        type=_output_and_metric,
+        metavar="OUTPUT=KIND[:LIMIT]",
+        help="judge an output by error, top1, cosine or overlap, or ignore it; repeatable",
+    )
+
+
+def _output_and_metric(text: str) -> tuple[str, str]:
+    output, _, metric = text.rpartition("=")
+    if not output:
+        raise argparse.ArgumentTypeError(f"{text} is not OUTPUT=KIND[:LIMIT], such as scores=top1:0.99")
+    return output.strip(), metric
 
 
 def _rewrite_parser() -> _Parser:
@@ -61,8 +76,11 @@ def _rewrite_parser() -> _Parser:
     add("--force-half", action="append", metavar="P", help="an op type or node-name glob to lower; repeatable")
     group = parser.add_argument_group("verification")
     _add_inputs(group)
-    _add_tolerance(group)
+    _add_criteria(group)
     group.add_argument("--no-verify", dest="verify", action="store_false", help="do not run the model")
+    add = parser.add_argument_group("gates: if one is unmet, exit 3 and write nothing").add_argument
+    add("--require", metavar="probed|verified", help="the weakest verdict to accept")
+    add("--min-half-share", type=float, metavar="S", help="the least share of the work in half, from 0 to 1")
     add = parser.add_argument_group("loss scaling").add_argument
     add("--loss-scale", metavar="dynamic|none|NUMBER|FILE.json", help="default dynamic; none for bfloat16")
     add("--initial-scale", type=float, metavar="S", help="default 32768")
@@ -76,7 +94,7 @@ def _rewrite_parser() -> _Parser:
     add("--dry-run", action="store_true", help="decide and summarize, but write nothing")
     add("--overwrite", action="store_true", help="replace an OUT_DIR that is not empty")
     add("--quiet", action="store_true", default=False, help="print only warnings and errors")
-    add("--verbose", action="store_true", default=False, help="list every finding and every op kept in float32")
+    add("--verbose", action="store_true", default=False, help="list every finding and kept op, and TensorFlow's errors")
     return parser
 
 
@@ -89,12 +107,15 @@ def parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:
     if command != "inspect":
         parser.add_argument("other", metavar="B")
         _add_inputs(parser)
+        parser.add_argument("--verbose", action="store_true", default=False, help="show TensorFlow's errors in full")
     if command == "compare":
-        _add_tolerance(parser)
+        _add_criteria(parser)
     if command == "bench":
         parser.add_argument("--runs", type=int, default=30, metavar="N", help="timed runs of each model (default 30)")
     return command, parser.parse_args(arguments[1:])
 
 
 def options_of(given: argparse.Namespace) -> Options:
-    return Options(**{item.name: getattr(given, item.name) for item in fields(Options) if hasattr(given, item.name)})
+    values = {item.name: getattr(given, item.name) for item in fields(Options) if hasattr(given, item.name)}
+    values["metrics"] = dict(values.get("metrics", ()))
+    return Options(**values)

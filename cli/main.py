@@ -15,13 +15,19 @@ from mprewrite.cli import summary
 from mprewrite.cli.arguments import options_of, parse
 from mprewrite.cli.terminal import open_closed_streams, show, working
 
-OUR_BUG, REFUSED, ABOVE_TOLERANCE, INTERRUPTED = 1, 2, 3, 130
+OUR_BUG, REFUSED, GATE_UNMET, INTERRUPTED = 1, 2, 3, 130
 
 
 def _rewrite(given: argparse.Namespace) -> int:
     options = options_of(given)
-    with working(shows_progress=not given.quiet) as announce:
-        report = mprewrite.rewrite(given.model, given.out_dir, options, progress=announce)
+    try:
+        with working(shows_progress=not given.quiet, shows_errors=given.verbose) as announce:
+            report = mprewrite.rewrite(given.model, given.out_dir, options, progress=announce)
+    except mprewrite.GateError as error:
+        if not given.quiet:
+            show(summary.rewrite_summary(error.report, given.verbose))
+        show(iter([*summary.warnings(error.report), (f"mprewrite: {error}", "red")]), to_stderr=True)
+        return GATE_UNMET
     for name, text in report.dumps.items() if options.dry_run else []:
         show((line, "") for line in (f"# after {name}", *text.splitlines()))
     if not given.quiet:
@@ -35,18 +41,18 @@ def _rewrite(given: argparse.Namespace) -> int:
 def _dispatch(command: str, given: argparse.Namespace) -> int:
     if command == "rewrite":
         return _rewrite(given)
-    status = 0
-    with working(shows_progress=False):
+    status, warnings = 0, []
+    with working(shows_progress=False, shows_errors=getattr(given, "verbose", False)):
         if command == "inspect":
             lines = summary.description_summary(mprewrite.inspect(given.model))
         elif command == "bench":
-            lines = summary.timing_summary(
-                mprewrite.bench(given.model, given.other, options_of(given), runs=given.runs)
-            )
+            timing = mprewrite.bench(given.model, given.other, options_of(given), runs=given.runs)
+            lines, warnings = summary.timing_summary(timing), list(timing.warnings)
         else:
             comparison = mprewrite.compare(given.model, given.other, options_of(given))
-            lines, status = summary.comparison_summary(comparison), 0 if comparison.passed else ABOVE_TOLERANCE
+            lines, status = summary.comparison_summary(comparison), 0 if comparison.passed else GATE_UNMET
     show(lines)
+    show(((f"warning: {text}", "yellow") for text in warnings), to_stderr=True)
     return status
 
 

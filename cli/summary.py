@@ -14,6 +14,7 @@ from mprewrite import Comparison, Description, Report, Timing
 Lines = Iterator[tuple[str, str]]
 
 _MOST_LISTED = 5
+_NOTABLE_SHARE = 0.1 + 1e-9
 _VERDICT_STYLES = {"verified": "bold green", "probed": "bold cyan", "not checked": "bold yellow"}
 _PLUMBING = re.compile(r"^(Const|Identity|Placeholder|Save|Restore|Assign|_)|Call$|Variable|VarHandle")
 
@@ -23,11 +24,19 @@ def _size(count: int) -> str:
     return f"{count / 1000**power:.{1 if power else 0}f} {('B', 'kB', 'MB', 'GB')[power]}"
 
 
+def _percent(share: float) -> str:
+    """Never 100% unless it is all."""
+    return f"{share if share >= 1 else min(share, 0.99):.0%}"
+
+
 def rewrite_summary(report: Report, verbose: bool) -> Lines:
+    if report.given_up_share > _NOTABLE_SHARE:
+        search = next(finding for finding in report.findings if finding.kind == "given-up")
+        yield f"Gave up {report.given_up_share:.0%} of the work: {search.subject} {search.detail}.", "bold yellow"
     yield f"{report.verdict.capitalize()}: {report.verdict_detail}.", _VERDICT_STYLES[report.verdict]
     if not any(decision.dtype != "float32" for decision in report.decisions):
         yield f"Nothing was converted: {_why_nothing(report)}.", "bold yellow"
-    share = f"{report.half_matmuls} of {report.matmuls} in half, {report.half_work_share:.0%} of the work"
+    share = f"{report.half_matmuls} of {report.matmuls} in half, {_percent(report.half_work_share)} of the work"
     yield f"  matmuls  {share}", ""
     yield f"  casts    {report.casts} added; {report.half_weights} weights stored as {report.dtype}", ""
     after = f"{_size(report.bytes_after)} ({report.bytes_after / max(report.bytes_before, 1):.2f}x)"
@@ -35,6 +44,8 @@ def rewrite_summary(report: Report, verbose: bool) -> Lines:
     if report.errors:
         worst = max(report.errors, key=lambda name: (not name.endswith("/updates"), report.errors[name]))
         yield f"  error    {report.errors[worst]:.2g} at most, in {worst}", ""
+    if report.device:
+        yield f"  checked  on {report.device}, with Grappler on", ""
     yield from _kept(report, verbose)
     yield from _findings(report, verbose)
 
@@ -44,7 +55,7 @@ def _why_nothing(report: Report) -> str:
     if reasons:
         return f"every matmul and convolution stays float32, mostly because {reasons.most_common(1)[0][0]}"
     if report.matmuls == 0:
-        return "the model has no float32 matmul or convolution outside input pipelines"
+        return "the model has no float32 matmul or convolution that mprewrite can reach"
     return "its matmuls are half already" if report.half_matmuls else "plan-precision was skipped"
 
 
@@ -103,15 +114,22 @@ def description_summary(description: Description) -> Lines:
 
 
 def comparison_summary(comparison: Comparison) -> Lines:
-    width = max(len(output.name) for output in comparison.outputs) + 6
+    rows = (*comparison.outputs, *comparison.updates)
+    width = max(len(output.name) for output in rows) + 6
     yield f"{'output':<{width}}{'error':>9}{'top-1':>8}  not finite (A, B)", "bold"
-    for output in comparison.outputs:
+    for output in rows:
         top1 = "-" if output.top1_agreement is None else f"{output.top1_agreement:.1%}"
-        yield f"{output.name:<{width}}{output.error:>9.2g}{top1:>8}  {output.non_finite[0]}, {output.non_finite[1]}", ""
+        score = "" if output.score is None else f" is at {output.score:.4g}"
+        rest = f"{output.non_finite[0]}, {output.non_finite[1]}{f'  {output.metric}{score}' if output.metric else ''}"
+        yield f"{output.name:<{width}}{output.error:>9.2g}{top1:>8}  {rest}", ""
     yield from ((f"{name} was not run: {reason}", "yellow") for name, reason in comparison.skipped.items())
+    yield from ((f"{output.name} {output.fault}", "red") for output in rows if output.fault)
     inputs = "the samples" if comparison.on_samples else "made-up inputs, which prove no accuracy"
-    verdict = "Within" if comparison.passed else "Above"
-    yield f"{verdict} the tolerance of {comparison.tolerance:g} on {inputs}.", "green" if comparison.passed else "red"
+    verdict, joint = ("Within", "and") if comparison.passed else ("Above", "or")
+    limits = f"the tolerance of {comparison.tolerance:g}" + f" {joint} the metrics' limits" * any(
+        o.metric for o in rows
+    )
+    yield f"{verdict} {limits} on {inputs}. Run on {comparison.device}.", "green" if comparison.passed else "red"
 
 
 def timing_summary(timing: Timing) -> Lines:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
@@ -16,11 +17,15 @@ _USUAL_STAGES = 12
 
 
 @contextmanager
-def working(shows_progress: bool) -> Iterator[Callable[[str], None]]:
+def working(shows_progress: bool, shows_errors: bool) -> Iterator[Callable[[str], None]]:
     """TensorFlow writes to descriptor 2 whatever its log level, so the descriptor itself is diverted."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     sys.stderr.flush()
-    with os.fdopen(os.dup(2), "w") as terminal, open(os.devnull, "w") as nowhere:
+    with (
+        os.fdopen(os.dup(2), "w", errors="replace") as terminal,
+        open(os.devnull, "w") as nowhere,
+        ExitStack() as stack,
+    ):
         os.dup2(nowhere.fileno(), 2)
         bar = Progress(
             TextColumn("{task.description:<22}"),
@@ -32,6 +37,8 @@ def working(shows_progress: bool) -> Iterator[Callable[[str], None]]:
             redirect_stderr=False,
             disable=not (shows_progress and terminal.isatty()),
         )
+        if shows_errors:
+            stack.enter_context(_showing_log(bar.console))
         task = bar.add_task("start TensorFlow", total=_USUAL_STAGES + 3)
         seen: set[str] = set()
 
@@ -48,6 +55,29 @@ def working(shows_progress: bool) -> Iterator[Callable[[str], None]]:
                 bar.stop()
             sys.stderr.flush()
             os.dup2(terminal.fileno(), 2)
+
+
+@contextmanager
+def _showing_log(console: Console) -> Iterator[None]:
+    """Print what the worker writes to its standard error, which the library logs."""
+
+    class Handler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            console.out(f"worker: {_printable(record.getMessage())}", style="dim", highlight=False)
+
+    logger, handler = logging.getLogger("mprewrite"), Handler()
+    level = logger.level
+    logger.setLevel(logging.DEBUG)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else "?" for character in text)
 
 
 def open_closed_streams() -> None:
@@ -71,9 +101,8 @@ def show(lines: Iterator[tuple[str, str]], to_stderr: bool = False) -> None:
     """Print text with a style. A model's names are never markup, and never control characters."""
     console = _Console(stderr=to_stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
     for text, style in lines:
-        printable = "".join(character if character.isprintable() else "?" for character in text)
         try:
-            console.print(printable.encode(console.encoding, "replace").decode(console.encoding), style=style)
+            console.print(_printable(text).encode(console.encoding, "replace").decode(console.encoding), style=style)
         except OSError as error:
             if not to_stderr:
                 raise UsageError(f"Cannot print the result: {error.strerror}. Send the output elsewhere.") from error

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
 from networkx.utils import UnionFind
 
+from mprewrite.analysis import ops
 from mprewrite.analysis.flow import Flow, carries_numbers
 from mprewrite.errors import UsageError
 from mprewrite.formats.variable_edits import add_variables, handle_in
 from mprewrite.ir.builder import SCOPE, Builder
-from mprewrite.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT64
+from mprewrite.ir.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES, INT64
 from mprewrite.ir.graph import Use, Value
 from mprewrite.ir.retyping import hand_over_name, reconcile
 from mprewrite.loss_scale import LossScale
@@ -24,9 +25,10 @@ class ScaleLoss:
     name: ClassVar[str] = "loss-scale"
 
     def run(self, context: Context) -> bool:
-        scale = context.loss_scale
+        scale, training = context.loss_scale, context.training
         if scale is None:
-            if context.training.trains and context.options.dtype == "float16":
+            unscaled = [value for step in training.steps if not step.own_scaler for value in step.region.tainted]
+            if context.options.dtype == "float16" and _has_half([*unscaled, *training.stray_gradients]):
                 context.note(self, "warning", "gradients", "are float16 and unscaled, as --loss-scale none asks")
             return False
         context.guards = guards = list(self._guards(context))
@@ -49,7 +51,9 @@ class ScaleLoss:
     def _guards(self, context: Context) -> Iterator[Guard]:
         training, options = context.training, context.options
         for start, why in training.strays:
-            context.note(self, "warning", start, f"starts a backward pass that is not scaled and stays float32: {why}")
+            context.note(
+                self, "warning", start, f"starts a backward pass that {_unscaled(training.stray_gradients)}: {why}"
+            )
         asked = (options.loss_scale, options.initial_scale, options.growth_steps, options.min_scale)
         for step in training.steps:
             own = step.own_scaler
@@ -60,10 +64,20 @@ class ScaleLoss:
             if own and own.skips_bad_steps:
                 continue
             if step.obstacle:
-                outcome = "gets no finite check" if own else "is not scaled and stays float32"
+                outcome = "gets no finite check" if own else _unscaled(step.region.tainted)
                 context.note(self, "warning", step.name, f"{outcome}: {step.obstacle}")
             else:
                 yield Guard(step, training)
+
+
+def _has_half(gradients: Iterable[Value]) -> bool:
+    return any(
+        value.dtype in HALVES or (value.node.planned_half and value.node.op in ops.MATMULS) for value in gradients
+    )
+
+
+def _unscaled(gradients: Iterable[Value]) -> str:
+    return "is not scaled, although part of it is half" if _has_half(gradients) else "is not scaled and stays float32"
 
 
 def _add_state(context: Context, scale: LossScale) -> None:

@@ -11,14 +11,14 @@ from mprewrite.analysis.constants import is_weight
 from mprewrite.analysis.containers import element_slots
 from mprewrite.analysis.flow import carries_numbers
 from mprewrite.analysis.hazards import Hazards
+from mprewrite.analysis.implementations import alternatives
 from mprewrite.analysis.kernels import LOWERABLE, cpu_objection, has_half_kernels
 from mprewrite.analysis.optimizer_state import variables_with_slots
 from mprewrite.analysis.ties import Ties
 from mprewrite.analysis.training_hazards import training_hazards
 from mprewrite.analysis.variable_use import is_write
-from mprewrite.errors import UsageError
 from mprewrite.ir.dtypes import FLOAT32, HALVES
-from mprewrite.ir.graph import Node, Slot, Value
+from mprewrite.ir.graph import Graph, Node, Slot, Value
 from mprewrite.ir.retyping import is_stand_in, viewed_ref
 from mprewrite.passes.context import Context
 from mprewrite.passes.selection import user_choices
@@ -62,6 +62,7 @@ class Pinning:
         self._pin_by_op()
         self._pin_hazards()
         self._pin_user_choices()
+        self._pin_alternatives()
         self._pin_unrelated()
 
     def pin_of(self, slot: Slot) -> Pin | None:
@@ -156,17 +157,26 @@ class Pinning:
             )
 
     def _pin_user_choices(self) -> None:
-        obstacles: dict[str, str] = {}
         for slot in self.slots:
             if slot.node in self._choices:
                 is_half, pattern = self._choices[slot.node]
                 self._pin([slot], Rank.USER, f"--{'force-half' if is_half else 'keep-float32'} {pattern}", is_half)
-                pin = self.pin_of(slot)
-                if is_half and pin and obstacles.get(pattern) != "":
-                    obstacles[pattern] = "" if pin.is_half else f"{slot.node.origin} cannot be half: {pin.reason}"
-        for pattern, obstacle in obstacles.items():
-            if obstacle:
-                raise UsageError(f"--force-half {pattern} cannot hold. {obstacle}. Drop the option.")
+
+    def _pin_alternatives(self) -> None:
+        """No analysis or check sees a function that only a swap puts to use, so it follows the one that is called."""
+        flow = self._flow
+        for called, others in alternatives(flow.model).items():
+            if called in flow.sites and (kept := self._float32_need(flow.with_callees([called]))):
+                nodes = (node for graph in flow.with_callees(others) for node in graph if node.op in ops.MATMULS)
+                reason = f"TensorFlow may run it in place of {kept.origin}, which needs float32"
+                self._pin((node.output.slot for node in nodes), Rank.MEASURED, reason)
+
+    def _float32_need(self, graphs: Iterable[Graph]) -> Node | None:
+        for node in (node for graph in graphs for node in graph):
+            pin = self.pin_of(slot) if node.op in ops.MATMULS and (slot := node.output.slot) else None
+            if node.key in self._context.pins or (pin and not pin.is_half):
+                return node
+        return None
 
     def _pin_unrelated(self) -> None:
         flow = self._flow

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from mprewrite.analysis.flow import Flow
+from mprewrite.analysis.implementations import SWAP_ATTRS
 from mprewrite.analysis.step_callers import StepCallers
 from mprewrite.analysis.training import Training
 from mprewrite.ir.calls import CALLERS, callees, function_references
@@ -44,14 +45,14 @@ def _sites_crossed_by_flags(training: Training) -> list[Node]:
 def is_shared(site: Node, flow: Flow) -> bool:
     functions = callees(site)
     is_repeated = len(set(functions)) < len(functions)
-    return is_repeated or any(len(flow.sites[f]) > 1 or flow.has_fixed_interface(f) for f in functions)
+    return is_repeated or any(len(flow.sites[f]) > 1 or flow.has_unseen_callers(f) for f in functions)
 
 
 def own_callees(site: Node, flow: Flow) -> None:
     """Point the call at copies that nothing else calls, and keep `flow.sites` true."""
     for reference in function_references(site):
         original = site.graph.program.functions[reference.name]
-        clone = clone_function(original)
+        clone = clone_function(original, SWAP_ATTRS)  # A forward call and its backward one are swapped together.
         reference.name = clone.name
         flow.sites[original] = [other for other in flow.sites[original] if other is not site]
         flow.sites[clone] = [site]

@@ -5,6 +5,7 @@ The names in `__all__` are the public API. Every submodule is private and may ch
 
 from mprewrite.api import bench, compare, inspect, rewrite, rewrite_graph
 from mprewrite.errors import ModelError, MprewriteError, UsageError
+from mprewrite.gates import GateError
 from mprewrite.loss_scale import LossScale
 from mprewrite.options import Options
 from mprewrite.report import Report
@@ -13,6 +14,7 @@ from mprewrite.results import Comparison, Description, Timing
 __all__ = [
     "Comparison",
     "Description",
+    "GateError",
     "LossScale",
     "ModelError",
     "MprewriteError",

@@ -86,7 +86,10 @@ def inspect(model: PathLike) -> Description:
 
 
 def compare(first: PathLike, second: PathLike, options: Options | None = None) -> Comparison:
-    """Run both models on the same inputs. Of `options`, samples, tolerance, signature, inputs and outputs apply."""
+    """Run both models on the same inputs, and judge their outputs and what their training steps write.
+
+    Of `options`, samples, tolerance, metrics, signature, inputs and outputs apply.
+    """
     sources = locate(Path(first)), locate(Path(second))
     with _working(runs_models=True) as worker:
         from mprewrite.comparison import Pair

@@ -13,9 +13,11 @@ from mprewrite.errors import ModelError
 from mprewrite.ir.graph import NodeKey
 from mprewrite.ir.model import Model
 from mprewrite.options import Options
+from mprewrite.passes.choices import confirm_choices
 from mprewrite.passes.context import Context, Pass
 from mprewrite.passes.pipeline import LOWERING, REPAIRS, run_passes
 from mprewrite.passes.selection import apply_selection
+from mprewrite.passes.swapping import settle_swaps
 
 
 class Attempts:
@@ -38,7 +40,11 @@ class Attempts:
         return self._run((*REPAIRS, LOWERING[0]), {})
 
     def lowered(self, more_pins: Mapping[NodeKey, str] | None = None) -> Context:
-        return self._run((*REPAIRS, *LOWERING), more_pins or {})
+        context = self._run((*REPAIRS, *LOWERING), more_pins or {})
+        if context.report.changed:
+            settle_swaps(context)
+        confirm_choices(context.model, context.options, context.report)
+        return context
 
     def _run(self, passes: tuple[Pass, ...], more_pins: Mapping[NodeKey, str]) -> Context:
         self._announce("read")

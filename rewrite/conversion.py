@@ -14,6 +14,7 @@ from mprewrite.formats.locating import Source
 from mprewrite.formats.reading import model_of, read_model
 from mprewrite.formats.staging import staged
 from mprewrite.formats.writing import HTML_REPORT, JSON_REPORT, has_keras_layers, write_model
+from mprewrite.gates import enforce_gates
 from mprewrite.ir.lowering import lower
 from mprewrite.ir.model import Model
 from mprewrite.ir.tensorflow_internals import GraphDef, MetaGraphDef
@@ -23,6 +24,7 @@ from mprewrite.report import Finding, Report
 from mprewrite.reporting.figures import add_figures
 from mprewrite.reporting.html import to_html
 from mprewrite.runtime.jobs import Batch
+from mprewrite.runtime.observations import metrics_of
 from mprewrite.runtime.samples import read_samples
 from mprewrite.runtime.worker import Worker
 from mprewrite.verification.verifier import Verifier
@@ -36,6 +38,8 @@ def _convert(
     if attempts.options.verify:
         context = Verifier(attempts, worker, folder, samples, announce).run()
     else:
+        if attempts.options.metrics:
+            metrics_of(attempts.endpoints(), attempts.options)  # Refuses a name that matches nothing.
         context = attempts.lowered()
         context.report.verdict_detail = "--no-verify was given"
     context.report.version, context.report.dtype = metadata.version("mprewrite"), attempts.options.dtype
@@ -57,9 +61,10 @@ def convert_files(source: Source, out_dir: Path, options: Options, worker: Worke
     if report.changed and has_keras_layers(model, source):
         detail = "refuses the result, as it would rebuild the layers in float32; use tf.saved_model.load or TFSMLayer"
         report.findings.append(Finding("write", "keras", "Keras 2 load_model", detail))
+    if options.dry_run and model.checkpoint:
+        check_integrity(model.checkpoint)
+    enforce_gates(report, options)
     if options.dry_run:
-        if model.checkpoint:
-            check_integrity(model.checkpoint)
         return report
     with staged(out_dir, source.file.name, options.overwrite) as stage:
         announce("write")
@@ -102,4 +107,5 @@ def convert_proto(proto: Any, options: Options, worker: Worker, announce: Announ
     result, report = meta.graph_def if is_bare else meta, context.report
     report.source_format = "GraphDef" if is_bare else "MetaGraph"
     report.bytes_before, report.bytes_after = proto.ByteSize(), result.ByteSize()
+    enforce_gates(report, options)
     return result, report

@@ -21,11 +21,11 @@ from mprewrite.formats.reading import read_model
 from mprewrite.ir.builder import Builder
 from mprewrite.ir.dtypes import BFLOAT16, Array
 from mprewrite.ir.model import Model
-from mprewrite.options import Options
+from mprewrite.judging.judge import Results
 from mprewrite.passes.selection import apply_selection
 from mprewrite.report import Finding
-from mprewrite.runtime import metrics
 from mprewrite.runtime.jobs import Batch
+from mprewrite.runtime.observations import judge_endpoints, metrics_of
 from mprewrite.runtime.sessions import Outcome
 from mprewrite.runtime.trials import SAMPLE_SECONDS, Trial, Trials
 from mprewrite.runtime.worker import CannotRun, Worker
@@ -45,6 +45,7 @@ class OnnxExport:
         self._trials = trials = Trials(worker, written.parent, Training(self._model), endpoints, samples)
         sampled = {trial.endpoint for trial in trials.trials if trial.is_sample}
         self._endpoint = endpoint = _serving_endpoint(endpoints, sampled)
+        self._metrics = metrics_of(endpoints, self._options)
         self._is_sampled = endpoint in sampled
         trials.trials = [trial for trial in trials.trials if trial.endpoint is endpoint]
         self._nodes = endpoint.nodes(self._model.programs[endpoint.program])
@@ -92,7 +93,20 @@ class OnnxExport:
         results = self._call("run_onnx", str(self._file), [trial.batch for trial in expected], self._is_bfloat16)
         if reason := self._obstacle_to_comparing(errors):
             return "warning", f"loads, but was not compared with TensorFlow: {reason}"
-        return "checked", f"runs, and differs from TensorFlow by {_difference(expected, results, self._options):.2g}"
+        return "checked", f"runs, and differs from TensorFlow by {self._difference(expected, results):.2g}"
+
+    def _difference(self, expected: dict[Trial, Outcome], results: list[Batch]) -> float:
+        actual = {
+            trial: _as_results(expected[trial], result, trial) for trial, result in zip(expected, results, strict=True)
+        }
+        allowed = max(_ALLOWED_ON_SAMPLES if self._is_sampled else _ALLOWED_ON_PROBES, 2 * self._options.tolerance)
+        metrics = {key: metric for key, metric in self._metrics.items() if self._is_sampled or metric.kind == "ignore"}
+        judged = judge_endpoints(expected, actual, lambda is_sample: allowed, metrics)
+        judgements = [each for verdict in judged for each in verdict.outputs if not each.is_ignored]
+        for judgement in judgements:
+            if judgement.fault:
+                raise refusal(f"its output differs from TensorFlow's: {judgement.label} {judgement.fault}")
+        return max((judgement.error for judgement in judgements), default=0.0)
 
     def _obstacle_to_comparing(self, errors: Mapping[str, float]) -> str:
         name = self._endpoint.name
@@ -166,14 +180,9 @@ def _tables(model: Model, endpoint: Endpoint, trials: Trials) -> dict[bytes, tup
     return content
 
 
-def _difference(expected: dict[Trial, Outcome], results: list[Batch], options: Options) -> float:
-    worst = 0.0
-    for (trial, outcome), result in zip(expected.items(), results, strict=True):
-        allowed = max(_ALLOWED_ON_SAMPLES if trial.is_sample else _ALLOWED_ON_PROBES, 2 * options.tolerance)
-        for name, array in outcome.outputs.items():
-            other = result[_output_name(name, trial.endpoint)]
-            other = np.char.encode(other.astype(str)).astype(object) if array.dtype == object else other
-            if (error := metrics.error(array, other)) > allowed:
-                raise refusal(f"its output {name} differs from TensorFlow's by {error:.2g}")
-            worst = max(worst, error)
-    return worst
+def _as_results(expected: Outcome, result: Batch, trial: Trial) -> Results:
+    outputs = {name: result[_output_name(name, trial.endpoint)] for name in expected.outputs}
+    for name, array in expected.outputs.items():
+        if array.dtype == object:
+            outputs[name] = np.char.encode(outputs[name].astype(str)).astype(object)
+    return Results(outputs)

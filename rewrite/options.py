@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mprewrite.errors import UsageError
 from mprewrite.loss_scale import LossScale, parse_loss_scale
+from mprewrite.metric import Check, parse_metric
 
 PathLike = str | os.PathLike[str]
 Samples = PathLike | Mapping[str, Any] | Iterable[Mapping[str, Any]]
@@ -41,6 +42,9 @@ class Options:
     outputs: Sequence[str] = ()
     samples: Samples | None = None
     tolerance: float = 0.01
+    metrics: Mapping[str, str | Check] = field(default_factory=dict, hash=False)
+    require: str | None = None
+    min_half_share: float | None = None
     signature: str | None = None
     verify: bool = True
     loss_scale: LossScale | PathLike | float | Mapping[str, Any] | None = None
@@ -71,7 +75,20 @@ class Options:
             raise UsageError(f"--tolerance is {self.tolerance!r}. Give a finite number, 0 or above.")
         if self.samples is not None and not self.verify:
             raise UsageError("--samples asks to run the model and --no-verify forbids it. Drop one of them.")
+        self._check_criteria()
         chosen_loss_scale(self)
+
+    def _check_criteria(self) -> None:
+        if not isinstance(self.metrics or {}, Mapping):
+            raise UsageError(f"metrics is {self.metrics!r}. Give a dict such as {{'scores': 'top1:0.99'}}.")
+        object.__setattr__(self, "metrics", dict(self.metrics or {}))
+        for output, given in self.metrics.items():
+            parse_metric(output, given, self.tolerance)
+        if self.require is not None:
+            _choose("--require", self.require, ("probed", "verified"))
+        share = self.min_half_share
+        if share is not None and not (isinstance(share, int | float) and 0 <= share <= 1):
+            raise UsageError(f"--min-half-share is {share!r}. Give a number from 0 to 1.")
 
 
 def _choose(flag: str, value: object, choices: Sequence[object]) -> None:

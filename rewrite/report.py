@@ -53,10 +53,12 @@ class Report:
     changed: bool = False
     verdict: str = "not checked"
     verdict_detail: str = ""
+    device: str = ""
     errors: dict[str, float] = field(default_factory=dict)
     matmuls: int = 0
     half_matmuls: int = 0
     half_work_share: float = 0.0
+    given_up_share: float = 0.0
     casts: int = 0
     half_weights: int = 0
     bytes_before: int = 0

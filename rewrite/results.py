@@ -40,6 +40,9 @@ class OutputComparison:
     error: float
     top1_agreement: float | None
     non_finite: tuple[int, int]
+    metric: str = ""  # As --metric spells it, if one applies.
+    score: float | None = None  # By that metric.
+    fault: str = ""  # What is wrong with it, if anything.
 
 
 @dataclass(frozen=True)
@@ -48,12 +51,17 @@ class Comparison:
     tolerance: float
     on_samples: bool
     skipped: dict[str, str]  # Signatures that were not run, with the reason.
+    updates: tuple[OutputComparison, ...] = ()  # What each training step writes.
+    device: str = ""
 
     @property
     def passed(self) -> bool:
-        return all(
-            output.error <= self.tolerance and output.non_finite[1] <= output.non_finite[0] for output in self.outputs
-        )
+        return not any(update.fault for update in self.updates) and all(map(self._holds, self.outputs))
+
+    def _holds(self, output: OutputComparison) -> bool:
+        if output.metric:
+            return not output.fault
+        return output.error <= self.tolerance and output.non_finite[1] <= output.non_finite[0]
 
 
 @dataclass(frozen=True)
@@ -61,6 +69,7 @@ class Timing:
     device: str
     signature: str
     seconds: tuple[tuple[float, ...], tuple[float, ...]]
+    warnings: tuple[str, ...] = ()
 
     @property
     def speedup(self) -> float:

@@ -115,7 +115,7 @@ def test_failure_while_filling_leaves_the_folder_empty(tmp_path, monkeypatch):
         return path.rename(to)
 
     monkeypatch.setattr(Path, "replace", replace)
-    with pytest.raises(mprewrite.UsageError, match="Input/output error. Give another"):
+    with pytest.raises(mprewrite.UsageError, match=r"Input/output error\. Give another"):
         convert(DIGITS, tmp_path)
     assert not os.listdir(tmp_path)
 

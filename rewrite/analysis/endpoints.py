@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from mprewrite.analysis import ops
-from mprewrite.analysis.flow import carries_numbers, executed
+from mprewrite.analysis.flow import Flow, carries_numbers, executed
 from mprewrite.analysis.scaled_region import looks_backward
 from mprewrite.analysis.training import Training
 from mprewrite.analysis.variable_use import is_write
@@ -38,6 +38,7 @@ class Endpoint:
     outputs: dict[str, str]
     targets: list[str] = field(default_factory=list)
     updated: list[str] = field(default_factory=list)  # The handles of the variables that it trains.
+    ranked: frozenset[str] = frozenset()  # The outputs whose items come in the order of their scores.
 
     def nodes(self, program: Program) -> dict[Node, None]:
         main = program.main
@@ -56,16 +57,26 @@ def find_endpoints(training: Training, signature: str | None) -> list[Endpoint]:
         else:
             found += signatures or _loose_ends(index, program, training)
             found += _train_ops(index, program, training)
+    ranked, fed_writes = _ranked_values(training.flow), {node for step in training.steps for node in step.fed_writes}
     for endpoint in found:
-        nodes = endpoint.nodes(program := training.flow.model.programs[endpoint.program])
-        if any(write in nodes for step in training.steps for write in step.fed_writes):
-            written = (
-                variable for node, variables in training.writes.items() if node in nodes for variable in variables
-            )
+        program = training.flow.model.programs[endpoint.program]
+        endpoint.ranked = frozenset(name for name, t in endpoint.outputs.items() if program.main.find(t) in ranked)
+        if fed_writes and not fed_writes.isdisjoint(nodes := endpoint.nodes(program)):
+            written = (variable for node in nodes for variable in training.writes.get(node, ()))
             handles = (next(n for n in v.handles if n.graph is program.main) for v in written if v.dtype in FLOATS)
             endpoint.updated = sorted({node.name for node in handles if "mprewrite/" not in node.name})
     serves = ["serve" in program.meta.meta_info_def.tags for program in training.flow.model.programs]
     return sorted(found, key=lambda e: (bool(e.updated), not serves[e.program], e.name != "serving_default"))
+
+
+def _ranked_values(flow: Flow) -> dict[Value, None]:
+    """What a sort or a box suppression gives, and what is picked or computed from that item by item."""
+
+    def keeps_items(use: Use) -> bool:
+        return not (use.node.op in ops.MATMULS or use.node.op in ops.REDUCTIONS)
+
+    sorts = (node for node in flow.model.nodes() if node.op in ops.RANKINGS)
+    return flow.downstream((value for node in sorts for value in node.outputs), keeps_items)
 
 
 def _signatures(index: int, program: Program) -> Iterator[Endpoint]:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
+from mprewrite.analysis.implementations import is_swappable
 from mprewrite.analysis.ops import MOVEMENT, SHAPE_READERS
 from mprewrite.ir.calls import CALLERS, callees, crossings, referenced_functions
 from mprewrite.ir.dtypes import FLOATS, VARIANT
@@ -18,7 +19,6 @@ Filter = Callable[[Use], bool]
 
 _PUSHES = frozenset({"StackPush", "StackPushV2"})
 _POPS = frozenset({"StackPop", "StackPopV2"})
-_CONTRACT_ATTRS = ("api_implements", "_implements")
 _NUMERIC = FLOATS | {VARIANT}
 
 
@@ -93,13 +93,19 @@ class Flow:
         return graph.is_top_level or graph.name in graph.program.meta.object_graph_def.concrete_functions
 
     def has_fixed_interface(self, graph: Graph) -> bool:
-        return self.is_public(graph) or graph in self._named_elsewhere or _has_contract(graph)
+        return self.has_unseen_callers(graph) or is_swappable(graph)
+
+    def has_unseen_callers(self, graph: Graph) -> bool:
+        """Whether users, a converter or an op that is not understood rely on what it does."""
+        return self.is_public(graph) or graph in self._named_elsewhere or _is_composite(graph)
 
     @cached_property
     def live_graphs(self) -> dict[Graph, None]:
         """What users can run, leaving out input pipelines and gradient rules, which only other ops name."""
         return self.with_callees(
-            graph for graph in self.model.graphs() if self.is_public(graph) or _has_contract(graph)
+            graph
+            for graph in self.model.graphs()
+            if self.is_public(graph) or is_swappable(graph) or _is_composite(graph)
         )
 
     @cached_property
@@ -121,8 +127,9 @@ class Flow:
         return closure(graphs, lambda graph: [site.graph for site in self.sites.get(graph, [])])
 
 
-def _has_contract(graph: Graph) -> bool:
-    return graph.function is not None and any(name in graph.function.attr for name in _CONTRACT_ATTRS)
+def _is_composite(graph: Graph) -> bool:
+    """Whether a converter such as TFLite's may replace it with one op."""
+    return graph.function is not None and "_implements" in graph.function.attr
 
 
 def _handle_source(handle: Value) -> Node:

@@ -16,6 +16,21 @@ BACKWARD_CONVOLUTIONS = names("""
 MATMULS = BACKWARD_CONVOLUTIONS | names(
     "MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3 Einsum Conv Conv2D Conv3D DepthwiseConv2dNative"
 )
+RECURRENT_LAYERS = names("CudnnRNN CudnnRNNV2 CudnnRNNV3 CudnnRNNBackprop CudnnRNNBackpropV2 CudnnRNNBackpropV3")
+RECURRENT_CELLS = names("""
+    BlockLSTM BlockLSTMV2 BlockLSTMGrad BlockLSTMGradV2 LSTMBlockCell GRUBlockCell GRUBlockCellGrad
+""")
+# These do a matmul's or convolution's work, but no pass can make them half.
+SEALED_MATMULS = (RECURRENT_LAYERS | RECURRENT_CELLS) | names("""
+    FusedPadConv2D FusedResizeAndPadConv2D FusedConv2DBiasActivation _FusedConv2D _FusedConv3D _FusedMatMul
+    _FusedDepthwiseConv2dNative Conv3DBackpropInput Conv3DBackpropFilter SparseMatMul
+    XlaConv XlaConvV2 XlaDot XlaDotV2 XlaEinsum XlaCallModule
+""")
+# These put items in the order of their scores.
+RANKINGS = names("""
+    TopK TopKV2 ApproxTopK XlaSort XlaKeyValueSort XlaVariadicSort CombinedNonMaxSuppression NonMaxSuppression
+    NonMaxSuppressionV2 NonMaxSuppressionV3 NonMaxSuppressionV4 NonMaxSuppressionV5 NonMaxSuppressionWithOverlaps
+""")
 
 # These write nothing: their output is their input's buffer.
 VIEWS = V1_CONTROL_FLOW | names(

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from mprewrite.analysis import savers
 from mprewrite.analysis.flow import Flow
+from mprewrite.analysis.implementations import is_swappable
 from mprewrite.analysis.ops import ASSIGNMENTS, RESOURCE_READS, names
 from mprewrite.ir.calls import callees
 from mprewrite.ir.dtypes import RESOURCE
@@ -107,7 +108,7 @@ class VariableUse:
         elif node.op == RESULT:
             if self._flow.is_public(node.graph):
                 accesses.escapes.append(use)
-        elif node.op not in _FORWARDERS and not callees(node):
+        elif node.op not in _FORWARDERS and (not callees(node) or any(map(is_swappable, callees(node)))):
             accesses.escapes.append(use)
 
     def _is_load(self, assign: Node, variable: Variable) -> bool:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from mprewrite.ir.graph import Graph, Node, Use, Value
+from mprewrite.ir.reachability import closure
 
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
@@ -24,6 +25,11 @@ def referenced_functions(node: Node) -> list[Graph]:
     functions = node.graph.program.functions
     names = [node.op, *(reference.name for reference in function_references(node))]
     return [functions[name] for name in names if name in functions]
+
+
+def reachable_functions(starts: Iterable[Graph]) -> dict[Graph, None]:
+    """The starts, and every function that they name, however deep."""
+    return closure(starts, lambda graph: [function for node in graph for function in referenced_functions(node)])
 
 
 def callees(node: Node) -> list[Graph]:

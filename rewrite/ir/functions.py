@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from mprewrite.ir.builder import Builder
 from mprewrite.ir.calls import BRANCHES, LOOPS, callees, first_argument
@@ -157,11 +157,12 @@ def copy_nodes(nodes: Iterable[Node], graph: Graph, values: dict[Value, Value]) 
     return copies
 
 
-def clone_function(graph: Graph) -> Graph:
+def clone_function(graph: Graph, kept_links: Container[str] = ()) -> Graph:
+    """A copy under a new name. Of the attributes that tie it to other functions, it has only `kept_links`."""
     clone = new_function(graph.program, re.sub(r"_\d+$", "", graph.name), graph.function)
     clone.origin = graph.origin
     for name in _LINKS_TO_OTHER_FUNCTIONS:
-        if clone.function is not None and name in clone.function.attr:
+        if clone.function is not None and name in clone.function.attr and name not in kept_links:
             del clone.function.attr[name]
     values: dict[Value, Value] = {}
     copies = copy_nodes(graph.nodes.values(), clone, values)

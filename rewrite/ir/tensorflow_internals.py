@@ -15,6 +15,7 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 from tensorflow.python.framework.kernels import get_all_registered_kernels
 from tensorflow.python.framework.op_def_registry import get as registered_op_def
 from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState
+from tensorflow.python.util import _pywrap_util_port, _pywrap_utils
 
 __all__ = [
     "AssetFileDef",
@@ -30,5 +31,11 @@ __all__ = [
     "TrackableObjectGraph",
     "VariableDef",
     "get_all_registered_kernels",
+    "onednn_blocks_fusing",
     "registered_op_def",
 ]
+
+
+def onednn_blocks_fusing(dtype: int) -> bool:
+    """Whether Grappler fuses no op of this dtype, on any device, because oneDNN is on and the CPU lacks the dtype."""
+    return bool(_pywrap_util_port.IsMklEnabled() and not _pywrap_utils.IsDataTypeSupportedByOneDNNOnThisCPU(dtype))

@@ -1,49 +1,50 @@
-"""The report's headline figures, counted on the rewritten model itself."""
+"""The report's headline figures, counted on the rewritten model itself, and warnings of what they leave out."""
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterator
+
 from mprewrite.analysis import ops
 from mprewrite.analysis.flow import Flow
-from mprewrite.analysis.sizes import Sizes
-from mprewrite.analysis.variable_use import VariableUse
-from mprewrite.ir.calls import referenced_functions
+from mprewrite.analysis.work import Work, hides_layers
+from mprewrite.ir.calls import callees, reachable_functions, referenced_functions
 from mprewrite.ir.dtypes import FLOAT32, HALVES
 from mprewrite.ir.graph import Node
 from mprewrite.ir.model import Model
-from mprewrite.ir.reachability import closure
 from mprewrite.report import Finding, Report
 
 
 def add_figures(model: Model, report: Report) -> None:
     flow = Flow(model)
-    nodes = flow.live_nodes
+    nodes, work = flow.live_nodes, Work(flow)
     matmuls = [node for node in nodes if node.op in ops.MATMULS and node.output.dtype in HALVES | {FLOAT32}]
-    half = [node for node in matmuls if node.output.dtype in HALVES]
-    report.matmuls, report.half_matmuls = len(matmuls), len(half)
-    report.half_work_share = float(bool(half))
-    if 0 < len(half) < len(matmuls):
-        sizes = Sizes(flow, VariableUse(flow))
-        report.half_work_share = sum(map(sizes.multiply_adds, half)) / sum(map(sizes.multiply_adds, matmuls))
+    report.matmuls, report.half_matmuls = len(matmuls), sum(node.output.dtype in HALVES for node in matmuls)
+    report.half_work_share = work.half_share()
     fetched = {value.node for program in model.programs for value in program.fetched_values()}
     # A cast that only keeps an old name fetchable costs nothing until someone fetches it.
     report.casts = sum(
         bool(node.output.uses) or node in fetched for node in nodes if node.is_added and node.op == "Cast"
     )
-    unknown = {
-        node.op for node in model.nodes() if not node.is_registered and node.op not in node.graph.program.functions
-    }
-    for op in sorted(unknown):
-        report.findings.append(
-            Finding("read", "warning", op, "is an op that TensorFlow does not know; it stays as it is")
-        )
-    detail = "runs layers in a function of its own, which stays float32; loop over iter(dataset) to have them converted"
-    report.findings += [Finding("read", "warning", node.origin, detail) for node in nodes if _hides_layers(node)]
+    report.findings += [Finding("read", "warning", *warning) for warning in _unconverted(flow, work.out_of_reach())]
 
 
-def _hides_layers(node: Node) -> bool:
-    """AutoGraph puts the body of `for batch in dataset` into a dataset's function, where no pass goes."""
-    if "Dataset" not in node.op:
-        return False
-    functions = closure(referenced_functions(node), lambda graph: [f for n in graph for f in referenced_functions(n)])
-    held = {inner.op for function in functions for inner in function}
-    return bool(held & ops.MATMULS and held & ops.RESOURCE_READS)
+def _unconverted(flow: Flow, heavy: list[Node]) -> Iterator[tuple[str, str]]:
+    """The subject and detail of a warning for each kind of thing that no pass goes into."""
+    unregistered = (node for node in flow.model.nodes() if not node.is_registered)
+    for op in sorted({node.op for node in unregistered if node.op not in node.graph.program.functions}):
+        yield op, "is an op that TensorFlow does not know; it stays as it is"
+    sealed: dict[str, list[Node]] = defaultdict(list)
+    for node in heavy:
+        if node.op in ops.SEALED_MATMULS:
+            sealed[node.op].append(node)
+    for op, (first, *others) in sealed.items():
+        subject = f"{op} ({first.origin}{f' and {len(others)} more' if others else ''})"
+        yield subject, "does heavy work that mprewrite cannot make half; it counts as float32 in the half share"
+    hidden = {node.graph for node in heavy if node.op in ops.MATMULS}
+    for node in flow.live_nodes if hidden else ():
+        if hides_layers(node):
+            cure = "loop over iter(dataset) to have them converted"
+            yield node.origin, f"runs layers in a function of its own, which stays float32; {cure}"
+        elif not callees(node) and hidden & reachable_functions(referenced_functions(node)).keys():
+            yield f"{node.op} ({node.origin})", "runs matmuls in a function of its own, which stays float32"

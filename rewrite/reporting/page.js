@@ -31,16 +31,20 @@ function table(parent, columns, rows, limit = PAGE_ROWS) {
   if (rows.length > limit) add(count, "button", "Show more").onclick = () => table(parent, columns, rows, limit * 4);
 }
 
+const percent = (share) => `${Math.round(100 * (share < 1 ? Math.min(share, 0.99) : share))}%`;
+
 function showVerdict() {
   $("#verdict").className = report.verdict;
   $("#verdict h1").textContent = report.verdict[0].toUpperCase() + report.verdict.slice(1);
-  $("#verdict p").textContent = `${report.source} (${report.source_format}) to ${report.dtype}: ${report.verdict_detail}.`;
+  $("#verdict p").textContent = `${report.source} (${report.source_format}) to ${report.dtype}: ${report.verdict_detail}.`
+    + (report.device ? ` Checked on ${report.device}.` : "")
+    + (report.given_up_share > 0.1 ? ` The search gave up ${percent(report.given_up_share)} of the work.` : "");
   const lowered = report.decisions.filter((d) => d.is_matmul && d.dtype !== "float32").length;
   const errors = Object.entries(report.errors).filter(([name]) => !name.endsWith("/updates"));
   const figures = [
     ["Size", `${size(report.bytes_before)} → ${size(report.bytes_after)}`, `${report.half_weights} weights stored in half`],
     ["Matmuls in half", `${Math.max(report.half_matmuls - lowered, 0)} → ${report.half_matmuls} of ${report.matmuls}`,
-      `${Math.round(100 * report.half_work_share)}% of their work`],
+      `${percent(report.half_work_share)} of the work on a GPU`],
     ["Casts added", `${report.casts}`, `${report.decisions.filter((d) => d.dtype !== "float32").length} ops lowered`],
     ["Largest error", errors.length ? Math.max(...errors.map(([, e]) => e ?? Infinity)).toExponential(1) : "not measured",
       "relative to the largest float32 output"],

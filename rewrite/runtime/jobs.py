@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import enum
+import re
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from mprewrite.analysis.endpoints import Endpoint
 from mprewrite.analysis.flow import Flow, executed
-from mprewrite.analysis.variable_use import VariableUse
+from mprewrite.analysis.implementations import FAMILY, alternatives
+from mprewrite.analysis.variable_use import VariableUse, is_write
 from mprewrite.formats import protobufs
-from mprewrite.ir.calls import referenced_functions
+from mprewrite.ir.calls import reachable_functions, referenced_functions
 from mprewrite.ir.dtypes import Array
-from mprewrite.ir.graph import Node
+from mprewrite.ir.graph import Graph, Node
 from mprewrite.ir.lowering import lower_part
-from mprewrite.ir.model import Model, Program
+from mprewrite.ir.model import Model, Program, Variable
+from mprewrite.ir.reachability import closure
 from mprewrite.ir.signatures import registered_signature
 from mprewrite.ir.tensorflow_internals import AssetFileDef, GraphDef
 from mprewrite.runtime.safety import refuse_unsafe
@@ -24,6 +28,15 @@ from mprewrite.runtime.worker import CannotRun
 Batch = dict[str, Array]
 
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "table_initializer")
+_XLA = "_XlaMustCompile"
+_CLUSTER_PART = re.compile(r"/(job|replica|task):[^/]*")
+_MOST_RUN_APART = 8  # Each new set of fetches costs a session a pass over the whole graph.
+
+
+class Mode(enum.Enum):
+    TAPPED = "op by op, as taps need"
+    SERVED = "as the default loader runs it, but repeatably"
+    TIMED = "as the default loader runs it"
 
 
 def initializers(program: Program) -> list[Node]:
@@ -51,64 +64,69 @@ def assets(program: Program, folder: Path | None) -> dict[str, str]:
 
 class JobMaker:
     def __init__(self, model: Model, folder: Path | None) -> None:
-        self._model, self._folder = model, folder
+        self._model = model
         self._flow = Flow(model)
         self._use = VariableUse(self._flow)
+        self._variable_of = {handle: variable for variable in model.variables for handle in variable.handles}
+        self._assets = {program: assets(program, folder) for program in model.programs}
+        self._set_up = {program: executed(initializers(program)) for program in model.programs}
 
     def check(self, endpoint: Endpoint) -> None:
         """Raise CannotRun unless the endpoint, and all that sets it up, is safe to run."""
-        self._gather(self._model.programs[endpoint.program], [endpoint], {})
+        program = self._model.programs[endpoint.program]
+        self._gather(program, endpoint.nodes(program), {})
 
     def _gather(
-        self, program: Program, endpoints: list[Endpoint], drawn: Mapping[str, Array]
+        self, program: Program, wanted: Iterable[Node], drawn: Mapping[str, Array]
     ) -> tuple[dict[Node, None], dict[str, Stored]]:
-        paths = assets(program, self._folder)
-        nodes = {node: None for endpoint in endpoints for node in endpoint.nodes(program)}
-        nodes.update(executed(initializers(program)))
+        """The wanted nodes with all that sets them up, and the variables among them."""
         variables: dict[str, Stored] = {}
-        checkpoint, count = self._model.checkpoint, -1
-        while count < len(nodes):  # An initializer may read further variables.
-            count = len(nodes)
-            for variable in self._model.variables:
-                handles = [node for node in variable.handles if node.graph is program.main]
-                if not any(node in nodes for node in handles):
-                    continue
-                nodes.update(dict.fromkeys(handles))
-                stored = variables[handles[0].name] = Stored(
-                    [node.name for node in handles], value=drawn.get(handles[0].name)
-                )
-                if checkpoint and variable.key in checkpoint.added:
-                    stored.value = checkpoint.added[variable.key]
-                elif checkpoint and variable.key:
-                    stored.key, stored.slice_spec = variable.key, variable.slice_spec
-                    stored.stored_dtype = checkpoint.stored[variable.key][0]
-                elif stored.value is None:
-                    loads = [load.node for load in self._use.of[variable].loads if load.node.graph is program.main]
-                    if not loads:
-                        raise CannotRun(f"the variable {variable.name} has neither a stored value nor an initializer")
-                    stored.initializers = [loads[0].name]
-                    nodes.update(executed(loads[:1]))
-        refuse_unsafe(nodes, self._flow, self._use, paths)
-        position = {name: i for i, name in enumerate(program.main.nodes)}
-        return nodes, dict(sorted(variables.items(), key=lambda item: position[item[0]]))
 
-    def job(self, runs: Iterable[tuple[Endpoint, Batch]], drawn: Mapping[str, Array], exact: bool = False) -> Job:
-        """All the endpoints belong to one meta graph. `exact` keeps XLA compilation and stated shapes, for timing."""
+        def needs(node: Node) -> Iterable[Node]:
+            variable = self._variable_of.get(node)
+            handles = [handle for handle in variable.handles if handle.graph is program.main] if variable else []
+            if variable is None or not handles or handles[0].name in variables:
+                return []
+            stored = variables[handles[0].name] = self._stored(variable, handles, drawn.get(handles[0].name))
+            return [*handles, *executed(program.main.nodes[name] for name in stored.initializers)]
+
+        nodes = closure([*wanted, *self._set_up[program]], needs)
+        refuse_unsafe(nodes, self._flow, self._use, self._assets[program])
+        return nodes, variables
+
+    def _stored(self, variable: Variable, handles: list[Node], drawn: Array | None) -> Stored:
+        stored, checkpoint = Stored([node.name for node in handles], value=drawn), self._model.checkpoint
+        if checkpoint and variable.key in checkpoint.added:
+            stored.value = checkpoint.added[variable.key]
+        elif checkpoint and variable.key:
+            stored.key, stored.slice_spec = variable.key, variable.slice_spec
+            stored.stored_dtype = checkpoint.stored[variable.key][0]
+        elif drawn is None:
+            loads = [load.node for load in self._use.of[variable].loads if load.node.graph is handles[0].graph]
+            if not loads:
+                raise CannotRun(f"the variable {variable.name} has neither a stored value nor an initializer")
+            stored.initializers = [loads[0].name]
+        return stored
+
+    def job(self, runs: Iterable[tuple[Endpoint, Batch]], drawn: Mapping[str, Array], mode: Mode) -> Job:
+        """All the endpoints belong to one meta graph."""
         runs = list(runs)
-        endpoints = list(dict.fromkeys(endpoint for endpoint, _ in runs))
-        program = self._model.programs[endpoints[0].program]
-        nodes, variables = self._gather(program, endpoints, drawn)
-        paths = assets(program, self._folder)
-        fed = [value for e in endpoints for given in e.inputs.values() if (value := program.main.find(given.tensor))]
+        program = self._model.programs[runs[0][0].program]
+        needed = {endpoint: endpoint.nodes(program) for endpoint in dict.fromkeys(endpoint for endpoint, _ in runs)}
+        nodes, variables = self._gather(program, (node for each in needed.values() for node in each), drawn)
+        fed = {
+            e: [value.node for given in e.inputs.values() if (value := program.main.find(given.tensor))] for e in needed
+        }
         # What lies behind a fed tensor never runs, but it has to be there.
-        present = executed([*nodes, *(value.node for value in fed)])
-        graph = lower_part(program, present, {f for node in present for f in referenced_functions(node)})
-        _make_repeatable(graph, keeps_xla=exact)
-        checkpoint = self._model.checkpoint
+        present = executed([*nodes, *(node for each in fed.values() for node in each)])
+        graph = lower_part(program, present, self._functions(present, mode))
+        _adapt(graph, mode, keeps_xla=mode is Mode.TIMED or (mode is Mode.SERVED and not _compiles_draws(present)))
+        is_independent = {e: _is_independent(e, fed[e], needed[e]) for e in needed if len(needed) > _MOST_RUN_APART}
+        checkpoint, paths = self._model.checkpoint, self._assets[program]
         return Job(
             protobufs.serialize(graph),
             str(checkpoint.prefix) if checkpoint else "",
-            variables,
+            {name: variables[name] for name in program.main.nodes if name in variables},
             [node.name for node in initializers(program)],
             {tensor: path for tensor, path in paths.items() if program.main.nodes[tensor.partition(":")[0]] in present},
             [
@@ -117,23 +135,64 @@ class JobMaker:
                     endpoint.outputs,
                     endpoint.targets,
                     [name for name in endpoint.updated if name in variables],
+                    may_merge=is_independent.get(endpoint, False),
                 )
                 for endpoint, batch in runs
             ],
+            is_optimized=mode is not Mode.TAPPED,
         )
 
+    def _functions(self, nodes: Iterable[Node], mode: Mode) -> dict[Graph, None]:
+        """What the nodes call, and what Grappler may run in its place, which must be as safe."""
+        called = {function: None for node in nodes for function in referenced_functions(node)}
+        others = {} if mode is Mode.TAPPED else alternatives(self._model)
+        if others.keys().isdisjoint(called):
+            return called
+        functions = closure(called, lambda graph: [*others.get(graph, ()), *reachable_functions([graph])])
+        swapped_in = (node for graph in functions if graph not in called for node in graph)
+        refuse_unsafe(swapped_in, self._flow, self._use, ())
+        return functions
 
-def _make_repeatable(graph: GraphDef, keeps_xla: bool) -> None:
-    """Seeds make dropout the same in both models. XLA would ignore them, and cannot compile taps."""
-    for function in [] if keeps_xla else graph.library.function:
-        if "_XlaMustCompile" in function.attr:
-            del function.attr["_XlaMustCompile"]
-    for node in (*graph.node, *(node for function in graph.library.function for node in function.node_def)):
-        if node.device and not node.name.startswith("mprewrite/tap"):
-            node.device = ""
+
+def _is_independent(endpoint: Endpoint, fed: list[Node], nodes: Iterable[Node]) -> bool:
+    """Whether running it together with other endpoints changes nothing for them."""
+    writes = (
+        node for node in nodes if is_write(node) or node.op.startswith(("LookupTableInsert", "LookupTableRemove"))
+    )
+    return all(node.op == "Placeholder" for node in fed) and not endpoint.targets and not any(writes)
+
+
+def _compiles_draws(nodes: Collection[Node]) -> bool:
+    """Whether XLA would compile a random op. It ignores their seeds, so no two runs could be compared."""
+    calls = [node for node in nodes if _XLA in node.proto.attr and node.attr(_XLA).b]
+    graphs = {node.graph for node in nodes}
+    marked = [g for g in graphs if g.function is not None and _XLA in g.function.attr and g.function.attr[_XLA].b]
+    compiled = reachable_functions([*marked, *(function for call in calls for function in referenced_functions(call))])
+    return any(_takes_seeds(node.op) for graph in compiled for node in graph)
+
+
+def _takes_seeds(op: str) -> bool:
+    signature = registered_signature(op)
+    return signature is not None and "seed2" in signature.defaults
+
+
+def _adapt(graph: GraphDef, mode: Mode, keeps_xla: bool) -> None:
+    """Make the graph run in one process, with the same dropout in every model."""
+    for function in graph.library.function:
+        if _XLA in function.attr and not keeps_xla:
+            del function.attr[_XLA]
+        if FAMILY in function.attr:
+            # A session would specialize it first and then never swap it, as tf.saved_model.load does.
+            function.attr["_nospecialize"].b = True
+    for node in graph.node:
         # Shapes that TensorFlow 1 recorded, as for a batch norm's gradient, can fail today's inference.
-        for name in ("_class",) if keeps_xla else ("_class", "_XlaMustCompile", "_output_shapes"):
+        if "_output_shapes" in node.attr:
+            del node.attr["_output_shapes"]
+    for node in (*graph.node, *(node for function in graph.library.function for node in function.node_def)):
+        if node.device:
+            node.device = _CLUSTER_PART.sub("", node.device)
+        for name in ("_class", *[_XLA] * (not keeps_xla), *["_output_shapes"] * (mode is Mode.TAPPED)):
             if name in node.attr:
                 del node.attr[name]
-        if (signature := registered_signature(node.op)) and "seed2" in signature.defaults:
+        if _takes_seeds(node.op):
             node.attr["seed"].i, node.attr["seed2"].i = 1, zlib.crc32(node.name.encode())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -11,7 +12,9 @@ from mprewrite.analysis.endpoints import Endpoint, Input
 from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.variable_use import VariableUse
 from mprewrite.ir.builder import constant_array
+from mprewrite.ir.calls import BRANCHES
 from mprewrite.ir.dtypes import BOOL, FLOATS, STRING, WIDE_INTEGERS, Array, dtype_name, numpy_dtype
+from mprewrite.ir.frames import SWITCHES
 from mprewrite.ir.graph import Shape, Use, Value
 from mprewrite.ir.reachability import closure
 from mprewrite.runtime.encodings import made_up_string
@@ -22,34 +25,78 @@ _MOST_IDS, _IDS_TRIED, _MOST_BATCHES = 1000, 256, 8
 # Batch size, other unknown sizes and the bound on integers. A later guess serves if the model refuses an earlier one.
 _GUESSES = ((2, 32, _MOST_IDS), (1, 224, 2), (1, 1, 1))
 _MOST_ELEMENTS = 2**26
-_WEIGHTED = ("MatMul", "BatchMatMulV2", "Conv2D", "DepthwiseConv2dNative")
+_WEIGHTED = ("MatMul", "BatchMatMulV2", "Conv2D", "Conv3D", "DepthwiseConv2dNative")
 _COPIES = ("Identity", "Cast", "ReadVariableOp")
+_KEEPS_CHANNELS = ops.ARITHMETIC | ops.names("Identity Cast Pad PadV2 MirrorPad StopGradient Switch Merge LRN")
 
 
-def probe_batches(endpoint: Endpoint, flow: Flow, use: VariableUse) -> list[Batch]:
-    main = flow.model.programs[endpoint.program].main
-    random = np.random.default_rng(0)
-    batches: list[Batch] = []
-    for batch_size, other_size, bound in _GUESSES if endpoint.inputs else _GUESSES[:1]:
-        batch = {}
+class Prober:
+    """A tensor that several endpoints take gets the same values in each."""
+
+    def __init__(self, flow: Flow, use: VariableUse) -> None:
+        self._flow, self._use = flow, use
+        self._made: dict[tuple[Value | None, str, Shape, int], Array] = {}
+
+    def batches(self, endpoint: Endpoint) -> list[Batch]:
+        """Batches to try in turn, until the model takes one."""
+        main, random = self._flow.model.programs[endpoint.program].main, np.random.default_rng(0)
+        values = {name: main.find(given.tensor) for name, given in endpoint.inputs.items()}
+        batches: list[Batch] = []
+        for guess in range(len(_GUESSES) if endpoint.inputs else 1):
+            for shapes in self._shapes(endpoint, values, guess):
+                if all(math.prod(shape) <= _MOST_ELEMENTS for shape in shapes.values()):
+                    batches.append(
+                        {n: self._input(n, endpoint.inputs[n], values[n], shapes[n], guess, random) for n in shapes}
+                    )
+        if not batches:
+            raise CannotRun("its inputs are too large to make up")
+        return batches
+
+    def _shapes(self, endpoint: Endpoint, values: dict[str, Value | None], guess: int) -> Iterator[dict[str, Shape]]:
+        """An input whose rank nothing shows is a scalar flag, or a mask over another input's leading axes."""
+        batch_size, other_size, _ = _GUESSES[guess]
+        known: dict[str, Shape] = {}
         for name, given in endpoint.inputs.items():
-            value = main.find(given.tensor)
-            stated = given.shape if given.shape is not None or value is None else _shape_from_use(value, use)
-            stated = (1,) if stated is None and batches else stated
-            shape = tuple(size if size >= 0 else other_size if i else batch_size for i, size in enumerate(stated or ()))
-            if math.prod(shape) > _MOST_ELEMENTS:
-                break
-            if given.dtype == STRING:
-                content = made_up_string(value, flow, other_size, random) if value and bound > 1 else b""
-                batch[name] = np.full(shape, np.array(content, object), object)
-                continue
-            rows = _table_rows(value, flow, use) if value and given.dtype not in FLOATS else None
-            batch[name] = _make(name, given, shape, min(bound, rows or 2), random)
-        else:
-            batches.append(batch)
-    if not batches:
-        raise CannotRun("its inputs are too large to make up")
-    return batches
+            value = values[name]
+            stated = given.shape if given.shape is not None or value is None else _shape_from_use(value, self._use)
+            if stated is not None:
+                known[name] = tuple(n if n >= 0 else other_size if i else batch_size for i, n in enumerate(stated))
+        widest = max(known.values(), key=len, default=())
+        open_ended = [name for name in endpoint.inputs if name not in known]
+        masks = [
+            name for name in open_ended if _is_mask(name, endpoint.inputs[name]) and not self._is_flag(values[name])
+        ]
+        for rank in range(len(widest), -1, -1) if masks else (0,):
+            guessed: dict[str, Shape] = {
+                name: () if guess == 0 or self._is_flag(values[name]) else (1,) for name in open_ended
+            }
+            guessed |= dict.fromkeys(masks, widest[:rank]) if rank else {}
+            yield {name: known[name] if name in known else guessed[name] for name in endpoint.inputs}
+
+    def _is_flag(self, value: Value | None) -> bool:
+        """Whether it decides a branch."""
+        if value is None or value.dtype != BOOL:
+            return False
+        copies = self._flow.downstream([value], lambda use: use in self._flow.crossed_to or use.value.dtype == BOOL)
+        uses = (use for copy in copies if copy.dtype == BOOL for use in copy.uses)
+        return any((node.op in BRANCHES and i == 0) or (node.op in SWITCHES and i == 1) for node, i in uses)
+
+    def _input(
+        self, name: str, given: Input, value: Value | None, shape: Shape, guess: int, random: np.random.Generator
+    ) -> Array:
+        _, length, bound = _GUESSES[guess]
+        key = value, name if value is None else "", shape, guess
+        if key not in self._made and given.dtype == STRING:
+            content = made_up_string(value, self._flow, length, random) if value and bound > 1 else b""
+            self._made[key] = np.full(shape, np.array(content, object), object)
+        elif key not in self._made:
+            rows = _table_rows(value, self._flow, self._use) if value and given.dtype not in FLOATS else None
+            self._made[key] = _make(name, given, shape, min(bound, rows or 2), random)
+        return self._made[key]
+
+
+def _is_mask(name: str, given: Input) -> bool:
+    return given.dtype == BOOL or "mask" in name.lower()
 
 
 def other_ids(endpoint: Endpoint, sample: Batch, flow: Flow, use: VariableUse) -> list[Batch]:
@@ -70,9 +117,10 @@ def _make(name: str, given: Input, shape: Shape, bound: int, random: np.random.G
     if dtype_name(given.dtype) in ("resource", "variant", "unknown"):
         raise CannotRun(f"no value can be made up for its input {name}")
     dtype = numpy_dtype(given.dtype)
-    if shape and (given.dtype == BOOL or "mask" in name.lower()):
+    if shape and _is_mask(name, given):
         mask = np.ones(shape)
-        mask[-1:, ..., shape[-1] - shape[-1] // 8 :] = 0 if len(shape) > 1 else 1
+        if len(shape) > 1:  # The last row ends in padding.
+            mask[-1:, ..., shape[-1] - shape[-1] // 8 :] = 0
         return mask.astype(dtype)
     if given.dtype in FLOATS or np.dtype(dtype).kind == "c":
         return np.asarray(random.uniform(1e-3, 1 - 1e-3, shape)).astype(dtype)
@@ -104,8 +152,14 @@ def _table_rows(value: Value, flow: Flow, use: VariableUse) -> int | None:
 
 def _shape_from_use(value: Value, use: VariableUse) -> Shape | None:
     """An input of unknown rank must still fit the weight that it meets."""
-    copies = closure([value], lambda v: [node.output for node, _ in v.uses if node.op in _COPIES])
-    for node, position in (edge for copy in copies for edge in copy.uses):
+
+    def results(given: Value) -> list[Value]:
+        """A rate or a mask enters arithmetic too, but rarely as its first operand."""
+        nodes = [node for node, position in given.uses if position == 0 and node.op in _KEEPS_CHANNELS]
+        return [result for node in nodes for result in node.outputs[: 2 if node.op in SWITCHES else 1]]
+
+    alike = closure([value], results)
+    for node, position in (edge for copy in alike for edge in copy.uses):
         if position != 0 or not (node.op in _WEIGHTED or node.op == "Reshape"):
             continue
         other = node.inputs[1]
@@ -115,5 +169,6 @@ def _shape_from_use(value: Value, use: VariableUse) -> Shape | None:
             return tuple(int(constant_array(v.node)) if v.node.op == "Const" else -1 for v in other.node.inputs)
         if node.op in _WEIGHTED and len(weight := _known_shape(other, use) or ()) >= 2:
             is_transposed = node.attr("transpose_b").b or node.attr("adj_y").b
-            return (*[-1] * (len(weight) - 1), weight[-1 if is_transposed else -2])
+            channels, others = weight[-1 if is_transposed else -2], [-1] * (len(weight) - 2)
+            return (-1, channels, *others) if node.attr("data_format").s.startswith(b"NC") else (-1, *others, channels)
     return None

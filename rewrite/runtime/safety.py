@@ -19,6 +19,7 @@ _CONTAINED = (CALLERS | V1_CONTROL_FLOW | ops.CONTAINER_OPS | ops.VARIABLES | op
     {ARGUMENT} {RESULT} Assert CheckNumerics CheckNumericsV2 Print Timestamp VarIsInitializedOp IsVariableInitialized
     VariableShape DisableCopyOnRead TemporaryVariable Multinomial InitializeTable InitializeTableV2 MutexV2
     MutexLock ConsumeMutexLock Empty DeepCopy GuaranteeConst DeviceIndex DestroyResourceOp NonDeterministicInts
+    XlaCallModule XlaWhile XlaIf
 """)
 _CONTAINED_KINDS = re.compile(
     r"Random|Rng|TruncatedNormal|CandidateSampler$|^Stateful(Uniform|StandardNormal)|^SampleDistorted"
@@ -27,8 +28,12 @@ _CONTAINED_KINDS = re.compile(
 # These reach outside although TensorFlow calls some of them stateless.
 _OUTWARD = re.compile(
     r"File|PyFunc|Dataset|Iterator|Queue|Reader|Rpc|^Debug(?!Gradient)|^ImmutableConst|^Abort|^Save|^Restore|^Load"
-    r"|Checkpoint|Vocab|Send|Recv|Collective|Nccl|Remote|Host|XlaCallModule|XlaCustomCall|TPU"
+    r"|Checkpoint|Vocab|Send|Recv|Collective|Nccl|Remote|Host|XlaCustomCall|TPU"
 )
+# A compiled module only computes, unless it talks to the host or calls code of its own.
+_OUTWARD_IN_MODULE = re.compile(rb"(infeed|outfeed|send|recv)_v\d|hlo\.(infeed|outfeed|send|recv)")
+_OUTWARD_CALL = re.compile(rb"(?i)(tf|[cg]pu_|python_?|host_?)callback|__gpu\$|triton|mosaic|ptx")
+_BYTECODE = b"ML\xefR"
 _ASSET_READERS = {"ReadFile": 0, "InitializeTableFromTextFile": 1, "InitializeTableFromTextFileV2": 1}
 
 
@@ -43,8 +48,15 @@ def refuse_unsafe(nodes: Iterable[Node], flow: Flow, use: VariableUse, assets: C
         if not node.is_registered:
             raise CannotRun(f"it needs the custom op {node.op}")
         is_contained = node.op in _CONTAINED or is_write(node) or _CONTAINED_KINDS.search(node.op)
-        if _OUTWARD.search(node.op) or (node.is_stateful and not is_contained):
+        is_outward = _OUTWARD.search(node.op) or (node.op == "XlaCallModule" and _reaches_out(node.attr("module").s))
+        if is_outward or (node.is_stateful and not is_contained):
             raise CannotRun(f"it reaches {node.op} ({node.origin}), which may touch something outside the model")
+
+
+def _reaches_out(module: bytes) -> bool:
+    may_hide_names = not module.startswith(_BYTECODE) and b"\\" in module
+    calls_out = b"custom_call" in module and _OUTWARD_CALL.search(module)
+    return bool(may_hide_names or calls_out or _OUTWARD_IN_MODULE.search(module))
 
 
 def _is_asset(path: Value, flow: Flow, use: VariableUse, assets: Container[str]) -> bool:

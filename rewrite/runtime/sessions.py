@@ -5,11 +5,12 @@ Variables come straight from the checkpoint, because some models run under only 
 
 from __future__ import annotations
 
+import copy
 import re
-import time
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -17,12 +18,17 @@ import tensorflow as tf
 
 from mprewrite.ir.dtypes import Array
 from mprewrite.ir.tensorflow_internals import GraphDef
-from mprewrite.runtime.metrics import non_finite
-from mprewrite.runtime.worker import RunFailed
+from mprewrite.judging.judge import Results
+from mprewrite.judging.updates import Change
+from mprewrite.runtime.worker import NoKernel, RunFailed
 
 TAPS = "mprewrite_taps"
-_MOST_COMPARED = 4096  # Elements of each variable.
 _MOST_SKIPS = 40
+_NO_KERNEL = re.compile(
+    r"No OpKernel was registered|No registered '[^']*' OpKernel|Could not find device for node|not among the platforms"
+    r"|[Oo]nly supports? (the )?N\w*C|on (device type )?CPU only support|only supported on (the )?GPU"
+    r"|not (currently |yet )?(supported|implemented) (on|for) (the )?CPU"
+)
 
 
 @dataclass
@@ -43,6 +49,7 @@ class Run:
     fetches: dict[str, str]
     targets: list[str] = field(default_factory=list)
     updated: list[str] = field(default_factory=list)  # Variables whose change is wanted.
+    may_merge: bool = False  # Whether it may share one call of the session with other runs.
 
 
 @dataclass
@@ -53,39 +60,40 @@ class Job:
     initializers: list[str]
     assets: dict[str, str]
     runs: list[Run]
+    is_optimized: bool
     taps: tuple[int, int] | None = None  # The shape of the variable in which taps record.
 
 
-@dataclass
-class Outcome:
-    outputs: dict[str, Array]
-    changes: dict[str, Array]
-    taps: Array | None
-    is_stalled: bool  # Whether a training step was skipped however often it was tried.
-
-    def has_numbers(self) -> bool:
-        return any(non_finite(array) < array.size for array in (*self.outputs.values(), *self.changes.values()))
+@dataclass(frozen=True)
+class Outcome(Results):
+    taps: Array | None = None
+    is_stalled: bool = False  # Whether a training step was skipped however often it was tried.
 
 
 @contextmanager
-def _failures() -> Iterator[None]:
+def failures() -> Iterator[None]:
     try:
         yield
     except (tf.errors.OpError, ValueError, TypeError, KeyError, MemoryError) as error:
+        print(error, file=sys.stderr)
         text = re.sub(r"\{\{function_node [^}]*\}\} *", "", str(getattr(error, "message", error)))
         nodes = re.findall(r"\{\{node ([^}]+)\}\}|Detected at node '?([^' ]+)", text)
         lines = [
             line.strip() for line in text.splitlines() if line.strip() and not line.startswith(("Graph ex", "Det"))
         ]
         cause = next((line for line in lines if not line.startswith(("Node:", "File", "[["))), "an error")
-        raise RunFailed(f"{cause[:300]}{f' (at {max(nodes[0])})' if nodes else ''}") from None
+        place = f" (at {max(nodes[0])})" if nodes else ""
+        if _NO_KERNEL.search(text):
+            cause = cause.partition(" used by ")[0]
+            raise NoKernel(f"this machine has no kernel for one of its ops: {cause[:300]}{place}") from None
+        raise RunFailed(f"{cause[:300]}{place}") from None
 
 
 class LoadedJob:
-    def __init__(self, job: Job, stack: ExitStack, optimize: bool = False) -> None:
+    def __init__(self, job: Job, stack: ExitStack) -> None:
         config = tf.compat.v1.ConfigProto(allow_soft_placement=True)
         config.gpu_options.allow_growth = True
-        if not optimize:
+        if not job.is_optimized:
             config.graph_options.rewrite_options.disable_meta_optimizer = True
             config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
         self._job, self._reads = job, {}
@@ -95,6 +103,7 @@ class LoadedJob:
             tf.graph_util.import_graph_def(GraphDef.FromString(job.graph), name="")
             for name, stored in job.variables.items():
                 self._reads[name] = _read(graph.get_operation_by_name(stored.handles[0]))
+            self._counters = [read for name, read in self._reads.items() if "mprewrite/skipped_steps" in name]
             self.session = stack.enter_context(tf.compat.v1.Session(config=config))
             self._load([name for name, stored in job.variables.items() if stored.key or stored.value is not None])
             unstored = [name for name in job.variables if name not in self._resets]
@@ -130,26 +139,41 @@ class LoadedJob:
 
     def run(self, run: Run) -> Outcome:
         """A training step is repeated from the same start until the loss scale has fallen far enough."""
-        counters = {name: read for name, read in self._reads.items() if "mprewrite/skipped_steps" in name}
         watched = {name: self._reads[name] for name in run.updated}
         for _ in range(_MOST_SKIPS):
-            skipped, before = self._sample(counters), self._sample(watched)
+            # A fetched array may share its memory with the variable.
+            skipped, before = copy.deepcopy(self._state(watched))
             if self._job.taps:
                 self.session.run(self._clear_taps)
             outputs, _ = self.session.run([run.fetches, run.targets], run.feeds)
-            after = self._sample(watched)
+            skipped_after, after = self._state(watched)
+            changes = {n: Change.between(before[n], after[n]) for n in watched if after[n].shape == before[n].shape}
             if watched:
                 self.session.run([self._resets[name] for name in watched], self._feeds)
-            is_stalled = any((count != skipped[name]).any() for name, count in self._sample(counters).items())
+            is_stalled = skipped_after != skipped
             if not is_stalled:
                 break
-        changes = {name: after[name] - before[name] for name in watched if after[name].shape == before[name].shape}
         taps = self.session.run(self._taps) if self._job.taps else None
         return Outcome({name: np.asarray(value) for name, value in outputs.items()}, changes, taps, is_stalled)
 
-    def _sample(self, reads: dict[str, Any]) -> dict[str, Array]:
-        arrays = {name: np.ravel(value) for name, value in (self.session.run(reads) if reads else {}).items()}
-        return {name: array[:: array.size // _MOST_COMPARED + 1].astype(np.float64) for name, array in arrays.items()}
+    def _state(self, watched: dict[str, Any]) -> list[Any]:
+        state: list[Any] = self.session.run([self._counters, watched]) if self._counters or watched else [[], {}]
+        return state
+
+    def run_together(self, runs: list[Run]) -> list[Outcome | RunFailed]:
+        """One call for all the runs. If that fails, they are halved until those at fault stand alone."""
+        fetches = {f"{i}/{name}": tensor for i, run in enumerate(runs) for name, tensor in run.fetches.items()}
+        feeds = {tensor: array for run in runs for tensor, array in run.feeds.items()}
+        try:
+            with failures():
+                merged = self.run(replace(runs[0], feeds=feeds, fetches=fetches))
+        except RunFailed as failure:
+            middle = len(runs) // 2
+            return [*self.run_together(runs[:middle]), *self.run_together(runs[middle:])] if middle else [failure]
+        return [
+            replace(merged, outputs={name: merged.outputs[f"{i}/{name}"] for name in run.fetches})
+            for i, run in enumerate(runs)
+        ]
 
 
 def _read(handle: Any) -> Any:
@@ -166,31 +190,33 @@ def _assign(handle: Any, value: Any) -> Any:
     return tf.raw_ops.Assign(ref=handle.outputs[0], value=value, validate_shape=False).op
 
 
+def _groups(runs: list[Run]) -> list[list[int]]:
+    """The runs' positions, in groups that agree on every tensor that they feed."""
+    groups: list[list[int]] = []
+    mergeable: list[tuple[list[int], dict[str, Array]]] = []
+    for i, run in enumerate(runs):
+        for group, feeds in mergeable if run.may_merge else ():
+            if all(np.array_equal(feeds[tensor], array) for tensor, array in run.feeds.items() if tensor in feeds):
+                group.append(i)
+                feeds.update(run.feeds)
+                break
+        else:
+            groups.append([i])
+            mergeable += [(groups[-1], dict(run.feeds))] if run.may_merge else []
+    return groups
+
+
 def execute(job: Job) -> tuple[list[Outcome | RunFailed], dict[str, Array]]:
     """Each run's outcome, and the values that initializers drew, so that another job can start from the same."""
-    outcomes: list[Outcome | RunFailed] = []
-    with ExitStack() as stack, _failures():
+    outcomes: dict[int, Outcome | RunFailed] = {}
+    with ExitStack() as stack, failures():
         loaded = LoadedJob(job, stack)
-        for run in job.runs:
-            try:
-                with _failures():
-                    outcomes.append(loaded.run(run))
-            except RunFailed as failure:
-                outcomes.append(failure)
-        return outcomes, loaded.drawn
+        for group in _groups(job.runs):
+            outcomes.update(zip(group, loaded.run_together([job.runs[i] for i in group]), strict=True))
+        return [outcomes[i] for i in range(len(job.runs))], loaded.drawn
 
 
-def time_alternately(jobs: list[Job], warm_up: int, rounds: int) -> tuple[str, list[list[float]]]:
-    """The device, and each job's seconds per run. Alternating spreads a busy machine's drift over both."""
-    seconds: list[list[float]] = [[] for _ in jobs]
-    with ExitStack() as stack, _failures():
-        sessions = [LoadedJob(job, stack, optimize=True).session for job in jobs]
-        for turn in range(warm_up + rounds):
-            for i in range(len(jobs))[:: 1 if turn % 2 else -1]:
-                run = jobs[i].runs[turn % len(jobs[i].runs)]
-                start = time.perf_counter()
-                sessions[i].run([run.fetches, run.targets], run.feeds)
-                seconds[i].append(time.perf_counter() - start)
+def device_name() -> str:
+    """The device on which sessions here run what they can."""
     gpus = tf.config.list_physical_devices("GPU")
-    device = f"GPU ({tf.config.experimental.get_device_details(gpus[0]).get('device_name')})" if gpus else "CPU"
-    return device, [times[warm_up:] for times in seconds]
+    return f"GPU ({tf.config.experimental.get_device_details(gpus[0]).get('device_name')})" if gpus else "CPU"

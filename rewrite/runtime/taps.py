@@ -20,8 +20,11 @@ Statistic = Callable[[Builder, Value], Value]
 
 
 def extremes(builder: Builder, flat: Value) -> Value:
-    axis = builder.constant(0, INT32)
-    return builder.value("Abs", builder.value("Pack", [builder.value(op, flat, axis) for op in ("Max", "Min")]))
+    """The largest finite magnitude, and 1 if any element is NaN. An inf that float32 holds is an inf in half too."""
+    axis, zero = builder.constant(0, INT32), builder.constant(0, FLOAT32)
+    finite = builder.value("SelectV2", builder.value("IsFinite", flat), builder.value("Abs", flat), zero)
+    has_nan = builder.cast(builder.value("Any", builder.value("IsNan", flat), axis), FLOAT32)
+    return builder.value("Pack", [builder.value("Max", finite, axis), has_nan])
 
 
 def some_elements(builder: Builder, flat: Value) -> Value:

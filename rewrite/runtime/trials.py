@@ -11,12 +11,12 @@ from mprewrite.analysis.training import Training
 from mprewrite.errors import UsageError
 from mprewrite.ir.dtypes import Array
 from mprewrite.ir.model import Model
-from mprewrite.runtime.jobs import Batch, JobMaker
-from mprewrite.runtime.metrics import non_finite
-from mprewrite.runtime.probes import probe_batches
+from mprewrite.judging.distances import non_finite
+from mprewrite.runtime.jobs import Batch, JobMaker, Mode
+from mprewrite.runtime.probes import Prober
 from mprewrite.runtime.samples import match_samples
-from mprewrite.runtime.sessions import Outcome, execute
-from mprewrite.runtime.worker import CannotRun, RunFailed, Worker
+from mprewrite.runtime.sessions import Outcome, device_name, execute
+from mprewrite.runtime.worker import CannotRun, NoKernel, RunFailed, Worker
 
 PROBE_SECONDS = 60.0
 SAMPLE_SECONDS = 1800.0
@@ -41,52 +41,66 @@ class Trials:
         self.trials: list[Trial] = []
         self.skipped: dict[str, str] = {}  # Endpoints that are not run, with the reason.
         maker, matched = JobMaker(training.flow.model, folder), match_samples(samples, endpoints)
+        self.without_kernel: list[Trial] = []  # Given up only because of what this machine lacks.
+        prober = Prober(training.flow, training.use)
         for endpoint in endpoints:
             try:
                 maker.check(endpoint)
                 if endpoint in matched:
                     self.trials += [Trial(endpoint, batch, True) for batch in matched[endpoint]]
                 else:
-                    first, *others = probe_batches(endpoint, training.flow, training.use)
+                    first, *others = prober.batches(endpoint)
                     self.trials.append(Trial(endpoint, first, False, others))
             except CannotRun as reason:
                 self.skipped[endpoint.name] = str(reason)
 
+    def device(self) -> str:
+        return self._worker.call(PROBE_SECONDS, device_name)
+
     def run(
         self, model: Model, taps: tuple[int, int] | None = None, trials: list[Trial] | None = None
     ) -> dict[Trial, Outcome | RunFailed]:
+        """Run the model as it would be served or, if it has `taps`, op by op."""
         maker = JobMaker(model, self.folder)
-        by_program: dict[int, list[Trial]] = defaultdict(list)
+        files = model.checkpoint.prefix.parent.glob("*.data-*") if model.checkpoint else []
+        stored_bytes = sum(file.stat().st_size for file in files)
+        groups: dict[int, list[Trial]] = defaultdict(list)
         for trial in self.trials if trials is None else trials:
-            by_program[trial.endpoint.program].append(trial)
+            groups[trial.endpoint.program].append(trial)
         results: dict[Trial, Outcome | RunFailed] = {}
-        for index, group in by_program.items():
-            job = maker.job(((trial.endpoint, trial.batch) for trial in group), self.drawn[index])
+        pending = list(groups.values())
+        for group in pending:
+            drawn = self.drawn[group[0].endpoint.program]
+            job = maker.job(((t.endpoint, t.batch) for t in group), drawn, Mode.TAPPED if taps else Mode.SERVED)
             job.taps = taps
             seconds = SAMPLE_SECONDS if any(trial.is_sample for trial in group) else PROBE_SECONDS
-            files = model.checkpoint.prefix.parent.glob("*.data-*") if model.checkpoint else []
-            size = 20 * len(job.graph) + sum(file.stat().st_size for file in files)
+            seconds += round(_SECONDS_PER_GIGABYTE * (20 * len(job.graph) + stored_bytes) / 1e9)
             try:
-                outcomes, drawn = self._worker.call(seconds + round(_SECONDS_PER_GIGABYTE * size / 1e9), execute, job)
+                outcomes, more_drawn = self._worker.call(seconds, execute, job)
             except RunFailed as failure:
-                outcomes, drawn = [failure] * len(group), {}
-            self.drawn[index].update(drawn)
+                outcomes, more_drawn = [failure] * len(group), {}
+            drawn.update(more_drawn)
             results.update(zip(group, outcomes, strict=True))
+            if all(isinstance(outcome, NoKernel) for outcome in outcomes):
+                pending += _halves(group)  # A session refuses its whole graph over one endpoint's op.
         return results
 
-    def run_reference(self, model: Model, taps: tuple[int, int] | None = None) -> dict[Trial, Outcome]:
+    def run_reference(self, model: Model) -> dict[Trial, Outcome]:
         """Settle on inputs that the model takes, and give up the endpoints for which there are none."""
         accepted: dict[Trial, Outcome] = {}
         pending = self.trials
         while pending:
             retried = []
-            for trial, outcome in self.run(model, taps, pending).items():
+            for trial, outcome in self.run(model, trials=pending).items():
                 name = trial.endpoint.name
-                if isinstance(outcome, Outcome) and (
-                    trial.is_sample or not any(map(non_finite, outcome.outputs.values()))
-                ):
+                if isinstance(outcome, NoKernel):
+                    self.skipped[name] = str(outcome)
+                    self.without_kernel.append(trial)
+                    continue
+                if isinstance(outcome, Outcome) and (trial.is_sample or _has_finite_outputs(outcome)):
                     accepted[trial] = outcome
-                    self.skipped.pop(name, None)
+                    if not trial.is_sample:
+                        self.skipped.pop(name, None)
                     continue
                 if trial.is_sample:
                     raise UsageError(f"The float32 model fails on the samples: {outcome}. Give inputs that it accepts.")
@@ -99,4 +113,14 @@ class Trials:
                     retried.append(trial)
             pending = retried
         self.trials = [trial for trial in self.trials if trial in accepted]
-        return accepted
+        return {trial: accepted[trial] for trial in self.trials}
+
+
+def _has_finite_outputs(outcome: Outcome) -> bool:
+    return not any(map(non_finite, outcome.outputs.values()))
+
+
+def _halves(trials: list[Trial]) -> list[list[Trial]]:
+    endpoints = list(dict.fromkeys(trial.endpoint for trial in trials))
+    first = set(endpoints[: len(endpoints) // 2])
+    return [[trial for trial in trials if (trial.endpoint in first) == side] for side in (True, False) if first]

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import pickle
 import queue
-import resource
 import subprocess
 import sys
 import threading
@@ -15,11 +15,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, Any, Self, TypeVar
 
+import psutil
+
+from mprewrite.runtime.memory import memory_limit
+
 Result = TypeVar("Result")
 
 _OUT_OF_MEMORY = 86
-_MEMORY_SHARE = 0.7
-_ENVIRONMENT = {"TF_CPP_MIN_LOG_LEVEL": "3", "PYTHONHASHSEED": "0"}  # tf2onnx walks sets of names.
+_LOG = logging.getLogger("mprewrite")
+_ENVIRONMENT = {"TF_CPP_MIN_LOG_LEVEL": "2", "PYTHONHASHSEED": "0"}  # tf2onnx walks sets of names.
 
 
 class CannotRun(Exception):
@@ -30,27 +34,29 @@ class RunFailed(CannotRun):
     """TensorFlow raised an error."""
 
 
-def memory_limit() -> int:
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with suppress(OSError, ValueError), open("/sys/fs/cgroup/memory.max") as stream:
-        total = min(total, int(stream.read()))
-    return int(total * _MEMORY_SHARE)
+class NoKernel(RunFailed):
+    """This machine has no implementation of an op, whatever the inputs."""
 
 
 class Worker:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
+        self._relay: threading.Thread | None = None
 
     def start(self) -> subprocess.Popen[bytes]:
         """Calling this early lets the subprocess import TensorFlow while we do."""
         if self._process is None:
+            is_logged = _LOG.isEnabledFor(logging.DEBUG)
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(memory_limit())],
+                [sys.executable, "-P", "-X", "faulthandler", "-m", __name__, str(memory_limit())],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
+                stderr=subprocess.PIPE if is_logged else subprocess.DEVNULL,
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), **_ENVIRONMENT},
             )
+            if is_logged:
+                self._relay = threading.Thread(target=_log_lines, args=(self._process.stderr,), daemon=True)
+                self._relay.start()
         return self._process
 
     def call(self, seconds: float, function: Callable[..., Result], *arguments: Any) -> Result:
@@ -73,8 +79,9 @@ class Worker:
             raise CannotRun(f"it ran past the limit of {seconds:g} seconds") from None
         if outcome == "died":
             self.stop()
-            is_memory = process.returncode == _OUT_OF_MEMORY
-            raise CannotRun("it ran past the memory limit" if is_memory else "the process that ran it crashed")
+            if process.returncode == _OUT_OF_MEMORY:
+                raise CannotRun("it ran past the memory limit")
+            raise CannotRun(f"the process that ran it crashed with status {process.returncode} (--verbose shows more)")
         if outcome == "raised":
             raise content
         result: Result = content
@@ -85,6 +92,8 @@ class Worker:
         if process is not None:
             process.kill()
             process.wait()
+            if self._relay:
+                self._relay.join(5)
             for stream in filter(None, (process.stdin, process.stdout)):
                 with suppress(OSError):
                     stream.close()
@@ -96,14 +105,14 @@ class Worker:
         self.stop()
 
 
-def _resident_bytes() -> int:
-    with suppress(OSError), open("/proc/self/statm") as stream:
-        return int(stream.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS, which counts it in bytes.
+def _log_lines(stream: IO[bytes]) -> None:
+    with stream:
+        for line in stream:
+            _LOG.debug("%s", line.decode(errors="replace").rstrip())
 
 
 def _watch(limit: int, parent: int) -> None:
-    while os.getppid() == parent and _resident_bytes() <= limit:
+    while os.getppid() == parent and psutil.Process().memory_info().rss <= limit:
         time.sleep(0.05)
     os._exit(_OUT_OF_MEMORY)
 
@@ -121,6 +130,7 @@ def _serve(limit: int) -> None:
         try:
             reply = ("returned", function(*arguments))
         except (worker.CannotRun, MprewriteError) as error:
+            print(error, file=sys.stderr)
             reply = ("raised", error)
         except Exception:
             reply = ("raised", RuntimeError(traceback.format_exc()))

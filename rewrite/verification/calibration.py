@@ -39,8 +39,7 @@ def values_meeting_half(values: list[Value], flow: Flow) -> list[Value]:
 
 
 def largest_magnitudes(values: list[Value], records: Iterable[Array]) -> dict[Value, float]:
-    """An inf that float32 holds on purpose is an inf in half too, so only finite extremes count."""
-    rows = np.max([np.where(np.isfinite(record), record, 0).max(axis=1) for record in records], axis=0)
+    rows = np.max([np.full(max(len(values), 1), UNSEEN), *(record[:, 0] for record in records)], axis=0)
     return {value: float(row) for value, row in zip(values, rows, strict=False) if row != UNSEEN}
 
 

@@ -1,0 +1,33 @@
+"""--require and --min-half-share: the conditions under which a pipeline accepts a result."""
+
+from __future__ import annotations
+
+from mprewrite.errors import MprewriteError
+from mprewrite.options import Options
+from mprewrite.report import Report
+
+_STRENGTHS = ("not checked", "probed", "verified")
+
+
+class GateError(MprewriteError):
+    """The result falls short of what the options require, so nothing was written. `report` describes it."""
+
+    def __init__(self, message: str, report: Report) -> None:
+        super().__init__(message, report)
+        self.report = report
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def enforce_gates(report: Report, options: Options) -> None:
+    unmet = []
+    if options.require and _STRENGTHS.index(report.verdict) < _STRENGTHS.index(options.require):
+        unmet.append(
+            f"--require {options.require} is not met. The result is {report.verdict}: {report.verdict_detail}."
+        )
+    if options.min_half_share is not None and report.half_work_share < options.min_half_share:
+        share = f"{report.half_work_share:.4g} of the work is in half"
+        unmet.append(f"--min-half-share {options.min_half_share:g} is not met: {share}.")
+    if unmet:
+        raise GateError(f"{' '.join(unmet)} Nothing was written.", report)

@@ -1,0 +1,201 @@
+"""One judgement for each output of a signature, over all its batches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from mprewrite.errors import UsageError
+from mprewrite.ir.dtypes import Array
+from mprewrite.judging import agreements, distances, near_ties, updates
+from mprewrite.judging.distances import COLUMN_ALLOWANCE, Pair
+from mprewrite.judging.evidence import void_labels
+from mprewrite.judging.updates import UPDATE_ALLOWANCE, Change
+from mprewrite.metric import UPDATES, Metric
+
+
+@dataclass(frozen=True)
+class Results:
+    """What a model gave for one batch."""
+
+    outputs: dict[str, Array]
+    changes: dict[str, Change] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What two models gave for one batch."""
+
+    inputs: Mapping[str, Array]
+    expected: Results
+    actual: Results
+    met_nan: bool = False  # Whether the expected results passed through a NaN.
+
+
+@dataclass(frozen=True)
+class Judgement:
+    label: str  # signature/output
+    error: float
+    fault: str = ""  # What is wrong, to follow the label in a sentence. Empty if it holds.
+    allowance: str = ""  # A flag that would let the fault pass, if one would.
+    is_broken: bool = False  # Whether it is no longer finite.
+    has_evidence: bool = True
+    metric: Metric | None = None
+    score: float | None = None  # By the metric.
+
+    @property
+    def is_ignored(self) -> bool:
+        return self.metric is not None and self.metric.kind == "ignore"
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Judges one signature. `ranked` names the outputs that the model sorts by score, where near-ties may swap."""
+
+    signature: str
+    tolerance: float
+    metrics: Mapping[tuple[str, str], Metric]
+    ranked: frozenset[str] = frozenset()
+
+    def outputs(self, batches: Sequence[Observation]) -> list[Judgement]:
+        batches = [replace(b, expected=_widened(b.expected), actual=_widened(b.actual)) for b in batches]
+        found = {name: self._output(name, batches) for name in batches[0].expected.outputs}
+        unmet = [name for name, judgement in found.items() if judgement.fault and judgement.metric is None]
+        if unmet:
+            forgiven = [self._forgive(batch) for batch in batches]
+            for name in unmet:
+                least = sum(costs.get(name, 0.0) for _, costs in forgiven) / len(forgiven)
+                second = self._output(name, [batch for batch, _ in forgiven], least)
+                found[name] = min(found[name], second, key=lambda judgement: judgement.error)
+        return list(found.values())
+
+    def updates(self, batches: Sequence[Observation]) -> Judgement:
+        label, metric = f"{self.signature}/{UPDATES}", self.metrics.get((self.signature, UPDATES))
+        pairs = [(batch.expected.changes, batch.actual.changes) for batch in batches]
+        error = max(updates.update_error(*pair) for pair in pairs)
+        has_evidence = any(change.sketch.any() for pair in pairs for change, _ in updates.comparable(*pair).values())
+        judgement = Judgement(label, error, has_evidence=has_evidence, metric=metric)
+        if judgement.is_ignored:
+            return judgement
+        if math.isinf(error):
+            return replace(judgement, fault="is not finite", is_broken=True)
+        if metric and metric.kind == "error":
+            return _at_most(replace(judgement, score=error), metric.limit)
+        if stray := next(filter(None, (updates.stray_variable(*pair) for pair in pairs)), ""):
+            return replace(judgement, fault=f"shows that {stray}", allowance=f"--metric '{label}=ignore'")
+        if error > self.tolerance * UPDATE_ALLOWANCE:
+            return replace(judgement, fault=f"has error {error:.2g}", allowance=_tolerating(error / UPDATE_ALLOWANCE))
+        return judgement
+
+    def _output(self, name: str, batches: Sequence[Observation], least_error: float = 0.0) -> Judgement:
+        pairs = [_without_void_labels(name, batch) for batch in batches]
+        metric = self.metrics.get((self.signature, name))
+        judgement = Judgement(
+            f"{self.signature}/{name}",
+            max(distances.error(pairs), least_error),
+            has_evidence=any(distances.non_finite(expected) < expected.size for expected, _ in pairs),
+            metric=metric,
+        )
+        if judgement.is_ignored:
+            return judgement
+        if any(distances.is_broken(*pair) for pair in pairs):
+            return replace(judgement, fault="is not finite", is_broken=True)
+        if metric and metric.check:
+            agree = all(np.all(metric.check(b.expected.outputs[name], b.actual.outputs[name])) for b in batches)
+            return judgement if agree else replace(judgement, fault="fails the function given as its metric")
+        return (
+            _by_metric(judgement, metric, pairs, name in self.ranked) if metric else self._by_default(judgement, pairs)
+        )
+
+    def _by_default(self, judgement: Judgement, pairs: list[Pair]) -> Judgement:
+        error = judgement.error
+        if math.isinf(error):
+            return replace(
+                judgement, fault="has another shape or type", allowance=f"--metric '{judgement.label}=ignore'"
+            )
+        column_error, column = distances.column_error(pairs)
+        if column_error / COLUMN_ALLOWANCE > max(error, self.tolerance):
+            error = column_error / COLUMN_ALLOWANCE
+            fault = f"is off by {column_error:.2g} of its own spread in column {column}"
+            return replace(judgement, error=error, fault=fault, allowance=_tolerating(error))
+        if error > self.tolerance:
+            return replace(judgement, fault=f"has error {error:.2g}", allowance=_tolerating(error))
+        return judgement
+
+    def _forgive(self, batch: Observation) -> tuple[Observation, dict[str, float]]:
+        """The batch with its near-ties in the expected order, and the error that each output has for that."""
+        expected = batch.expected.outputs
+        actual = near_ties.forgive_argmax(expected, batch.actual.outputs, self.tolerance)
+        costs: dict[str, float] = {}
+
+        def error_of(name: str, array: Array, cost: float) -> float:
+            return max(distances.error([(expected[name], array)]), cost)
+
+        lists = {name: array for name, array in expected.items() if name in self.ranked}
+        for reordered, cost in near_ties.forgive_ranking(lists, batch.actual.outputs, self.tolerance):
+            for name, array in reordered.items():
+                if error_of(name, array, cost) < error_of(name, actual[name], costs.get(name, 0.0)):
+                    actual[name], costs[name] = array, cost
+        return replace(batch, actual=Results(actual)), costs
+
+
+def _widened(results: Results) -> Results:
+    return Results({name: distances.widened(array) for name, array in results.outputs.items()}, results.changes)
+
+
+def _without_void_labels(name: str, batch: Observation) -> Pair:
+    expected, actual = batch.expected.outputs[name], batch.actual.outputs[name]
+    if distances.is_float(expected) or expected.shape != actual.shape or not expected.size:
+        return expected, actual
+    void = void_labels(expected, batch.expected.outputs, batch.inputs.values(), batch.met_nan)
+    return (np.atleast_1d(expected)[~void], np.atleast_1d(actual)[~void]) if void.any() else (expected, actual)
+
+
+def _by_metric(judgement: Judgement, metric: Metric, pairs: list[Pair], is_ranked: bool) -> Judgement:
+    if metric.kind == "error":
+        return _at_most(replace(judgement, score=judgement.error), metric.limit)
+    measures = {"cosine": agreements.cosine, "overlap": agreements.overlap}
+    score = agreements.top1(pairs, is_ranked) if metric.kind == "top1" else measures[metric.kind](pairs)
+    if score is None and judgement.has_evidence:
+        shape = f"{pairs[0][0].dtype}{list(pairs[0][0].shape)}"
+        raise UsageError(f"--metric {metric.kind} says nothing of {judgement.label}, a {shape}. Give another kind.")
+    if score is None or score >= metric.limit:
+        return replace(judgement, score=score)
+    allowance = f"--metric '{judgement.label}={metric.kind}:{max(math.floor(score * 1e4), 0) / 1e4:g}'"
+    fault = f"has {metric.kind} {score:.6g}, below {metric.limit:g}"
+    return replace(judgement, score=score, fault=fault, allowance=allowance)
+
+
+def _at_most(judgement: Judgement, limit: float) -> Judgement:
+    if judgement.error <= limit:
+        return judgement
+    kind = f"error:{_rounded_up(judgement.error):g}" if math.isfinite(judgement.error) else "ignore"
+    fault = f"has error {judgement.error:.2g}, above {limit:g}"
+    return replace(judgement, fault=fault, allowance=f"--metric '{judgement.label}={kind}'")
+
+
+def _rounded_up(number: float) -> float:
+    unit = 10.0 ** (math.floor(math.log10(number)) - 1)
+    return (math.floor(number / unit) + 1) * unit
+
+
+def _tolerating(error: float) -> str:
+    return f"--tolerance {_rounded_up(error):g}"
+
+
+def allowances(faulty: Sequence[Judgement]) -> str:
+    """The flags under which all these faults would pass. Empty if there are none."""
+    flags = [judgement.allowance for judgement in faulty]
+    tolerances = [flag for flag in flags if flag.startswith("--tolerance")]
+    largest = sorted(tolerances, key=lambda flag: float(flag.split()[1]))[-1:]
+    return " ".join([*largest, *(flag for flag in flags if flag not in tolerances)]) if all(flags) else ""
+
+
+def proves_something(judgements: Sequence[Judgement]) -> bool:
+    """Beside an output that is all NaN, one that did not move at all may be a mere copy of an input."""
+    judged = [judgement for judgement in judgements if not judgement.is_ignored]
+    shown = [judgement for judgement in judged if judgement.has_evidence]
+    return bool(shown) and (len(shown) == len(judged) or any(judgement.error > 0 for judgement in shown))

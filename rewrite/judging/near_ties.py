@@ -1,0 +1,152 @@
+"""Putting back in order what rounding may rightly swap: labels, ids and boxes whose scores are nearly equal."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from mprewrite.ir.dtypes import Array
+from mprewrite.judging.distances import COLUMN_ALLOWANCE, Pair, is_broken, is_float, sentinel_floor
+
+Outputs = Mapping[str, Array]
+
+# What a forgiven difference still counts, so that one which occurs in every row is not taken for chance.
+_REPLACED, _MOVED = 0.1, 0.2
+_WIDEST_RECORD = 32  # A box, its score, its class and some landmarks, packed along the last axis.
+
+
+def _tie_margin(scores: Array, tolerance: float) -> float:
+    """Scores that all lie close together, as on a large offset, are not thereby all ties."""
+    ordinary = scores[np.abs(scores) < sentinel_floor([scores])]
+    if not ordinary.size:
+        return 0.0
+    return tolerance * min(float(np.abs(ordinary).max()), COLUMN_ALLOWANCE * float(np.ptp(ordinary)))
+
+
+def forgive_argmax(expected: Outputs, actual: Outputs, tolerance: float) -> dict[str, Array]:
+    """`actual`, with the expected label wherever another output's scores show that two classes nearly tie."""
+    forgiven = dict(actual)
+    labels = [name for name, array in expected.items() if not is_float(array) and array.shape == actual[name].shape]
+    labels = [name for name in labels if (expected[name] != actual[name]).any()]
+    for source, scores in expected.items() if labels else ():
+        if scores.dtype.kind != "f" or not (scores.ndim and scores.size) or scores.shape != actual[source].shape:
+            continue
+        for sign in (1, -1):
+            was, now = ((sign * array).argmax(-1)[..., None] for array in (scores, actual[source]))
+            with np.errstate(all="ignore"):
+                gap = np.abs(np.take_along_axis(scores, was, -1) - np.take_along_axis(scores, now, -1))
+            is_tie = (was != now) & (gap <= _tie_margin(scores, tolerance))
+            for name in labels:
+                shape = expected[name].shape
+                if shape in (was.shape, was.shape[:-1]) and _names_classes(expected[name], actual[name], was, now):
+                    forgiven[name] = np.where(is_tie.reshape(shape), expected[name], forgiven[name])
+    return forgiven
+
+
+def _names_classes(expected: Array, actual: Array, was: Array, now: Array) -> bool:
+    """Whether each winning class has one label, the same in both models."""
+    classes, labels = np.append(was, now).tolist(), np.append(expected, actual).tolist()
+    return len(set(zip(classes, labels, strict=True))) == len(set(classes))
+
+
+def forgive_ranking(expected: Outputs, actual: Outputs, tolerance: float) -> Iterator[tuple[dict[str, Array], float]]:
+    """For each way to read outputs as ranked lists: them in the expected order, and the error that this leaves."""
+    usable = {
+        name: array
+        for name, array in expected.items()
+        if array.size and array.shape == actual[name].shape and not is_broken(array, actual[name])
+    }
+    scored: set[str] = set()
+    for scores in _sorted_scores(usable, actual):
+        shape = scores[0].shape
+        members = [name for name, array in usable.items() if array.shape[: len(shape)] == shape]
+        scored.update(members if shape[-1] > 1 else ())
+        yield _Lists(expected, actual, members, shape, tolerance, scores).reordered()
+    for name, array in usable.items():
+        # A float item is a short row, such as a box.
+        shape = array.shape[:-1] if is_float(array) else array.shape
+        if shape and shape[-1] > 1 and name not in scored and array.size <= _WIDEST_RECORD * math.prod(shape):
+            yield _Lists(expected, actual, [name], shape, tolerance, None).reordered()
+
+
+def _sorted_scores(expected: Outputs, actual: Outputs) -> Iterator[Pair]:
+    for name, array in expected.items():
+        if array.dtype.kind != "f" or not array.ndim:
+            continue
+        candidates = [(array, actual[name])]
+        if array.ndim > 1 and array.shape[-1] <= _WIDEST_RECORD:
+            candidates += [(array[..., i], actual[name][..., i]) for i in range(array.shape[-1])]
+        for pair in candidates:
+            for sign in (1, -1):
+                is_sorted = all((sign * side[..., 1:] <= sign * side[..., :-1]).all() for side in pair)
+                if is_sorted and (pair[0].shape[-1] == 1 or (pair[0] != pair[0][..., :1]).any()):
+                    yield pair
+                    break
+
+
+class _Lists:
+    """Outputs whose leading axes have `shape` hold one list per row, and together describe each of its items."""
+
+    def __init__(
+        self,
+        expected: Outputs,
+        actual: Outputs,
+        members: list[str],
+        shape: tuple[int, ...],
+        tolerance: float,
+        scores: Pair | None,
+    ) -> None:
+        self._length, self._rows = shape[-1], math.prod(shape[:-1])
+        self._shapes = {name: expected[name].shape for name in members}
+        self._expected = {name: expected[name].reshape(self._rows, self._length, -1) for name in members}
+        self._actual = {name: actual[name].reshape(self._rows, self._length, -1) for name in members}
+        self._slack = {
+            name: tolerance * np.abs(array).max((0, 1), initial=0, where=np.isfinite(array))
+            for name, array in self._expected.items()
+            if is_float(array)
+        }
+        self._scores = [side.reshape(self._rows, self._length) for side in scores or ()]
+        self._margin = _tie_margin(scores[0], tolerance) if scores else 0.0
+
+    def _are_same(self, row: int, expected_at: int | Array, actual_at: Array) -> Array:
+        same = np.ones(len(actual_at), bool)
+        for name, expected in self._expected.items():
+            first, second = expected[row, expected_at], self._actual[name][row, actual_at]
+            equal = first == second
+            if name in self._slack:
+                with np.errstate(all="ignore"):
+                    equal |= (np.abs(first - second) <= self._slack[name]) | np.isnan(first)
+            same &= equal.all(-1)
+        return same
+
+    def _are_near(self, row: int, place: int, others: Array) -> Array:
+        """Without scores, only a short move can be taken for a tie."""
+        if not self._scores:
+            return np.asarray(np.abs(others - place) <= 1 + self._length // 10 + (self._length > 3))
+        expected, actual = self._scores
+        with np.errstate(all="ignore"):
+            gaps = np.abs([expected[row, others], actual[row, others]] - expected[row, place])
+        return np.asarray((gaps <= self._margin).all(0))
+
+    def reordered(self) -> tuple[dict[str, Array], float]:
+        result = {name: array.copy() for name, array in self._actual.items()}
+        places, cost = np.arange(self._length), 0.0
+        for row in range(self._rows):
+            is_free = ~self._are_same(row, places, places)
+            for place in map(int, np.flatnonzero(is_free)):
+                near = places[is_free & self._are_near(row, place, places)]
+                if (found := near[self._are_same(row, place, near)]).size:
+                    source, origin = self._actual, found[np.abs(found - place).argmin()]
+                    is_free[origin] = False
+                    cost += 0 if self._scores else _MOVED * abs(origin - place) / self._length
+                elif self._are_near(row, place, places[[place, -1]]).all():  # It fell off the end, for the next best.
+                    source, origin = self._expected, place
+                    cost += _REPLACED if self._scores else _MOVED
+                else:
+                    continue
+                for name, array in result.items():
+                    array[row, place] = source[name][row, origin]
+        reshaped = {name: array.reshape(self._shapes[name]) for name, array in result.items()}
+        return reshaped, float(cost / (self._rows * self._length))

@@ -1,0 +1,78 @@
+"""Comparing what a training step writes to its variables."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from mprewrite.ir.dtypes import Array
+
+# Adam's first update is the sign of the gradient, so rounding flips whole elements of it.
+UPDATE_ALLOWANCE = 20
+_SKETCH_SIZE = 4096
+_SIGNS = np.random.default_rng(0).choice(np.array([-1, 1], np.int8), 65521)
+_STOPPED, _ALIGNED, _FEWEST_ELEMENTS = 0.1, 0.99, 16
+
+
+@dataclass(frozen=True)
+class Change:
+    """One variable's change, folded into a few thousand signed sums. These keep distances, and miss no element."""
+
+    sketch: Array
+    resolution: float  # The norm of the smallest change that its changed elements could have shown.
+
+    @classmethod
+    def between(cls, before: Array, after: Array) -> Change:
+        before, after = np.ravel(before), np.ravel(after)
+        with np.errstate(all="ignore"):
+            is_changed = (before != after) & (np.isfinite(before) | np.isfinite(after))
+            change = np.where(is_changed, after.astype(np.float64) - before.astype(np.float64), 0)
+            resolution = np.linalg.norm(np.spacing(before[is_changed]).astype(np.float64))
+            if change.size > _SKETCH_SIZE:
+                change *= np.resize(_SIGNS, change.size)
+                change = np.pad(change, (0, -change.size % _SKETCH_SIZE)).reshape(-1, _SKETCH_SIZE).sum(0)
+        return cls(change, float(resolution))
+
+    def none(self) -> Change:
+        """No change to the same variable."""
+        return Change(np.zeros_like(self.sketch), 0.0)
+
+
+def comparable(expected: Mapping[str, Change], actual: Mapping[str, Change]) -> dict[str, tuple[Change, Array]]:
+    return {
+        name: (change, actual[name].sketch)
+        for name, change in expected.items()
+        if name in actual and change.sketch.shape == actual[name].sketch.shape and np.isfinite(change.sketch).all()
+    }
+
+
+def update_error(expected: Mapping[str, Change], actual: Mapping[str, Change]) -> float:
+    """The median over variables of the distance between their changes, relative to the expected change.
+
+    A median, because a variable whose true gradient is zero, such as a bias ahead of a batch norm, changes by noise.
+    """
+    pairs = [(change.sketch, other) for change, other in comparable(expected, actual).values()]
+    if not all(np.isfinite(other).all() for _, other in pairs):
+        return math.inf
+    errors = [np.linalg.norm(other - change) / np.linalg.norm(change) for change, other in pairs if change.any()]
+    return float(np.median(errors)) if errors else 0.0
+
+
+def stray_variable(expected: Mapping[str, Change], actual: Mapping[str, Change]) -> str:
+    """Say which variable stops learning or learns at another rate, if one does. Noise looks like neither."""
+    for name, (change, other) in comparable(expected, actual).items():
+        size, other_size = float(np.linalg.norm(change.sketch)), float(np.linalg.norm(other))
+        if size <= 4 * change.resolution or not math.isfinite(other_size):
+            continue
+        if other_size < _STOPPED * size:
+            return f"{name} stops learning"
+        factor = float(change.sketch @ other) / size**2
+        is_aligned = abs(factor) * size > _ALIGNED * other_size
+        # Half's noise is far larger than float32's, and a few dominant elements can align by chance.
+        spread_over = size**4 / float(np.sum(change.sketch**4))
+        if is_aligned and spread_over >= _FEWEST_ELEMENTS / 2 and not 0.6 < factor < 1.6:
+            return f"{name} changes {factor:.2g} times as much"
+    return ""

@@ -1,0 +1,30 @@
+"""How much memory the worker may take."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+import psutil
+
+_SHARE = 0.7
+
+
+def memory_limit(root: Path = Path("/")) -> int:
+    """A share of the machine's memory, or of the lowest limit on this process's control groups."""
+    return int(min([psutil.virtual_memory().total, *_group_limits(root)]) * _SHARE)
+
+
+def _group_limits(root: Path) -> Iterator[int]:
+    """A group's parents limit it too, and in a container the group itself is mounted as the top."""
+    groups = {"": "/", "memory": "/"}  # Version 2 names no controller.
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            groups.update(dict.fromkeys(controllers.split(","), path))
+    for controller, name in (("", "memory.max"), ("memory", "memory.limit_in_bytes")):
+        group = PurePosixPath(groups[controller].lstrip("/"))
+        for level in (group, *group.parents):
+            with suppress(OSError, ValueError):  # The file is absent, or says "max".
+                yield int((root / "sys/fs/cgroup" / controller / level / name).read_text())

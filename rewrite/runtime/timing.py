@@ -1,0 +1,48 @@
+"""The worker's side of bench."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+from mprewrite.ir.dtypes import FLOAT16
+from mprewrite.ir.tensorflow_internals import GraphDef, onednn_blocks_fusing
+from mprewrite.runtime.sessions import Job, LoadedJob, Run, device_name, failures
+
+_WARM_UP_RUNS, _WARM_UP_RUNS_PER_BATCH = 5, 2
+_LOST_FUSIONS = (
+    "oneDNN is on and this CPU has no float16 instructions, so TensorFlow fuses no float16 ops, on the GPU either; "
+    "set TF_ENABLE_ONEDNN_OPTS=0 here and where the model is served"
+)
+
+
+def time_alternately(jobs: list[Job], rounds: int) -> tuple[str, list[list[float]], list[str]]:
+    """The device, each job's seconds per run, and warnings. Alternating spreads a busy machine's drift over both."""
+    seconds: list[list[float]] = [[] for _ in jobs]
+    with ExitStack() as stack, failures():
+        sessions = [LoadedJob(job, stack).session for job in jobs]
+        for job, session in zip(jobs, sessions, strict=True):
+            for run in _warm_up(job.runs[:rounds]):
+                session.run([run.fetches, run.targets], run.feeds)
+        for turn in range(rounds):
+            for i in range(len(jobs))[:: 1 if turn % 2 else -1]:
+                run = jobs[i].runs[turn % len(jobs[i].runs)]
+                start = time.perf_counter()
+                sessions[i].run([run.fetches, run.targets], run.feeds)
+                seconds[i].append(time.perf_counter() - start)
+    device = device_name()
+    loses_fusions = device != "CPU" and any(map(_has_float16, jobs)) and onednn_blocks_fusing(FLOAT16)
+    return device, seconds, [_LOST_FUSIONS] if loses_fusions else []
+
+
+def _warm_up(runs: list[Run]) -> Iterator[Run]:
+    """XLA compiles and cuDNN tunes once per shape, and values can decide the shapes inside, so every batch runs."""
+    for i in range(max(_WARM_UP_RUNS, _WARM_UP_RUNS_PER_BATCH * len(runs))):
+        yield runs[i % len(runs)]
+
+
+def _has_float16(job: Job) -> bool:
+    graph = GraphDef.FromString(job.graph)
+    nodes = (*graph.node, *(node for function in graph.library.function for node in function.node_def))
+    return any("T" in node.attr and node.attr["T"].type == FLOAT16 for node in nodes)

@@ -1,0 +1,66 @@
+"""One rewrite of the model, with what running it showed."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from mprewrite.analysis.flow import Flow
+from mprewrite.analysis.work import Work
+from mprewrite.ir.graph import NodeKey
+from mprewrite.judging.judge import Judgement
+from mprewrite.passes.context import Context
+from mprewrite.runtime.observations import Judged
+from mprewrite.runtime.worker import RunFailed
+
+
+@dataclass
+class Candidate:
+    context: Context
+    pins: dict[NodeKey, str]
+    judged: list[Judged] = field(default_factory=list)
+    failure: tuple[str, RunFailed] | None = None  # The endpoint that TensorFlow could not run, and its error.
+    stalled: tuple[str, ...] = ()  # Training steps that float32 takes and this rewrite skips.
+
+    @property
+    def faults(self) -> list[Judgement]:
+        """What rules it out: any miss on the samples, and on made-up inputs a result that is not finite."""
+        return [j for each in self.judged for j in each.judgements if j.fault and (each.on_samples or j.is_broken)]
+
+    @property
+    def fault(self) -> str:
+        """The first thing that rules it out, in words. Empty if it holds."""
+        if self.failure:
+            return f"{self.failure[0]} fails with: {self.failure[1]}"
+        return next((f"{judgement.label} {judgement.fault}" for judgement in self.faults), "")
+
+    @property
+    def on_probes(self) -> list[Judgement]:
+        """The judgements on made-up inputs, on which a detector may well find one box more."""
+        probed = (each for each in self.judged if not each.on_samples)
+        found = (
+            j for each in probed for j in (each.outputs if each.endpoint.name in self.stalled else each.judgements)
+        )
+        return [judgement for judgement in found if math.isfinite(judgement.error) and not judgement.is_ignored]
+
+    @property
+    def doubts(self) -> list[Judgement]:
+        """Large errors on made-up inputs, which real inputs may or may not share."""
+        return [judgement for judgement in self.on_probes if judgement.fault]
+
+    @property
+    def errors(self) -> dict[str, float]:
+        errors: dict[str, float] = {}
+        for judgement in (j for each in self.judged for j in each.judgements if not j.is_ignored):
+            errors[judgement.label] = max(judgement.error, errors.get(judgement.label, 0.0))
+        return errors
+
+    @cached_property
+    def half(self) -> list[NodeKey]:
+        decisions = self.context.report.decisions
+        return list(dict.fromkeys((d.graph, d.node) for d in decisions if d.dtype != "float32"))
+
+    @cached_property
+    def half_share(self) -> float:
+        return Work(Flow(self.context.model)).half_share()

@@ -1,0 +1,142 @@
+"""Looking inside a running model: the ranges that float32 reaches, and where half's error arises."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from mprewrite.analysis import ops
+from mprewrite.attempts import Attempts
+from mprewrite.ir.dtypes import FLOATS, Array
+from mprewrite.ir.graph import Node, NodeKey, Value
+from mprewrite.ir.model import Model
+from mprewrite.passes.context import Context
+from mprewrite.report import Range
+from mprewrite.runtime import taps
+from mprewrite.runtime.probes import other_ids
+from mprewrite.runtime.sessions import Outcome
+from mprewrite.runtime.trials import Trial, Trials
+from mprewrite.runtime.worker import CannotRun, RunFailed
+from mprewrite.verification import blame, calibration
+from mprewrite.verification.twins import Twins
+
+Tapped = tuple[Model, tuple[int, int]]
+
+
+@dataclass
+class Calibration:
+    ranges: list[Range]
+    faults: dict[Value, str]  # The tensors at which half's range is first left, and how.
+    met_nan: set[Trial]
+    failures: dict[str, str]  # The endpoints whose ranges could not be measured, with the reason.
+
+
+class Measurer:
+    def __init__(self, attempts: Attempts, reference: Context, trials: Trials) -> None:
+        self._attempts, self._reference, self._trials = attempts, reference, trials
+        # What cannot run as served may still run op by op, and show its ranges.
+        self._tapped_trials = [*trials.trials, *trials.without_kernel]
+        programs, endpoints = reference.model.programs, dict.fromkeys(trial.endpoint for trial in self._tapped_trials)
+        self.nodes = {node: None for endpoint in endpoints for node in endpoint.nodes(programs[endpoint.program])}
+        fed = [programs[e.program].main.find(given.tensor) for e in endpoints for given in e.inputs.values()]
+        ordered = (node for node in reference.model.nodes() if node in self.nodes)
+        computed = calibration.computed_values(ordered, reference.training)
+        self._observed = list(dict.fromkeys([*(v for v in fed if v and v.dtype in FLOATS and v.uses), *computed]))
+
+    @cached_property
+    def twins(self) -> Twins:
+        return Twins(self._reference.training, (value.node for value in self._observed))
+
+    def calibrate(self) -> Calibration:
+        """Measure the ranges, and pin in all later attempts the ops that they do not leave room for."""
+        flow = self._reference.training.flow
+        values = calibration.values_meeting_half(self._observed, flow)
+        if not values:
+            return Calibration([], {}, set(), {})
+        # Taps rewire the graph, so they go into a model of their own.
+        tapped = self._tapped(self._attempts.repaired(), values, taps.extremes)
+        records, failures = self._records(tapped, self._tapped_trials)
+        # Other ids only widen the ranges that the samples show, so a batch that the model refuses is no loss.
+        on_other_ids, _ = self._records(tapped, self._with_other_ids())
+        magnitudes = calibration.largest_magnitudes(values, [*records.values(), *on_other_ids.values()])
+        sampled = calibration.largest_magnitudes(values, [record for t, record in records.items() if t.is_sample])
+        pins, faults = calibration.range_pins(magnitudes, flow, self._reference.half, sampled)
+        self._pin(pins, {value.node.key: magnitudes[value] for value in faults})
+        first = [
+            v for v in faults if v.node.op in ops.MATMULS or not any(operand in faults for operand in v.node.inputs)
+        ]
+        return Calibration(
+            [Range(*value.node.key, value.node.op, size) for value, size in magnitudes.items()],
+            {value: faults[value] for value in sorted(first, key=lambda value: value.node.op not in ops.MATMULS)},
+            {trial for trial, record in records.items() if (record[:, 1] > 0).any()},
+            failures,
+        )
+
+    def _pin(self, pins: dict[NodeKey, str], sizes: Mapping[NodeKey, float]) -> None:
+        attempts = self._attempts
+        attempts.pins.update(pins)
+        for twin, original in self.twins.of(pins).items() if pins else ():
+            doubt = "" if twin in self.twins.certain else f"it may be another trace of {original[1]}: "
+            attempts.pins.setdefault(twin, doubt + pins[original])
+            if sizes.get(original, 0) > 1 and not doubt:
+                attempts.overflows[twin] = sizes[original]
+
+    def _with_other_ids(self) -> list[Trial]:
+        training = self._reference.training
+        firsts = {trial.endpoint: trial.batch for trial in reversed(self._trials.trials) if trial.is_sample}
+        return [
+            Trial(endpoint, batch, is_sample=False)
+            for endpoint, first in firsts.items()
+            for batch in other_ids(endpoint, first, training.flow, training.use)
+        ]
+
+    def _records(self, tapped: Tapped, trials: list[Trial]) -> tuple[dict[Trial, Array], dict[str, str]]:
+        """What the taps recorded in each trial, and why the others failed."""
+        try:
+            outcomes = self._trials.run(*tapped, trials) if trials else {}
+        except CannotRun as reason:
+            return {}, {trial.endpoint.name: str(reason) for trial in trials}
+        records = {t: each.taps for t, each in outcomes.items() if isinstance(each, Outcome) and each.taps is not None}
+        return records, {t.endpoint.name: str(each) for t, each in outcomes.items() if isinstance(each, RunFailed)}
+
+    def _tapped(self, context: Context, values: list[Value], statistic: taps.Statistic) -> Tapped:
+        """The same tensors in another reading of the model, tapped. Copies of a function share its rows."""
+        rows = {_place(value, self._reference.model): row for row, value in enumerate(values)}
+        found = [
+            (rows[place], value)
+            for node in context.model.nodes()
+            if not node.is_added
+            for value in node.outputs
+            if (place := _place(value, context.model)) in rows
+        ]
+        return context.model, taps.add_taps(found, len(values), statistic)
+
+    def suspects_of_error(self, half: list[NodeKey]) -> list[list[NodeKey]]:
+        """The half ops in groups, those that most likely cause the outputs' error first."""
+        expected, actual = (
+            self._records(self._tapped(make(), self._observed, taps.some_elements), self._trials.trials)[0]
+            for make in (self._attempts.repaired, self._attempts.lowered)
+        )
+        rows = [blame.row_errors(record, actual[trial]) for trial, record in expected.items() if trial in actual]
+        errors = dict(zip(self._observed, map(float, np.max(rows, axis=0)), strict=False)) if rows else {}
+        if not errors:
+            return [[key] for key in reversed(half)]
+        return blame.suspects(errors, self._reference.training.flow, half)
+
+    def suspects_of_failure(self, half: list[NodeKey], message: str) -> list[list[NodeKey]]:
+        """The half ops in groups: those that TensorFlow's error names, others of their kind, and then the rest."""
+        nodes: dict[NodeKey, Node] = {node.key: node for node in self._reference.model.nodes()}
+        words = set(re.findall(r"[A-Z][A-Za-z0-9]+", message.replace("_Fused", " ").replace("_Mkl", " ")))
+        named = dict.fromkeys(key for key in half if f"{key[1]})" in message or f"{key[1]}/" in message)
+        kinds = words | {nodes[key].op for key in named if key in nodes}
+        alike = dict.fromkeys(key for key in half if key not in named and key in nodes and nodes[key].op in kinds)
+        rest = [[key] for key in reversed(half) if key not in named and key not in alike]
+        return [list(group) for group in (named, alike, *rest) if group]
+
+
+def _place(value: Value, model: Model) -> tuple[int, NodeKey, int]:
+    return model.programs.index(value.node.graph.program), value.node.key, value.index
