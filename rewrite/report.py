@@ -10,6 +10,7 @@ from typing import Any
 from mprewrite.errors import UsageError
 
 FORMAT_VERSION = 1
+_WRITTEN_IF_SET = ("device", "given_up_share")  # So that a stored report without them is written back unchanged.
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ class Report:
     def to_json(self) -> str:
         content = {"format_version": FORMAT_VERSION, **vars(self)}
         content["errors"] = {name: error if math.isfinite(error) else None for name, error in self.errors.items()}
-        del content["dumps"]
+        for name in ("dumps", *(name for name in _WRITTEN_IF_SET if not content[name])):
+            del content[name]
         return json.dumps(content, default=vars, allow_nan=False) + "\n"
 
     @classmethod

@@ -11,7 +11,7 @@ from pathlib import Path
 from mprewrite.analysis.endpoints import Endpoint
 from mprewrite.analysis.flow import Flow, executed
 from mprewrite.analysis.implementations import FAMILY, alternatives
-from mprewrite.analysis.variable_use import VariableUse, is_write
+from mprewrite.analysis.variable_use import VariableUse
 from mprewrite.formats import protobufs
 from mprewrite.ir.calls import reachable_functions, referenced_functions
 from mprewrite.ir.dtypes import Array
@@ -28,6 +28,7 @@ from mprewrite.runtime.worker import CannotRun
 Batch = dict[str, Array]
 
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "table_initializer")
+_TABLE_WRITES = ("LookupTableInsert", "LookupTableRemove")
 _XLA = "_XlaMustCompile"
 _CLUSTER_PART = re.compile(r"/(job|replica|task):[^/]*")
 _MOST_RUN_APART = 8  # Each new set of fetches costs a session a pass over the whole graph.
@@ -67,6 +68,7 @@ class JobMaker:
         self._model = model
         self._flow = Flow(model)
         self._use = VariableUse(self._flow)
+        self._writes = self._use.writes()
         self._variable_of = {handle: variable for variable in model.variables for handle in variable.handles}
         self._assets = {program: assets(program, folder) for program in model.programs}
         self._set_up = {program: executed(initializers(program)) for program in model.programs}
@@ -121,7 +123,9 @@ class JobMaker:
         present = executed([*nodes, *(node for each in fed.values() for node in each)])
         graph = lower_part(program, present, self._functions(present, mode))
         _adapt(graph, mode, keeps_xla=mode is Mode.TIMED or (mode is Mode.SERVED and not _compiles_draws(present)))
-        is_independent = {e: _is_independent(e, fed[e], needed[e]) for e in needed if len(needed) > _MOST_RUN_APART}
+        is_independent = {
+            e: self._is_independent(e, fed[e], needed[e]) for e in needed if len(needed) > _MOST_RUN_APART
+        }
         checkpoint, paths = self._model.checkpoint, self._assets[program]
         return Job(
             protobufs.serialize(graph),
@@ -142,6 +146,11 @@ class JobMaker:
             is_optimized=mode is not Mode.TAPPED,
         )
 
+    def _is_independent(self, endpoint: Endpoint, fed: list[Node], nodes: Iterable[Node]) -> bool:
+        """Whether running it together with other endpoints changes nothing for them."""
+        writes = any(node in self._writes or node.op.startswith(_TABLE_WRITES) for node in nodes)
+        return all(node.op == "Placeholder" for node in fed) and not (endpoint.targets or writes)
+
     def _functions(self, nodes: Iterable[Node], mode: Mode) -> dict[Graph, None]:
         """What the nodes call, and what Grappler may run in its place, which must be as safe."""
         called = {function: None for node in nodes for function in referenced_functions(node)}
@@ -152,14 +161,6 @@ class JobMaker:
         swapped_in = (node for graph in functions if graph not in called for node in graph)
         refuse_unsafe(swapped_in, self._flow, self._use, ())
         return functions
-
-
-def _is_independent(endpoint: Endpoint, fed: list[Node], nodes: Iterable[Node]) -> bool:
-    """Whether running it together with other endpoints changes nothing for them."""
-    writes = (
-        node for node in nodes if is_write(node) or node.op.startswith(("LookupTableInsert", "LookupTableRemove"))
-    )
-    return all(node.op == "Placeholder" for node in fed) and not endpoint.targets and not any(writes)
 
 
 def _compiles_draws(nodes: Collection[Node]) -> bool:

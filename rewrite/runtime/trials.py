@@ -20,8 +20,8 @@ from mprewrite.runtime.worker import CannotRun, NoKernel, RunFailed, Worker
 
 PROBE_SECONDS = 60.0
 SAMPLE_SECONDS = 1800.0
-NOTHING_TO_COMPARE = "float32 gives no finite output on these inputs, which leaves nothing to compare"
 _SECONDS_PER_GIGABYTE = 60.0
+_MOST_ENDPOINTS_PER_JOB = 64  # A session's every call takes time in proportion to its whole graph.
 
 
 @dataclass(eq=False)
@@ -64,9 +64,11 @@ class Trials:
         maker = JobMaker(model, self.folder)
         files = model.checkpoint.prefix.parent.glob("*.data-*") if model.checkpoint else []
         stored_bytes = sum(file.stat().st_size for file in files)
-        groups: dict[int, list[Trial]] = defaultdict(list)
+        groups: dict[tuple[int, int], list[Trial]] = defaultdict(list)
+        numbers: dict[Endpoint, int] = {}
         for trial in self.trials if trials is None else trials:
-            groups[trial.endpoint.program].append(trial)
+            number = numbers.setdefault(trial.endpoint, len(numbers))
+            groups[trial.endpoint.program, number // _MOST_ENDPOINTS_PER_JOB].append(trial)
         results: dict[Trial, Outcome | RunFailed] = {}
         pending = list(groups.values())
         for group in pending:
