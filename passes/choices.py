@@ -55,7 +55,7 @@ def _confirm_half(pattern: str, nodes: list[Node], report: Report) -> None:
 
     missed = [node for node in nodes if not _dtypes(node) & HALVES]
     computing = [node for node in missed if FLOAT32 in _dtypes(node) and node.op not in _COMPUTES_NOTHING]
-    required = [node for node in computing if is_heavy(node) or pattern in (node.op, node.origin)]
+    required = [*filter(is_heavy, missed), *(node for node in computing if pattern in (node.op, node.origin))]
     if required or len(missed) == len(nodes):
         raise UsageError(
             f"--force-half {pattern} cannot hold. {obstacle((required or computing or missed)[0])}. Drop the option."

@@ -173,7 +173,7 @@ def test_mutated_file_converts_or_is_refused(tmp_path, name):
         content[random.integers(len(content))] ^= 1 << random.integers(7)
         file.write_bytes(content)
         try:
-            outcomes.add(convert(file, tmp_path / "out", overwrite=True)[1].source)
+            outcomes.add(convert(file, tmp_path / "out", on_virtual_gpu=False, overwrite=True)[1].source)
         except mprewrite.MprewriteError as error:
             outcomes.add(type(error))
     assert outcomes >= {file.name, mprewrite.ModelError}

@@ -289,10 +289,31 @@ def test_shapes_that_an_older_tensorflow_recorded_do_not_stop_the_probe():
     assert mprewrite.rewrite_graph(graph)[1].verdict == "probed"
 
 
-def test_large_error_on_made_up_inputs_is_a_warning():
+def test_large_error_on_made_up_inputs_is_repaired_if_that_is_cheap():
     offset = np.full(8, 3000, np.float32)
-    result = rewritten(lambda x: dense(dense(x) + offset - offset), verify=True)
-    assert result.error() > 0.1 and ["--samples" in f.detail for f in findings(result.report, "warning")] == [True]
+
+    def build(x):
+        return dense(dense(x) + offset - offset)
+
+    result = rewritten(build, verify=True)
+    assert result.error() < 0.01 < 0.1 < rewritten(build).error() and result.matmuls == ["float16"] * 2
+    assert findings(result.report, "given-up") and not findings(result.report, "warning")
+
+
+@pytest.mark.parametrize(("other_layers", "is_repaired"), [(2, False), (30, True)])
+def test_made_up_inputs_cost_at_most_a_tenth_of_the_work(other_layers, is_repaired):
+    centred = normal(8, 8) - normal(8, 8).mean(0)
+
+    def build(x):
+        x = tf.matmul(x + 2000, centred, name="cancelling")
+        for seed in range(other_layers):
+            x = x + 0.1 * tf.tanh(dense(x, seed=seed))
+        return x
+
+    result = rewritten(build, verify=True)
+    assert (result.dtype("cancelling") == "float32") == is_repaired == (result.error() < 0.01)
+    assert result.report.half_work_share >= 0.9
+    assert ["--samples" in f.detail for f in findings(result.report, "warning")] == [True] * (not is_repaired)
 
 
 def test_token_that_the_samples_lack_is_found():

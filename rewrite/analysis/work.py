@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from mprewrite.analysis import ops
 from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.implementations import alternatives, prefers_gpu
-from mprewrite.analysis.sizes import Sizes
+from mprewrite.analysis.multiply_adds import MultiplyAdds
 from mprewrite.analysis.variable_use import VariableUse
 from mprewrite.ir.calls import BRANCHES, callees, reachable_functions, referenced_functions
 from mprewrite.ir.dtypes import FLOATS, HALVES
@@ -73,8 +73,8 @@ class Work:
 
     def shares(self) -> dict[Node, float]:
         """Each heavy op's part of all multiply-adds, by estimate."""
-        sizes = Sizes(self._flow, VariableUse(self._flow), self._graphs)
-        amounts = {node: sizes.multiply_adds(node) for node in self.heavy}
+        multiply_adds = MultiplyAdds(self._flow, VariableUse(self._flow), self._graphs)
+        amounts = {node: multiply_adds.of(node) for node in self.heavy}
         total = sum(amounts.values())
         return {node: amount / total for node, amount in amounts.items()}
 

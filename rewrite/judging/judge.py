@@ -45,6 +45,7 @@ class Judgement:
     has_evidence: bool = True
     metric: Metric | None = None
     score: float | None = None  # By the metric.
+    variable: str = ""  # The handle of the one variable at fault, if there is one.
 
     @property
     def is_ignored(self) -> bool:
@@ -84,8 +85,9 @@ class Judge:
             return replace(judgement, fault="is not finite", is_broken=True)
         if metric and metric.kind == "error":
             return _at_most(replace(judgement, score=error), metric.limit)
-        if stray := next(filter(None, (updates.stray_variable(*pair) for pair in pairs)), ""):
-            return replace(judgement, fault=f"shows that {stray}", allowance=f"--metric '{label}=ignore'")
+        if stray := next(filter(None, (updates.stray_variable(*pair) for pair in pairs)), None):
+            fault, allowance = f"shows that {' '.join(stray)}", f"--metric '{label}=ignore'"
+            return replace(judgement, fault=fault, allowance=allowance, variable=stray[0])
         if error > self.tolerance * UPDATE_ALLOWANCE:
             return replace(judgement, fault=f"has error {error:.2g}", allowance=_tolerating(error / UPDATE_ALLOWANCE))
         return judgement

@@ -61,18 +61,18 @@ def update_error(expected: Mapping[str, Change], actual: Mapping[str, Change]) -
     return float(np.median(errors)) if errors else 0.0
 
 
-def stray_variable(expected: Mapping[str, Change], actual: Mapping[str, Change]) -> str:
-    """Say which variable stops learning or learns at another rate, if one does. Noise looks like neither."""
+def stray_variable(expected: Mapping[str, Change], actual: Mapping[str, Change]) -> tuple[str, str] | None:
+    """A variable that stops learning or learns at another rate, and which it does. Noise looks like neither."""
     for name, (change, other) in comparable(expected, actual).items():
         size, other_size = float(np.linalg.norm(change.sketch)), float(np.linalg.norm(other))
         if size <= 4 * change.resolution or not math.isfinite(other_size):
             continue
         if other_size < _STOPPED * size:
-            return f"{name} stops learning"
+            return name, "stops learning"
         factor = float(change.sketch @ other) / size**2
         is_aligned = abs(factor) * size > _ALIGNED * other_size
         # Half's noise is far larger than float32's, and a few dominant elements can align by chance.
         spread_over = size**4 / float(np.sum(change.sketch**4))
         if is_aligned and spread_over >= _FEWEST_ELEMENTS / 2 and not 0.6 < factor < 1.6:
-            return f"{name} changes {factor:.2g} times as much"
-    return ""
+            return name, f"changes {factor:.2g} times as much"
+    return None

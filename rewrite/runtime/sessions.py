@@ -104,7 +104,8 @@ class LoadedJob:
             for name, stored in job.variables.items():
                 self._reads[name] = _read(graph.get_operation_by_name(stored.handles[0]))
             self._counters = [read for name, read in self._reads.items() if "mprewrite/skipped_steps" in name]
-            self.session = stack.enter_context(tf.compat.v1.Session(config=config))
+            self.session = tf.compat.v1.Session(config=config)
+            stack.callback(self.session.close)
             self._load([name for name, stored in job.variables.items() if stored.key or stored.value is not None])
             unstored = [name for name in job.variables if name not in self._resets]
             for name in unstored:

@@ -10,10 +10,12 @@ from functools import cached_property
 import numpy as np
 
 from mprewrite.analysis import ops
+from mprewrite.analysis.flow import carries_numbers
 from mprewrite.attempts import Attempts
 from mprewrite.ir.dtypes import FLOATS, Array
 from mprewrite.ir.graph import Node, NodeKey, Value
 from mprewrite.ir.model import Model
+from mprewrite.judging.judge import Judgement
 from mprewrite.passes.context import Context
 from mprewrite.report import Range
 from mprewrite.runtime import taps
@@ -115,8 +117,10 @@ class Measurer:
         ]
         return context.model, taps.add_taps(found, len(values), statistic)
 
-    def suspects_of_error(self, half: list[NodeKey]) -> list[list[NodeKey]]:
-        """The half ops in groups, those that most likely cause the outputs' error first."""
+    def suspects(self, half: list[NodeKey], faults: list[Judgement]) -> list[list[NodeKey]]:
+        """The half ops in groups, those that most likely cause the faults first."""
+        if all(judgement.variable for judgement in faults):
+            return self._suspects_of_updates(half, {judgement.variable for judgement in faults})
         expected, actual = (
             self._records(self._tapped(make(), self._observed, taps.some_elements), self._trials.trials)[0]
             for make in (self._attempts.repaired, self._attempts.lowered)
@@ -126,6 +130,19 @@ class Measurer:
         if not errors:
             return [[key] for key in reversed(half)]
         return blame.suspects(errors, self._reference.training.flow, half)
+
+    def _suspects_of_updates(self, half: list[NodeKey], handles: set[str]) -> list[list[NodeKey]]:
+        """Taps do not see gradients, so go by nearness to the variables' updates."""
+        training, is_half = self._reference.training, set(half)
+        writes = [
+            node
+            for node, variables in training.writes.items()
+            if any(handle.name in handles for variable in variables for handle in variable.handles)
+        ]
+        behind = training.flow.upstream(use.value for node in writes for use in node.reads() if carries_numbers(use))
+        gradients = {value for step in training.steps for value in step.region.tainted}
+        nearest = (value.node.key for value in sorted(behind, key=lambda value: value not in gradients))
+        return [[key] for key in dict.fromkeys([*nearest, *half]) if key in is_half]
 
     def suspects_of_failure(self, half: list[NodeKey], message: str) -> list[list[NodeKey]]:
         """The half ops in groups: those that TensorFlow's error names, others of their kind, and then the rest."""

@@ -113,7 +113,7 @@ class Verifier:
         if failed.failure:
             groups = self._measurer.suspects_of_failure(failed.half, failed.fault)
         else:
-            groups = self._measurer.suspects_of_error(failed.half)
+            groups = self._measurer.suspects(failed.half, failed.faults)
         try:
             best = fewest_pins(groups, self._pinning(f"with it in half, {failed.fault}"), lambda each: not each.fault)
         except CannotRun as reason:
@@ -132,7 +132,9 @@ class Verifier:
         labels = {judgement.label for judgement in doubted.doubts}
         cause = f"{doubted.doubts[0].label} {doubted.doubts[0].fault} on made-up inputs"
         attempt = self._pinning(f"with it in half, {cause}")
-        groups = affordable(self._measurer.suspects_of_error(doubted.half), self._costs(), _MOST_WORK_FOR_A_DOUBT)
+        groups = affordable(
+            self._measurer.suspects(doubted.half, doubted.doubts), self._costs(), _MOST_WORK_FOR_A_DOUBT
+        )
 
         def is_cure(candidate: Candidate) -> bool:
             is_sound = not (candidate.fault or candidate.doubts)

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 import mprewrite
+from support.virtual_gpu import assert_fits_a_gpu
 
 v1 = tf.compat.v1
 HEAVY = ("MatMul", "BatchMatMul", "Einsum", "Conv2D")
@@ -94,6 +95,7 @@ def rewritten(build, inputs=None, old_control_flow=True, **options):
     inputs = {"x": normal(4, 8)} if inputs is None else inputs
     before = graph_of(build, old_control_flow, **inputs)
     after, report = mprewrite.rewrite_graph(before, mprewrite.Options(**{"verify": False, **options}))
+    assert_fits_a_gpu(after)
     return Rewritten(before, after, report, inputs)
 
 

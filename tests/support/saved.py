@@ -12,6 +12,7 @@ from tensorflow.core.protobuf import saved_model_pb2
 
 import mprewrite
 from support.graphs import normal, v1, v1_graph
+from support.virtual_gpu import assert_fits_a_gpu
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "fixtures"
@@ -19,10 +20,13 @@ DIGITS = FIXTURES / "digits" / "model"
 DIGIT_SAMPLES = FIXTURES / "digits" / "samples.npz"
 
 
-def convert(model, out=None, **options):
+def convert(model, out=None, on_virtual_gpu=True, **options):
     """The output folder, beside the model unless given, and the report."""
     out = out or tempfile.mkdtemp(dir=Path(model).parent if Path(model).is_dir() else Path(model).parents[1])
-    return Path(out), mprewrite.rewrite(model, out, mprewrite.Options(**{"verify": False, **options}))
+    report = mprewrite.rewrite(model, out, mprewrite.Options(**{"verify": False, **options}))
+    if on_virtual_gpu and report.bytes_after and not report.source.endswith("txt"):
+        assert_fits_a_gpu(Path(out) / report.source)
+    return Path(out), report
 
 
 def save_module(folder, function, x=None, jit=False, **attributes):

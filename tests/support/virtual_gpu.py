@@ -1,0 +1,120 @@
+"""Grappler's work on a model for a GPU that is not there, and a type check of what comes out."""
+
+from functools import cache
+
+import tensorflow as tf
+from tensorflow.core.protobuf import device_properties_pb2, saved_model_pb2
+from tensorflow.python.framework import function_def_to_graph, kernels, op_def_registry
+from tensorflow.python.grappler import cluster, tf_optimizer
+
+v1 = tf.compat.v1
+_HOST = "/job:localhost/replica:0/task:0/device:"
+_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+
+
+@cache
+def _machine():
+    cpu, gpu = (device_properties_pb2.NamedDevice(name=f"{_HOST}{kind}:0") for kind in ("CPU", "GPU"))
+    cpu.properties.type, gpu.properties.type, gpu.properties.vendor = "CPU", "GPU", "NVIDIA"
+    gpu.properties.environment.update(architecture="8.0", cuda="12000", cudnn="9000")
+    return cluster.Cluster(devices=[cpu, gpu])
+
+
+@cache
+def _has_gpu_kernel(op):
+    return any(kernel.device_type != "CPU" for kernel in kernels.get_registered_kernels_for_op(op).kernel)
+
+
+def _functions_in_use(graph_def):
+    library = {function.signature.name: function for function in graph_def.library.function}
+    used, pending = {}, list(graph_def.node)
+    while pending:
+        node = pending.pop()
+        for name in (node.op, *(f.name for attr in node.attr.values() for f in (attr.func, *attr.list.func))):
+            if name in library and name not in used:
+                used[name] = library[name]
+                pending += library[name].node_def
+    return used
+
+
+def nodes_in_use(graph_def):
+    return [*graph_def.node, *(node for f in _functions_in_use(graph_def).values() for node in f.node_def)]
+
+
+def optimized(meta):
+    """The graph as a GPU would run the signatures, or without any, all the loose ends."""
+    graph_def = meta.graph_def
+    ends = [i.name for s in meta.signature_def.values() for i in s.outputs.values() if i.name]
+    read = {name.lstrip("^").partition(":")[0] for node in graph_def.node for name in node.input}
+    item = v1.MetaGraphDef(graph_def=graph_def)
+    item.collection_def["train_op"].node_list.value.extend(ends or {node.name for node in graph_def.node} - read)
+    config = v1.ConfigProto()
+    config.graph_options.rewrite_options.min_graph_nodes = -1
+    for function in item.graph_def.library.function:
+        if "api_implements" in function.attr:  # As under tf.saved_model.load, it is swapped before it is specialized.
+            function.attr["_nospecialize"].b = True
+    for nodes in (item.graph_def.node, *(function.node_def for function in item.graph_def.library.function)):
+        for node in nodes:
+            node.device = f"{_HOST}{'GPU' if _has_gpu_kernel(node.op) else 'CPU'}:0"
+    return tf_optimizer.OptimizeGraph(config, item, cluster=_machine())
+
+
+def _check_variables(nodes, handles, library):
+    """`handles` gives the dtype of each variable that comes in by name."""
+    by_name = {node.name: node for node in nodes}
+
+    def dtype_behind(tensor):
+        node = by_name.get(name := tensor.partition(":")[0])
+        if node is None:
+            return handles.get(name)
+        if node.op in ("Identity", "Enter", "Switch"):
+            return dtype_behind(node.input[0])
+        return node.attr["dtype"].type if node.op == "VarHandleOp" else None
+
+    for node in nodes:
+        if node.op in ("ReadVariableOp", "AssignVariableOp", "ResourceGather"):
+            assert dtype_behind(node.input[0]) in (None, node.attr["dtype"].type), f"{node.name} mistakes its variable"
+        elif node.op in _CALLS:
+            function = library[node.attr["f"].func.name]
+            passed = zip(function.signature.input_arg, node.input, strict=False)
+            _check_variables(function.node_def, {arg.name: dtype_behind(tensor) for arg, tensor in passed}, library)
+
+
+def type_check(graph_def):
+    """Raise unless every edge, call and variable access has the dtypes that both of its ends expect."""
+    library = _functions_in_use(graph_def)
+    for node in nodes_in_use(graph_def):
+        for attr in ("_output_shapes", "_class"):
+            node.attr.pop(attr, None)
+        if node.op in _CALLS:
+            signature = library[node.attr["f"].func.name].signature
+            for attr, parameters in (("Tin", signature.input_arg), ("Tout", signature.output_arg)):
+                assert list(node.attr[attr].list.type) == [p.type for p in parameters], (
+                    f"{node.name} has a wrong {attr}"
+                )
+    _check_variables(graph_def.node, {}, library)
+    with tf.Graph().as_default():
+        tf.graph_util.import_graph_def(graph_def, name="")
+        for function in library.values():
+            body, _ = function_def_to_graph.function_def_to_graph_def(function)
+            body.library.CopyFrom(graph_def.library)
+            with tf.Graph().as_default():
+                tf.graph_util.import_graph_def(body, name="")
+
+
+def _meta_graphs(model):
+    if isinstance(model, v1.GraphDef):
+        return [v1.MetaGraphDef(graph_def=model)]
+    if model.name == "saved_model.pb":
+        return saved_model_pb2.SavedModel.FromString(model.read_bytes()).meta_graphs
+    if model.suffix == ".meta":
+        return [v1.MetaGraphDef.FromString(model.read_bytes())]
+    return _meta_graphs(v1.GraphDef.FromString(model.read_bytes()))
+
+
+def assert_fits_a_gpu(model):
+    """`model` is a GraphDef, or a binary model file. Grappler cannot take a graph with custom ops."""
+    for meta in _meta_graphs(model):
+        names = {function.signature.name for function in meta.graph_def.library.function}
+        if all(op_def_registry.get(node.op) or node.op in names for node in nodes_in_use(meta.graph_def)):
+            type_check(optimized(meta))

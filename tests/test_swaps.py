@@ -1,0 +1,167 @@
+"""Functions that TensorFlow swaps at load time, and the share of the work on the path that a GPU then takes."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+from tensorflow.compiler.tf2xla.python import xla
+
+from support.graphs import dense, error, findings, normal, rewritten
+from support.saved import convert, meta_graph, save_module, serve_object
+from support.trainers import Net, X, assert_trains_alike, plain_step, save_trainer
+from support.virtual_gpu import nodes_in_use, optimized, type_check
+
+
+def swappable(generic, twin, twin_device="GPU"):
+    """Calls `generic`, which TensorFlow may replace with `twin`, as Keras 2 does with its recurrent layers."""
+    name = f"cell_{id(generic)}_{id(twin)}"
+    devices = ("CPU", "GPU") if twin_device == "GPU" else ("GPU", "CPU")
+    called, other = (
+        tf.function(
+            f, autograph=False, experimental_attributes={"api_implements": name, "api_preferred_device": device}
+        )
+        for f, device in zip((generic, twin), devices, strict=True)
+    )
+
+    def call(*arguments):
+        result = called(*arguments)
+        registered = other.get_concrete_function(*arguments)
+        registered.add_to_graph()
+        registered.add_gradient_functions_to_graph()
+        return result
+
+    return call
+
+
+def family_names(folder):
+    functions = meta_graph(folder).graph_def.library.function
+    return {function.attr["api_implements"].s for function in functions if "api_implements" in function.attr}
+
+
+def gpu_ops(folder):
+    return [node.op for node in nodes_in_use(optimized(meta_graph(folder)))]
+
+
+class Recurrent(Net):
+    def __init__(self, layer):
+        super().__init__()
+        tf_keras.utils.set_random_seed(0)
+        self.layer = layer()
+        self.layer.build((None, 2, 4))
+
+    @property
+    def weights(self):
+        return [*self.layer.weights, self.w2]
+
+    def predict(self, x):
+        return self.layer(tf.reshape(x, [-1, 2, 4])) @ self.w2
+
+
+LAYERS = {
+    "lstm": lambda: tf_keras.layers.LSTM(8),
+    "gru": lambda: tf_keras.layers.GRU(8),
+    "bidirectional": lambda: tf_keras.layers.Bidirectional(tf_keras.layers.LSTM(4)),
+}
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_recurrent_training_still_reaches_cudnn_both_ways(tmp_path, layer):
+    model = save_trainer(tmp_path, net=Recurrent(LAYERS[layer]))
+    out, report = convert(model)
+    before, after = ([op for op in sorted(gpu_ops(folder)) if op.startswith("CudnnRNN")] for folder in (model, out))
+    assert before == after and any("Backprop" in op for op in after) and findings(report, "scaled")
+    assert report.half_work_share < 0.5 and all("CudnnRNN" in f.subject for f in findings(report, "warning"))
+    assert findings(report, "warning")
+
+
+def test_type_check_catches_a_pair_that_is_swapped_by_half(tmp_path):
+    meta = meta_graph(save_trainer(tmp_path, net=Recurrent(LAYERS["lstm"])))
+    for function in meta.graph_def.library.function:
+        if "forward_function_name" in function.attr:
+            function.attr.pop("api_implements", None)
+            function.attr.pop("api_preferred_device", None)
+    with pytest.raises((AssertionError, ValueError, tf.errors.OpError)):
+        type_check(optimized(meta))
+
+
+class Swapped(Net):
+    """Its twin prefers the CPU, so that this machine makes the swap."""
+
+    def __init__(self):
+        super().__init__()
+        self._cell = swappable(lambda x, w: tf.tanh(x @ w), lambda x, w: 2 * tf.sigmoid(2 * (x @ w)) - 1, "CPU")
+
+    def predict(self, x):
+        return (self._cell(x, self.w1.read_value()) + self.b1) @ self.w2
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_gradients_stay_right_through_a_swap(tmp_path, steps):
+    model = save_trainer(tmp_path, lambda net, x, y: [plain_step(net, x, y) for _ in range(steps)][-1], Swapped())
+    out, report = convert(model, verify=True)
+    assert report.verdict == "probed" and report.half_matmuls
+    assert_trains_alike(model, out)
+
+
+def test_function_that_gains_an_argument_is_no_longer_swapped(tmp_path):
+    def step(net, x, y):
+        return swappable(lambda x, y: plain_step(net, x, y), lambda x, y: plain_step(net, x, y + 0), "CPU")(x, y)
+
+    model = save_trainer(tmp_path, step)
+    out, report = convert(model)
+    assert not family_names(out) and any("no longer swaps" in f.detail for f in findings(report, "warning"))
+    assert_trains_alike(model, out)
+
+
+def test_original_and_rewrites_share_no_family(tmp_path):
+    w = tf.Variable(normal(8, 8))
+    cell = swappable(lambda x: tf.tanh(x @ w), lambda x: tf.tanh(tf.matmul(x, w)), "CPU")
+    model = save_module(tmp_path, lambda m, x: cell(x), w=w)
+    half, brain = convert(model)[0], convert(model, dtype="bfloat16")[0]
+    assert len(family_names(model) | family_names(half) | family_names(brain)) == 3
+    assert family_names(convert(half)[0]) == family_names(half) == family_names(convert(model)[0])
+    assert family_names(convert(model, keep_float32=["*"])[0]) == family_names(model)
+    errors = [error(np.tanh(X @ w.numpy()), serve_object(folder, x=X)) for folder in (brain, half, model)]
+    assert 0.1 > errors[0] > errors[1] > 1e-5 > errors[2]
+
+
+def test_twin_follows_the_function_that_needs_float32(tmp_path):
+    large = normal(8, 8, scale=2e4)
+    cell = swappable(lambda x: tf.tanh(x @ large / 2e4), lambda x: tf.tanh(tf.matmul(x, large) / 2e4))
+    out, _ = convert(save_module(tmp_path, lambda m, x: dense(cell(dense(x, scale=4)))), verify=True)
+    on_gpu = [node.attr["T"].type for node in nodes_in_use(optimized(meta_graph(out))) if "MatMul" in node.op]
+    assert sorted(map(tf.as_dtype, on_gpu), key=str) == [tf.float16, tf.float16, tf.float32]
+
+
+def fused_convolution(x):
+    padding = {"paddings": [[0, 0]] * 4, "mode": "REFLECT", "strides": [1] * 4, "padding": "SAME"}
+    return tf.raw_ops.FusedPadConv2D(input=tf.reshape(x, [-1, 8, 8, 8]), filter=normal(3, 3, 8, 8), **padding)
+
+
+def batched(x):
+    return tf.nondifferentiable_batch_function(1, 8, 10, autograph=False)(lambda x: dense(x, 512))(x)
+
+
+HEAVY = {
+    "FusedPadConv2D": fused_convolution,
+    "XlaEinsum": lambda x: xla.einsum(x, normal(512, 512), "ab,bc->ac"),
+    "BatchFunction": batched,
+}
+
+
+@pytest.mark.parametrize("op", HEAVY)
+def test_heavy_op_that_cannot_be_lowered_counts_and_warns(op):
+    result = rewritten(lambda x: dense(tf.reshape(HEAVY[op](x), [-1, 512]), 2), {"x": normal(2, 512)})
+    assert result.report.half_matmuls == 1 and 0 < result.report.half_work_share < 0.1
+    assert [f.subject.split()[0] for f in findings(result.report, "warning")] == [op]
+
+
+def test_branch_for_another_device_is_not_counted():
+    def build(x):
+        branches = {"GPU": lambda: dense(x, name="on_gpu"), "CPU": lambda: dense(x, name="on_cpu")}
+        return tf.__internal__.execute_fn_for_device(branches, branches["CPU"])
+
+    shares = [
+        rewritten(build, None, False, keep_float32=[f"{n}*"]).report.half_work_share for n in ("on_gpu", "on_cpu")
+    ]
+    assert shares == [0, 1]
