@@ -30,6 +30,7 @@ Batch = dict[str, Array]
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "table_initializer")
 _TABLE_WRITES = ("LookupTableInsert", "LookupTableRemove")
 _XLA = "_XlaMustCompile"
+_DROPPED_FOR_TAPS = ("_output_shapes", "config_proto")  # A call's own config would turn Grappler back on.
 _CLUSTER_PART = re.compile(r"/(job|replica|task):[^/]*")
 _MOST_RUN_APART = 8  # Each new set of fetches costs a session a pass over the whole graph.
 
@@ -192,7 +193,7 @@ def _adapt(graph: GraphDef, mode: Mode, keeps_xla: bool) -> None:
     for node in (*graph.node, *(node for function in graph.library.function for node in function.node_def)):
         if node.device:
             node.device = _CLUSTER_PART.sub("", node.device)
-        for name in ("_class", *[_XLA] * (not keeps_xla), *["_output_shapes"] * (mode is Mode.TAPPED)):
+        for name in ("_class", *[_XLA] * (not keeps_xla), *_DROPPED_FOR_TAPS * (mode is Mode.TAPPED)):
             if name in node.attr:
                 del node.attr[name]
         if _takes_seeds(node.op):

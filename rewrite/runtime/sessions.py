@@ -96,6 +96,8 @@ class LoadedJob:
         if not job.is_optimized:
             config.graph_options.rewrite_options.disable_meta_optimizer = True
             config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
+            # Starting a called function with thousands of taps takes six times as long as inlining it.
+            config.graph_options.optimizer_options.do_function_inlining = True
         self._job, self._reads = job, {}
         self._feeds: dict[Any, Any] = dict(job.assets)
         self._resets: dict[str, list[Any]] = {}

@@ -61,10 +61,8 @@ class Measurer:
             return Calibration([], {}, set(), {})
         # Taps rewire the graph, so they go into a model of their own.
         tapped = self._tapped(self._attempts.repaired(), values, taps.extremes)
-        records, failures = self._records(tapped, self._tapped_trials)
-        # Other ids only widen the ranges that the samples show, so a batch that the model refuses is no loss.
-        on_other_ids, _ = self._records(tapped, self._with_other_ids())
-        magnitudes = calibration.largest_magnitudes(values, [*records.values(), *on_other_ids.values()])
+        records, failures = self._records(tapped, [*self._tapped_trials, *self._with_other_ids()])
+        magnitudes = calibration.largest_magnitudes(values, records.values())
         sampled = calibration.largest_magnitudes(values, [record for t, record in records.items() if t.is_sample])
         pins, faults = calibration.range_pins(magnitudes, flow, self._reference.half, sampled)
         self._pin(pins, {value.node.key: magnitudes[value] for value in faults})
@@ -75,7 +73,8 @@ class Measurer:
             [Range(*value.node.key, value.node.op, size) for value, size in magnitudes.items()],
             {value: faults[value] for value in sorted(first, key=lambda value: value.node.op not in ops.MATMULS)},
             {trial for trial, record in records.items() if (record[:, 1] > 0).any()},
-            failures,
+            # Other ids only widen the ranges that the samples show, so a batch that the model refuses is no loss.
+            {trial.endpoint.name: failures[trial] for trial in self._tapped_trials if trial in failures},
         )
 
     def _pin(self, pins: dict[NodeKey, str], sizes: Mapping[NodeKey, float]) -> None:
@@ -96,14 +95,14 @@ class Measurer:
             for batch in other_ids(endpoint, first, training.flow, training.use)
         ]
 
-    def _records(self, tapped: Tapped, trials: list[Trial]) -> tuple[dict[Trial, Array], dict[str, str]]:
+    def _records(self, tapped: Tapped, trials: list[Trial]) -> tuple[dict[Trial, Array], dict[Trial, str]]:
         """What the taps recorded in each trial, and why the others failed."""
         try:
             outcomes = self._trials.run(*tapped, trials) if trials else {}
         except CannotRun as reason:
-            return {}, {trial.endpoint.name: str(reason) for trial in trials}
+            return {}, dict.fromkeys(trials, str(reason))
         records = {t: each.taps for t, each in outcomes.items() if isinstance(each, Outcome) and each.taps is not None}
-        return records, {t.endpoint.name: str(each) for t, each in outcomes.items() if isinstance(each, RunFailed)}
+        return records, {t: str(each) for t, each in outcomes.items() if isinstance(each, RunFailed)}
 
     def _tapped(self, context: Context, values: list[Value], statistic: taps.Statistic) -> Tapped:
         """The same tensors in another reading of the model, tapped. Copies of a function share its rows."""
