@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -86,7 +87,7 @@ class Judge:
         if metric and metric.kind == "error":
             return _at_most(replace(judgement, score=error), metric.limit)
         if stray := next(filter(None, (updates.stray_variable(*pair) for pair in pairs)), None):
-            fault, allowance = f"shows that {' '.join(stray)}", f"--metric '{label}=ignore'"
+            fault, allowance = f"shows that {' '.join(stray)}", _metric_flag(label, "ignore")
             return replace(judgement, fault=fault, allowance=allowance, variable=stray[0])
         if error > self.tolerance * UPDATE_ALLOWANCE:
             return replace(judgement, fault=f"has error {error:.2g}", allowance=_tolerating(error / UPDATE_ALLOWANCE))
@@ -116,7 +117,7 @@ class Judge:
         error = judgement.error
         if math.isinf(error):
             return replace(
-                judgement, fault="has another shape or type", allowance=f"--metric '{judgement.label}=ignore'"
+                judgement, fault="has another shape or type", allowance=_metric_flag(judgement.label, "ignore")
             )
         column_error, column = distances.column_error(pairs)
         if column_error / COLUMN_ALLOWANCE > max(error, self.tolerance):
@@ -166,7 +167,7 @@ def _by_metric(judgement: Judgement, metric: Metric, pairs: list[Pair], is_ranke
         raise UsageError(f"--metric {metric.kind} says nothing of {judgement.label}, a {shape}. Give another kind.")
     if score is None or score >= metric.limit:
         return replace(judgement, score=score)
-    allowance = f"--metric '{judgement.label}={metric.kind}:{max(math.floor(score * 1e4), 0) / 1e4:g}'"
+    allowance = _metric_flag(judgement.label, f"{metric.kind}:{max(math.floor(score * 1e4), 0) / 1e4:g}")
     fault = f"has {metric.kind} {score:.6g}, below {metric.limit:g}"
     return replace(judgement, score=score, fault=fault, allowance=allowance)
 
@@ -176,12 +177,16 @@ def _at_most(judgement: Judgement, limit: float) -> Judgement:
         return judgement
     kind = f"error:{_rounded_up(judgement.error):g}" if math.isfinite(judgement.error) else "ignore"
     fault = f"has error {judgement.error:.2g}, above {limit:g}"
-    return replace(judgement, fault=fault, allowance=f"--metric '{judgement.label}={kind}'")
+    return replace(judgement, fault=fault, allowance=_metric_flag(judgement.label, kind))
 
 
 def _rounded_up(number: float) -> float:
     unit = 10.0 ** (math.floor(math.log10(number)) - 1)
     return (math.floor(number / unit) + 1) * unit
+
+
+def _metric_flag(label: str, metric: str) -> str:
+    return f"--metric {shlex.quote(f'{label}={metric}')}"
 
 
 def _tolerating(error: float) -> str:

@@ -132,7 +132,7 @@ class JobMaker:
             protobufs.serialize(graph),
             str(checkpoint.prefix) if checkpoint else "",
             {name: variables[name] for name in program.main.nodes if name in variables},
-            [node.name for node in initializers(program)],
+            [node.name for node in initializers(program) if node.op != "NoOp" or node.controls],
             {tensor: path for tensor, path in paths.items() if program.main.nodes[tensor.partition(":")[0]] in present},
             [
                 Run(

@@ -129,29 +129,29 @@ class Verifier:
     def _reassured(self, doubted: Candidate) -> Candidate:
         """A candidate without large errors on made-up inputs, if one costs little. Otherwise `doubted` itself."""
         self._announce("find the ops at fault")
-        labels = {judgement.label for judgement in doubted.doubts}
-        cause = f"{doubted.doubts[0].label} {doubted.doubts[0].fault} on made-up inputs"
-        attempt = self._pinning(f"with it in half, {cause}")
         groups = affordable(
             self._measurer.suspects(doubted.half, doubted.doubts), self._costs(), _MOST_WORK_FOR_A_DOUBT
         )
+        cause = f"{doubted.doubts[0].label} {doubted.doubts[0].fault} on made-up inputs"
+        attempt = self._pinning(f"with it in half, {cause}")
 
-        def is_cure(candidate: Candidate) -> bool:
-            is_sound = not (candidate.fault or candidate.doubts)
-            return is_sound and doubted.half_share - candidate.half_share <= _MOST_WORK_FOR_A_DOUBT
+        def cured_by(candidate: Candidate) -> set[str]:
+            if candidate.fault or doubted.half_share - candidate.half_share > _MOST_WORK_FOR_A_DOUBT:
+                return set()
+            return {each.label for each in doubted.doubts} - {each.label for each in candidate.doubts}
 
         def error(candidate: Candidate) -> float:
-            return max((judgement.error for judgement in candidate.on_probes if judgement.label in labels), default=0)
+            return max((each.error for each in candidate.on_probes if each.label in curable), default=0)
 
         try:
-            if not is_cure(most := attempt(groups)):
+            if not (curable := cured_by(most := attempt(groups))):
                 return doubted
             # Stopping just below the threshold would leave most of the error for the sake of an op or two.
             target = max(2 * error(most), self._options.tolerance)
-            best = fewest_pins(groups, attempt, lambda each: is_cure(each) and error(each) <= target)
+            best = fewest_pins(groups, attempt, lambda each: cured_by(each) >= curable and error(each) <= target)
         except CannotRun:
             return doubted
-        best = best if is_cure(best) else most
+        best = best if cured_by(best) >= curable else most
         self._verdict.gave_up(doubted, best, cause, [])
         return best
 
