@@ -6,6 +6,7 @@ from collections import defaultdict
 
 from mprewrite.analysis import ops
 from mprewrite.analysis.flow import Flow
+from mprewrite.analysis.variable_use import is_write
 from mprewrite.analysis.work import gpu_path, is_heavy
 from mprewrite.errors import UsageError
 from mprewrite.ir.calls import CALLERS
@@ -27,7 +28,7 @@ def confirm_choices(model: Model, options: Options, report: Report) -> None:
     if not (options.keep_float32 or options.force_half):
         return
     flow = Flow(model)
-    used = flow.live_graphs | gpu_path(flow)
+    used = flow.with_callees(filter(flow.is_public, model.graphs())) | gpu_path(flow)
     selected: dict[tuple[bool, str], list[Node]] = defaultdict(list)
     for node, choice in user_choices(model, options).items():
         if node.graph in used and not (node.is_added or is_stand_in(node)):
@@ -35,9 +36,13 @@ def confirm_choices(model: Model, options: Options, report: Report) -> None:
     for (is_half, pattern), nodes in selected.items():
         if is_half:
             _confirm_half(pattern, nodes, report)
-        elif half := next((n for n in nodes if n.op not in _COMPUTES_NOTHING and _dtypes(n) & HALVES), None):
+        elif half := next((n for n in nodes if _computes(n) and _dtypes(n) & HALVES), None):
             cure = "Give the float32 model, or drop the option"
             raise UsageError(f"--keep-float32 {pattern} cannot hold. {half.origin} is half in the input. {cure}.")
+
+
+def _computes(node: Node) -> bool:
+    return not (node.op in _COMPUTES_NOTHING or node.op.startswith(("Save", "Restore")) or is_write(node))
 
 
 def _dtypes(node: Node) -> set[int]:
@@ -54,12 +59,13 @@ def _confirm_half(pattern: str, nodes: list[Node], report: Report) -> None:
         return f"{node.origin} cannot be half: {reasons.get(node.key, cause) or 'it holds no floats'}"
 
     missed = [node for node in nodes if not _dtypes(node) & HALVES]
-    computing = [node for node in missed if FLOAT32 in _dtypes(node) and node.op not in _COMPUTES_NOTHING]
-    required = [*filter(is_heavy, missed), *(node for node in computing if pattern in (node.op, node.origin))]
+    computing = dict.fromkeys(node for node in missed if FLOAT32 in _dtypes(node) and _computes(node))
+    named = [node for node in missed if pattern in (node.op, node.origin) and (node in computing or is_heavy(node))]
+    required = [*named, *(node for node in computing if node.op in ops.MATMULS)]
     if required or len(missed) == len(nodes):
         raise UsageError(
-            f"--force-half {pattern} cannot hold. {obstacle((required or computing or missed)[0])}. Drop the option."
+            f"--force-half {pattern} cannot hold. {obstacle([*required, *computing, *missed][0])}. Drop the option."
         )
     if computing:
-        detail = f"leaves {len(computing)} of its ops in float32; {obstacle(computing[0])}"
+        detail = f"leaves {len(computing)} of its ops in float32; {obstacle(next(iter(computing)))}"
         report.findings.append(Finding("plan-precision", "warning", f"--force-half {pattern}", detail))

@@ -71,6 +71,8 @@ class Pair:
 
     def compare(self) -> Comparison:
         options, metrics = self._options, metrics_of(self._endpoints, self._options)
+        with self._running(self._sources[0]):
+            self._expected = self._trials.with_noise(self._models[0], self._expected)
         self._trials.folder = self._sources[1].folder
         with self._running(self._sources[1]):
             actual, device = self._run_second(), self._trials.device()

@@ -56,6 +56,9 @@ RUINED = {
         with_column(300 + 90 * SCORES, softmax(SCORES)[:, :1]),
         with_column(300 + 90 * SCORES, 0.2),
     ),
+    "that is mostly zero": (with_column((SCORES - 1).clip(0), 300), with_column((SCORES - 1).clip(0) / 2, 300)),
+    "that is constant": (with_column(with_column(SCORES, 300), 0.5), with_column(with_column(SCORES, 300), 1.5)),
+    "in a few rows": (with_column(SCORES[:3], -500), with_column(SCORES[:3] * 1.3, -500)),
     "beside a NaN": (with_column(SCORES, np.nan), with_column(-SCORES, np.nan)),
 }
 SOUND = {

@@ -6,6 +6,7 @@ import tensorflow as tf
 import tf_keras
 from tensorflow.compiler.tf2xla.python import xla
 
+import mprewrite
 from support.graphs import dense, error, findings, normal, rewritten
 from support.saved import convert, meta_graph, save_module, serve_object
 from support.trainers import Net, X, assert_trains_alike, plain_step, save_trainer
@@ -72,6 +73,18 @@ def test_recurrent_training_still_reaches_cudnn_both_ways(tmp_path, layer):
     assert before == after and any("Backprop" in op for op in after) and findings(report, "scaled")
     assert report.half_work_share < 0.5 and all("CudnnRNN" in f.subject for f in findings(report, "warning"))
     assert findings(report, "warning")
+
+
+def test_recurrent_layer_counts_for_its_own_work(tmp_path):
+    layers = tf_keras.layers
+    net = tf_keras.Sequential([tf_keras.Input((12, 16)), layers.LSTM(16), layers.Dense(512), layers.Dense(512)])
+    model = save_module(tmp_path, lambda m, x: net(x), normal(2, 12, 16), weights=net.weights)
+    recurrent, dense_layers = 12 * 4 * 16 * 32, 16 * 512 + 512 * 512
+    report = convert(model, force_half=["*"])[1]
+    assert report.half_work_share == pytest.approx(dense_layers / (recurrent + dense_layers), abs=0.01)
+    assert all("CudnnRNN" in f.subject + f.detail for f in findings(report, "warning"))
+    with pytest.raises(mprewrite.UsageError, match="cannot hold"):
+        convert(model, force_half=["CudnnRNNV3"])
 
 
 def test_type_check_catches_a_pair_that_is_swapped_by_half(tmp_path):

@@ -200,7 +200,7 @@ def with_step(tmp_path, name, change):
     return save_trainer(tmp_path / name, step)
 
 
-@pytest.mark.parametrize("factor", [np.nan, 0.0, None, 30.0, -1.0])
+@pytest.mark.parametrize("factor", [np.nan, 0.0, None, 30.0, -1.0, np.float32(np.arange(8) == 1)])
 def test_compare_notices_one_variable_that_goes_wrong(tmp_path, factor):
     first = with_step(tmp_path, "a", lambda *gradients: gradients)
     second = with_step(tmp_path, "b", lambda a, b, c: (None if factor is None else a * factor, b, c))
@@ -235,6 +235,22 @@ def test_variable_whose_gradient_underflows_is_repaired(tmp_path):
     assert "w1 stops learning" in mprewrite.compare(model, convert(model)[0], options).updates[0].fault
     out, report = convert(model, verify=True, samples=options.samples)
     assert report.half_matmuls and mprewrite.compare(model, out, options).passed
+
+
+@pytest.mark.parametrize("flags", [{}, {"force_half": ["*"]}])
+def test_bias_ahead_of_a_batch_norm_is_not_said_to_stop_learning(tmp_path, flags):
+    class Normed(Net):
+        def predict(self, x):
+            hidden = tf.nn.bias_add(x @ self.w1, self.b1)
+            return (hidden - tf.reduce_mean(hidden, 0)) @ self.w2
+
+    def step(net, x, y):
+        loss, (a, noise, b) = net.gradients(x, y)
+        net.descend([a, tf.where(tf.abs(noise) < 1e-6, noise, 0.0), b])  # Only float32's noise is small enough to pass.
+        return loss
+
+    report = convert(save_trainer(tmp_path, step, Normed()), verify=True, samples={"x": X, "y": Y}, **flags)[1]
+    assert (report.verdict, report.half_work_share) == ("verified", 1)
 
 
 def test_compare_lists_every_signature_that_it_did_not_run(tmp_path):

@@ -70,10 +70,13 @@ class MultiplyAdds(Sizes):
         return self.elements(image) * self.elements(kernel) // channels
 
     def _recurrent_work(self, node: Node) -> int:
-        sequence, state = node.inputs[:2]
-        units, layers = self._extent(state, -1), self._extent(state, 0) if state in self._shapes else 1
+        """Each step of each sequence meets every parameter once."""
+        sequence, state, _, parameters = node.inputs[:4]
+        units = self._extent(state, -1)
         step = _GATES.get(node.attr("rnn_mode").s, 1) * units * (self._extent(sequence, -1) + units)
-        return self._rows(sequence) * layers * step * (2 if "Backprop" in node.op else 1)
+        if min(self._shapes.get(parameters) or (0,)) > 0:
+            step = self.elements(parameters)
+        return self._rows(sequence) * step * (2 if "Backprop" in node.op else 1)
 
     @cached_property
     def _stored(self) -> dict[Value, None]:

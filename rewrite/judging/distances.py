@@ -93,10 +93,9 @@ def column_error(pairs: Sequence[Pair]) -> tuple[float, int]:
     worst = (0.0, 0)
     for width, alike in by_width.items():
         expected, actual = (np.concatenate([pair[side].reshape(-1, width) for pair in alike]) for side in (0, 1))
-        if len(expected) >= _FEWEST_ROWS:
-            with np.errstate(all="ignore"):
-                errors = _column_errors(expected, actual, np.abs(expected) < floor)
-            worst = max(worst, (float(errors.max()), int(errors.argmax())))
+        with np.errstate(all="ignore"):
+            errors = _column_errors(expected, actual, np.abs(expected) < floor)
+        worst = max(worst, (float(errors.max()), int(errors.argmax())))
     return worst
 
 
@@ -104,26 +103,28 @@ def _column_errors(expected: Array, actual: Array, ordinary: Array) -> Array:
     rows = ordinary.sum(0)
     values, difference = np.where(ordinary, expected, 0), np.where(ordinary, actual - expected, 0)
     low, high = expected.min(0, initial=np.inf, where=ordinary), expected.max(0, initial=-np.inf, where=ordinary)
-    size = np.maximum(np.abs(low), np.abs(high))
-    spread = _root_mean_square(np.where(ordinary, values - values.sum(0, np.float64) / rows, 0), rows)
-    is_judged = (rows >= _FEWEST_ROWS) & (spread > _FLOAT32_NOISE * size) & (4 * (values != 0).sum(0) > rows)
-    if not is_judged.any():
+    size, worst = np.abs(values).max(0), np.abs(difference).max(0)
+    if not size.any():
         return np.zeros(1)
     # A probability or an activation's tail matters by its distance from zero, and not by its own few digits.
+    is_bounded = size.max() <= 1
+    tail_scale = min(_PROBABILITY_SPREAD if is_bounded and low.min() >= 0 else _TAIL_SPREAD, size.max())
+    # A column that shows too little of its own range is still held to that of a typical one.
+    loosely = worst / np.maximum(size, max(np.median(size[size > 0]), tail_scale))
+    spread = _root_mean_square(np.where(ordinary, values - values.sum(0, np.float64) / rows, 0), rows)
+    shows_range = (rows >= _FEWEST_ROWS) & (spread > _FLOAT32_NOISE * size) & (4 * (values != 0).sum(0) > rows)
+    is_saturated = is_bounded & ((low > 0.99) | (high < -0.99))
+    if not is_saturated[shows_range].all():
+        shows_range &= ~is_saturated
+    if not shows_range.any():
+        return np.asarray(loosely)
     has_no_offset = np.minimum(np.abs(low), np.abs(high)) < size / 2
     is_mostly_small = 2 * (ordinary & (np.abs(values) < size / 10)).sum(0) > rows
     is_tail = ((low * high >= 0) & (has_no_offset | (size < _TAIL_SPREAD / 2))) | is_mostly_small
-    is_bounded = size[rows > 0].max() <= 1
-    least = np.where(is_tail, _PROBABILITY_SPREAD if is_bounded and low.min() >= 0 else _TAIL_SPREAD, 0)
-    least = np.maximum(np.minimum(least, size[rows > 0].max()), _NEGLIGIBLE_COLUMN * np.median(spread[is_judged]))
-    is_saturated = is_bounded & ((low > 0.99) | (high < -0.99))
-    if not is_saturated[is_judged].all():
-        is_judged &= ~is_saturated
-    by_size = np.abs(difference).max(0) / np.maximum(size, least)
+    least = np.maximum(np.where(is_tail, tail_scale, 0), _NEGLIGIBLE_COLUMN * np.median(spread[shows_range]))
     by_spread = _root_mean_square(difference, rows) / np.maximum(spread, least)
-    return np.where(is_judged, np.maximum(by_size, by_spread), 0)
+    return np.asarray(np.where(shows_range, np.maximum(worst / np.maximum(size, least), by_spread), loosely))
 
 
 def _root_mean_square(values: Array, rows: Array) -> Array:
-    squares: Array = np.einsum("ij,ij->j", values, values, dtype=np.float64)
-    return np.sqrt(squares / rows)
+    return np.asarray(np.sqrt(np.einsum("ij,ij->j", values, values, dtype=np.float64) / rows))

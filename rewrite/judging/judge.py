@@ -122,7 +122,7 @@ class Judge:
         column_error, column = distances.column_error(pairs)
         if column_error / COLUMN_ALLOWANCE > max(error, self.tolerance):
             error = column_error / COLUMN_ALLOWANCE
-            fault = f"is off by {column_error:.2g} of its own spread in column {column}"
+            fault = f"is off by {column_error:.2g} of its own size or spread in column {column}"
             return replace(judgement, error=error, fault=fault, allowance=_tolerating(error))
         if error > self.tolerance:
             return replace(judgement, fault=f"has error {error:.2g}", allowance=_tolerating(error))

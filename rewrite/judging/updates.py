@@ -14,7 +14,8 @@ from mprewrite.ir.dtypes import Array
 UPDATE_ALLOWANCE = 20
 _SKETCH_SIZE = 4096
 _SIGNS = np.random.default_rng(0).choice(np.array([-1, 1], np.int8), 65521)
-_STOPPED, _ALIGNED, _FEWEST_ELEMENTS = 0.1, 0.99, 16
+_RESOLUTION_MARGIN, _REPEAT_MARGIN = 4, 50
+_STOPPED, _SLOWED, _ALIGNED, _FEWEST_ELEMENTS = 0.1, 0.5, 0.99, 8
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Change:
     """One variable's change, folded into a few thousand signed sums. These keep distances, and miss no element."""
 
     sketch: Array
-    resolution: float  # The norm of the smallest change that its changed elements could have shown.
+    noise: float  # A change of up to this norm may be float32's own rounding.
 
     @classmethod
     def between(cls, before: Array, after: Array) -> Change:
@@ -34,7 +35,13 @@ class Change:
             if change.size > _SKETCH_SIZE:
                 change *= np.resize(_SIGNS, change.size)
                 change = np.pad(change, (0, -change.size % _SKETCH_SIZE)).reshape(-1, _SKETCH_SIZE).sum(0)
-        return cls(change, float(resolution))
+        return cls(change, _RESOLUTION_MARGIN * float(resolution))
+
+    def given(self, repeat: Change) -> Change:
+        """The same, knowing how it came out under other rounding. A gradient that is truly zero comes out anew."""
+        with np.errstate(all="ignore"):
+            distance = float(np.linalg.norm(self.sketch - repeat.sketch))
+        return Change(self.sketch, max(self.noise, _REPEAT_MARGIN * distance))
 
     def none(self) -> Change:
         """No change to the same variable."""
@@ -62,17 +69,18 @@ def update_error(expected: Mapping[str, Change], actual: Mapping[str, Change]) -
 
 
 def stray_variable(expected: Mapping[str, Change], actual: Mapping[str, Change]) -> tuple[str, str] | None:
-    """A variable that stops learning or learns at another rate, and which it does. Noise looks like neither."""
+    """A variable that stops learning or learns at another rate, and which it does."""
     for name, (change, other) in comparable(expected, actual).items():
         size, other_size = float(np.linalg.norm(change.sketch)), float(np.linalg.norm(other))
-        if size <= 4 * change.resolution or not math.isfinite(other_size):
+        if size <= change.noise or not math.isfinite(other_size):
             continue
         if other_size < _STOPPED * size:
             return name, "stops learning"
+        if size**4 < _FEWEST_ELEMENTS * float(np.sum(change.sketch**4)):
+            continue  # A few dominant elements can shrink or align by chance.
         factor = float(change.sketch @ other) / size**2
-        is_aligned = abs(factor) * size > _ALIGNED * other_size
-        # Half's noise is far larger than float32's, and a few dominant elements can align by chance.
-        spread_over = size**4 / float(np.sum(change.sketch**4))
-        if is_aligned and spread_over >= _FEWEST_ELEMENTS / 2 and not 0.6 < factor < 1.6:
+        if abs(factor) * size > _ALIGNED * other_size and not 0.6 < factor < 1.6:
             return name, f"changes {factor:.2g} times as much"
+        if other_size < _SLOWED * size:
+            return name, "mostly stops learning"
     return None

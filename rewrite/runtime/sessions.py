@@ -24,6 +24,7 @@ from mprewrite.runtime.worker import NoKernel, RunFailed
 
 TAPS = "mprewrite_taps"
 _MOST_SKIPS = 40
+_NUDGE = 1 + 3e-6
 _NO_KERNEL = re.compile(
     r"No OpKernel was registered|No registered '[^']*' OpKernel|Could not find device for node|not among the platforms"
     r"|[Oo]nly supports? (the )?N\w*C|on (device type )?CPU only support|only supported on (the )?GPU"
@@ -62,6 +63,7 @@ class Job:
     runs: list[Run]
     is_optimized: bool
     taps: tuple[int, int] | None = None  # The shape of the variable in which taps record.
+    is_nudged: bool = False  # Whether trained variables start a few last bits off, which changes every rounding.
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,10 @@ class LoadedJob:
                 job.variables[name].value = value
             self._load(unstored)
             self.session.run(job.initializers, job.assets)
+            trained = dict.fromkeys(name for run in job.runs for name in run.updated if job.is_nudged)
+            self._nudges = {
+                name: _assign(graph.get_operation_by_name(name), self._reads[name] * _NUDGE) for name in trained
+            }
             if job.taps:
                 with tf.device("/device:CPU:0"):
                     taps = tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=job.taps, shared_name=TAPS)
@@ -144,6 +150,8 @@ class LoadedJob:
         """A training step is repeated from the same start until the loss scale has fallen far enough."""
         watched = {name: self._reads[name] for name in run.updated}
         for _ in range(_MOST_SKIPS):
+            if self._nudges and watched:
+                self.session.run([self._nudges[name] for name in watched])
             # A fetched array may share its memory with the variable.
             skipped, before = copy.deepcopy(self._state(watched))
             if self._job.taps:

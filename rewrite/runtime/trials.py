@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from mprewrite.analysis.endpoints import Endpoint
@@ -58,7 +58,11 @@ class Trials:
         return self._worker.call(PROBE_SECONDS, device_name)
 
     def run(
-        self, model: Model, taps: tuple[int, int] | None = None, trials: list[Trial] | None = None
+        self,
+        model: Model,
+        taps: tuple[int, int] | None = None,
+        trials: list[Trial] | None = None,
+        is_nudged: bool = False,
     ) -> dict[Trial, Outcome | RunFailed]:
         """Run the model as it would be served or, if it has `taps`, op by op."""
         maker = JobMaker(model, self.folder)
@@ -74,7 +78,7 @@ class Trials:
         for group in pending:
             drawn = self.drawn[group[0].endpoint.program]
             job = maker.job(((t.endpoint, t.batch) for t in group), drawn, Mode.TAPPED if taps else Mode.SERVED)
-            job.taps = taps
+            job.taps, job.is_nudged = taps, is_nudged
             seconds = SAMPLE_SECONDS if any(trial.is_sample for trial in group) else PROBE_SECONDS
             seconds += round(_SECONDS_PER_GIGABYTE * (20 * len(job.graph) + stored_bytes) / 1e9)
             try:
@@ -116,6 +120,17 @@ class Trials:
             pending = retried
         self.trials = [trial for trial in self.trials if trial in accepted]
         return {trial: accepted[trial] for trial in self.trials}
+
+    def with_noise(self, model: Model, expected: dict[Trial, Outcome]) -> dict[Trial, Outcome]:
+        """The model's outcomes, knowing from a second run how much of each variable's change is mere rounding."""
+        if not any(outcome.changes for outcome in expected.values()):
+            return expected
+        known = dict(expected)
+        for trial, repeat in self.run(model, is_nudged=True).items():
+            if isinstance(repeat, Outcome):
+                changes = {n: c.given(repeat.changes.get(n, c)) for n, c in expected[trial].changes.items()}
+                known[trial] = replace(expected[trial], changes=changes)
+        return known
 
 
 def _has_finite_outputs(outcome: Outcome) -> bool:

@@ -67,7 +67,8 @@ class Verifier:
 
     def _first_candidate(self) -> Candidate:
         self._announce("calibrate")
-        self._expected = self.trials.run_reference(self._reference.model)
+        model = self._reference.model
+        self._expected = self.trials.with_noise(model, self.trials.run_reference(model))
         self._calibration = self._measurer.calibrate()
         if not self._expected:
             reasons = list(self.trials.skipped.values())
