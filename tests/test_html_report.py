@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium")
 def page_of(folder, graph, **options):
     (folder / "in").mkdir()
     (folder / "in" / "graph.pb").write_bytes(graph.SerializeToString())
-    return convert(folder / "in" / "graph.pb", **options)[0] / "mprewrite-report.html"
+    return convert(folder / "in" / "graph.pb", on_virtual_gpu=False, **options)[0] / "mprewrite-report.html"
 
 
 def evaluate(page, script):
