@@ -1,1 +1,1 @@
-"""The passes, one to a file, and their helpers. `pipeline` gives the order."""
+"""The passes, grouped by subject. `pipeline` gives their order."""

@@ -8,14 +8,14 @@ from functools import cached_property
 from typing import ClassVar, Protocol
 
 from mprewrite.analysis.constants import Spread
-from mprewrite.analysis.training import Training
+from mprewrite.analysis.training.steps import Training
+from mprewrite.edit.specializing import specialized_training
 from mprewrite.ir.dtypes import HALF_FORMATS, HalfFormat
 from mprewrite.ir.graph import Node, NodeKey
 from mprewrite.ir.model import Model, Variable
 from mprewrite.loss_scale import LossScale
 from mprewrite.options import Options, chosen_loss_scale
-from mprewrite.passes.guard import Guard
-from mprewrite.passes.specializing import specialized_training
+from mprewrite.passes.training.step_state import Guard
 from mprewrite.report import Finding, Report
 
 

@@ -7,16 +7,16 @@ from collections.abc import Callable
 from mprewrite.errors import ModelError
 from mprewrite.ir.text import to_text
 from mprewrite.ir.verifier import faults
-from mprewrite.passes.conditional_apply import ConditionalApply
 from mprewrite.passes.context import Context, Pass
-from mprewrite.passes.finite_check import FiniteCheck
-from mprewrite.passes.insert_casts import InsertCasts
-from mprewrite.passes.loss_scale import ScaleLoss
-from mprewrite.passes.master_weights import MasterWeights
-from mprewrite.passes.plan_precision import PlanPrecision
-from mprewrite.passes.prune_variables import PruneVariables
-from mprewrite.passes.repair_dtypes import RepairDtypes
-from mprewrite.passes.store_weights import StoreWeights
+from mprewrite.passes.precision.insert_casts import InsertCasts
+from mprewrite.passes.precision.plan_precision import PlanPrecision
+from mprewrite.passes.precision.store_weights import StoreWeights
+from mprewrite.passes.repair.master_weights import MasterWeights
+from mprewrite.passes.repair.prune_variables import PruneVariables
+from mprewrite.passes.repair.repair_dtypes import RepairDtypes
+from mprewrite.passes.training.conditional_apply import ConditionalApply
+from mprewrite.passes.training.finite_check import FiniteCheck
+from mprewrite.passes.training.loss_scale import ScaleLoss
 
 # After these the model computes what it should, in float32: the reference that verification compares with.
 REPAIRS: tuple[Pass, ...] = (RepairDtypes(), PruneVariables(), MasterWeights())

@@ -8,7 +8,7 @@ import re
 from mprewrite.analysis.implementations import FAMILY, SWAP_ATTRS, families, is_swappable
 from mprewrite.ir.calls import reachable_functions
 from mprewrite.ir.graph import Graph
-from mprewrite.ir.lowering import lower_part
+from mprewrite.ir.to_proto import lower_part
 from mprewrite.passes.context import Context
 from mprewrite.report import Finding
 

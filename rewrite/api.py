@@ -62,7 +62,7 @@ def rewrite(
     source = locate(Path(model))
     check_destination(out_dir, source, options)
     with _working(options.verify or options.onnx) as worker:
-        from mprewrite.conversion import convert_files
+        from mprewrite.driver.conversion import convert_files
 
         return convert_files(source, Path(out_dir), options, worker, progress or (lambda stage: None))
 
@@ -71,7 +71,7 @@ def rewrite_graph(graph: Proto, options: Options | None = None) -> tuple[Proto, 
     """Return a mixed-precision copy of a GraphDef or MetaGraphDef. Its variables keep their dtypes."""
     options = options or Options()
     with _working(options.verify) as worker:
-        from mprewrite.conversion import convert_proto
+        from mprewrite.driver.conversion import convert_proto
 
         return convert_proto(graph, options, worker, lambda stage: None)
 
@@ -80,7 +80,7 @@ def inspect(model: PathLike) -> Description:
     """Describe a model's signatures, variables and dtypes, and whether it trains."""
     source = locate(Path(model))
     with _working(runs_models=False):
-        from mprewrite.inspection import describe_model
+        from mprewrite.driver.inspection import describe_model
 
         return describe_model(source)
 
@@ -92,7 +92,7 @@ def compare(first: PathLike, second: PathLike, options: Options | None = None) -
     """
     sources = locate(Path(first)), locate(Path(second))
     with _working(runs_models=True) as worker:
-        from mprewrite.comparison import Pair
+        from mprewrite.driver.comparison import Pair
 
         return Pair(*sources, options or Options(), worker).compare()
 
@@ -101,6 +101,6 @@ def bench(first: PathLike, second: PathLike, options: Options | None = None, *, 
     """Time both models in alternation, after warm-up. Of `options`, samples, signature, inputs and outputs apply."""
     sources = locate(Path(first)), locate(Path(second))
     with _working(runs_models=True) as worker:
-        from mprewrite.comparison import Pair
+        from mprewrite.driver.comparison import Pair
 
         return Pair(*sources, options or Options(), worker).bench(runs)

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from mprewrite.analysis.flow import Flow
-from mprewrite.analysis.ops import names
-from mprewrite.ir.builder import stored_elements
 from mprewrite.ir.dtypes import FLOATS, Array, HalfFormat, numpy_dtype
 from mprewrite.ir.graph import Node, Value
+from mprewrite.ir.tensors import stored_elements
+from mprewrite.ops import names
 
 _CARRIERS = names("Identity Enter Switch Cast Reshape ExpandDims Squeeze BroadcastTo Tile StopGradient")
 _CHUNK = 2**20

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from networkx.utils import UnionFind
 
-from mprewrite.analysis import ops
+from mprewrite import ops
 from mprewrite.analysis.flow import Flow
 from mprewrite.ir.dtypes import RESOURCE, STRING, VARIANT
 from mprewrite.ir.graph import ARGUMENT, RESULT, Node, Slot, Use, Value

@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from mprewrite.analysis import ops
+from mprewrite import ops
 from mprewrite.analysis.flow import Flow, carries_numbers, executed
-from mprewrite.analysis.scaled_region import looks_backward
-from mprewrite.analysis.training import Training
-from mprewrite.analysis.variable_use import is_write
+from mprewrite.analysis.training.scaled_region import looks_backward
+from mprewrite.analysis.training.steps import Training
+from mprewrite.analysis.variables.use import is_write
 from mprewrite.errors import UsageError
-from mprewrite.ir.builder import SCOPE
 from mprewrite.ir.dtypes import FLOATS, RESOURCE, STRING, VARIANT
 from mprewrite.ir.frames import Frames
-from mprewrite.ir.graph import Node, Shape, Use, Value, shape_of
+from mprewrite.ir.graph import SCOPE, Node, Shape, Use, Value, shape_of
 from mprewrite.ir.model import Program
 from mprewrite.ir.reachability import closure
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
 from mprewrite.analysis.implementations import is_swappable
-from mprewrite.analysis.ops import MOVEMENT, SHAPE_READERS
 from mprewrite.ir.calls import CALLERS, callees, crossings, referenced_functions
 from mprewrite.ir.dtypes import FLOATS, VARIANT
 from mprewrite.ir.frames import V1_CONTROL_FLOW
 from mprewrite.ir.graph import Graph, Node, Use, Value
 from mprewrite.ir.model import Model
 from mprewrite.ir.reachability import closure
+from mprewrite.ops import MOVEMENT, SHAPE_READERS
 
 Filter = Callable[[Use], bool]
 

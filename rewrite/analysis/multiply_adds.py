@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from functools import cached_property
 
-from mprewrite.analysis import ops
+from mprewrite import ops
 from mprewrite.analysis.sizes import NOMINAL_DIMENSION, Sizes
 from mprewrite.ir.graph import Node, Value
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-from mprewrite.analysis import ops
+from mprewrite import ops
 from mprewrite.analysis.flow import Flow, carries_numbers
-from mprewrite.analysis.variable_use import VariableUse
+from mprewrite.analysis.variables.use import VariableUse
 from mprewrite.ir.calls import LOOPS
 from mprewrite.ir.frames import Frames, loops, topological_order
 from mprewrite.ir.graph import Graph, Node, Shape, Value

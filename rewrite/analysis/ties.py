@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from networkx.utils import UnionFind
 
-from mprewrite.analysis import ops
+from mprewrite import ops
 from mprewrite.analysis.containers import find_containers
 from mprewrite.analysis.flow import Flow
 from mprewrite.ir.calls import CALLERS, callees

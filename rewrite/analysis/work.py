@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from mprewrite.analysis import ops
+from mprewrite import ops
 from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.implementations import alternatives, prefers_gpu
 from mprewrite.analysis.multiply_adds import MultiplyAdds
-from mprewrite.analysis.variable_use import VariableUse
+from mprewrite.analysis.variables.use import VariableUse
 from mprewrite.ir.calls import BRANCHES, callees, reachable_functions, referenced_functions
 from mprewrite.ir.dtypes import FLOATS, HALVES
 from mprewrite.ir.graph import Graph, Node

@@ -17,10 +17,9 @@ from google.protobuf.message import DecodeError
 from mprewrite.errors import ModelError, UsageError
 from mprewrite.formats.locating import checkpoint_files, refuse_foreign
 from mprewrite.ir.dtypes import STRING, Array
-from mprewrite.ir.model import Checkpoint
+from mprewrite.ir.model import OBJECT_GRAPH_KEY, Checkpoint
 from mprewrite.ir.tensorflow_internals import TrackableObjectGraph
 
-OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _SMALLEST_BATCH = 64 * 2**20
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -57,10 +56,3 @@ def serialize(message: Any) -> bytes:
 def write(file: Path, message: Any, as_text: bool) -> None:
     content = serialize(message)
     file.write_bytes(text_format.MessageToBytes(message) if as_text else content)
-
-
-def remove_where(items: Any, is_gone: Callable[[Any], bool]) -> None:
-    """Delete from a repeated field in place, which copies none of the messages that stay."""
-    for position in reversed(range(len(items))):
-        if is_gone(items[position]):
-            del items[position]

@@ -6,14 +6,14 @@ from collections.abc import Iterable
 
 import networkx as nx
 
+from mprewrite.analysis.variables.discovery import discover_variables
 from mprewrite.errors import ModelError
 from mprewrite.formats import protobufs
 from mprewrite.formats.checkpoints import open_checkpoint
-from mprewrite.formats.discovery import discover_variables
 from mprewrite.formats.locating import Kind, Source
 from mprewrite.ir.calls import referenced_functions
+from mprewrite.ir.from_proto import lift
 from mprewrite.ir.graph import Graph
-from mprewrite.ir.lifting import lift
 from mprewrite.ir.model import Checkpoint, Model
 from mprewrite.ir.tensorflow_internals import MetaGraphDef, SavedModel
 

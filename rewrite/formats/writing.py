@@ -10,9 +10,9 @@ from google.protobuf import text_format
 from mprewrite.formats import protobufs
 from mprewrite.formats.checkpoints import write_checkpoint
 from mprewrite.formats.locating import Kind, Source
-from mprewrite.ir.lowering import lower
 from mprewrite.ir.model import Model
 from mprewrite.ir.tensorflow_internals import CheckpointState, SavedModel
+from mprewrite.ir.to_proto import lower
 
 JSON_REPORT, HTML_REPORT = "mprewrite-report.json", "mprewrite-report.html"
 _KERAS_METADATA = "keras_metadata.pb"

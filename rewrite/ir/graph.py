@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from mprewrite.ir.model import Program, Variable
 
 ARGUMENT, RESULT = "_Arg", "_Retval"
+SCOPE = "mprewrite"  # The name scope of every node and variable that a pass adds.
 _EMPTY_ATTR = AttrValue()
 
 Shape = tuple[int, ...]  # -1 marks an unknown dimension.

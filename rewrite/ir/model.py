@@ -11,6 +11,8 @@ from mprewrite.ir.graph import Graph, Node, Shape, Value
 from mprewrite.ir.signatures import Signature
 from mprewrite.ir.tensorflow_internals import FunctionDef, MetaGraphDef, TrackableObjectGraph
 
+OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
+
 
 class Program:
     """One meta graph. `meta` keeps everything but the nodes and functions, which live in the graphs."""

@@ -9,7 +9,13 @@ from mprewrite.ir.dtypes import UNKNOWN, dtype_name
 from mprewrite.ir.frames import topological_order
 from mprewrite.ir.graph import Graph, Node, Use
 from mprewrite.ir.model import Model
-from mprewrite.ir.retyping import mismatches
+
+
+def mismatches(graph: Graph) -> Iterator[Use]:
+    for node in graph:
+        for position, (value, port) in enumerate(zip(node.inputs, node.input_ports, strict=False)):
+            if value.dtype != (expected := node.port_dtype(port)) and UNKNOWN not in (value.dtype, expected):
+                yield Use(node, position)
 
 
 def describe_mismatch(use: Use) -> str:

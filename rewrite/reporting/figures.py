@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from mprewrite.analysis import ops
+from mprewrite import ops
 from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.work import Work, hides_layers
 from mprewrite.ir.calls import callees, reachable_functions, referenced_functions

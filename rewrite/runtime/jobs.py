@@ -11,16 +11,16 @@ from pathlib import Path
 from mprewrite.analysis.endpoints import Endpoint
 from mprewrite.analysis.flow import Flow, executed
 from mprewrite.analysis.implementations import FAMILY, alternatives
-from mprewrite.analysis.variable_use import VariableUse
+from mprewrite.analysis.variables.use import VariableUse
 from mprewrite.formats import protobufs
 from mprewrite.ir.calls import reachable_functions, referenced_functions
 from mprewrite.ir.dtypes import Array
 from mprewrite.ir.graph import Graph, Node
-from mprewrite.ir.lowering import lower_part
 from mprewrite.ir.model import Model, Program, Variable
 from mprewrite.ir.reachability import closure
 from mprewrite.ir.signatures import registered_signature
 from mprewrite.ir.tensorflow_internals import AssetFileDef, GraphDef
+from mprewrite.ir.to_proto import lower_part
 from mprewrite.runtime.safety import refuse_unsafe
 from mprewrite.runtime.sessions import Job, Run, Stored
 from mprewrite.runtime.worker import CannotRun

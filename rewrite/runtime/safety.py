@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Container, Iterable
 
-from mprewrite.analysis import ops
+from mprewrite import ops
 from mprewrite.analysis.flow import Flow
-from mprewrite.analysis.variable_use import VariableUse, is_write
+from mprewrite.analysis.variables.use import VariableUse, is_write
 from mprewrite.ir.calls import CALLERS
 from mprewrite.ir.frames import V1_CONTROL_FLOW
 from mprewrite.ir.graph import ARGUMENT, RESULT, Node, Value

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from mprewrite.analysis.endpoints import Endpoint
-from mprewrite.analysis.training import Training
+from mprewrite.analysis.training.steps import Training
 from mprewrite.errors import UsageError
 from mprewrite.ir.dtypes import Array
 from mprewrite.ir.model import Model
 from mprewrite.judging.distances import non_finite
+from mprewrite.runtime.inputs.probes import Prober
+from mprewrite.runtime.inputs.samples import match_samples
 from mprewrite.runtime.jobs import Batch, JobMaker, Mode
-from mprewrite.runtime.probes import Prober
-from mprewrite.runtime.samples import match_samples
 from mprewrite.runtime.sessions import Outcome, device_name, execute
 from mprewrite.runtime.worker import CannotRun, NoKernel, RunFailed, Worker
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from mprewrite.analysis import ops
+from mprewrite import ops
 from mprewrite.analysis.flow import Flow, carries_numbers
 from mprewrite.ir.dtypes import Array
 from mprewrite.ir.graph import NodeKey, Value

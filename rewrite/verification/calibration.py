@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from mprewrite.analysis import ops
+from mprewrite import ops
 from mprewrite.analysis.flow import Flow, carries_numbers
-from mprewrite.analysis.training import Training
+from mprewrite.analysis.training.steps import Training
+from mprewrite.edit.taps import UNSEEN
 from mprewrite.ir.calls import CALLERS
 from mprewrite.ir.dtypes import FLOAT32, Array, HalfFormat
 from mprewrite.ir.graph import ARGUMENT, Node, NodeKey, Value
-from mprewrite.runtime.taps import UNSEEN
 
 HEADROOM = 4  # Other inputs reach further than the ones tried.
 _NOT_COMPUTED = (ops.MOVEMENT | ops.VARIABLES | ops.SHAPE_READERS | CALLERS) | {"Const", "ReadVariableOp"}

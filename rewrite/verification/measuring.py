@@ -9,17 +9,17 @@ from functools import cached_property
 
 import numpy as np
 
-from mprewrite.analysis import ops
+from mprewrite import ops
 from mprewrite.analysis.flow import carries_numbers
-from mprewrite.attempts import Attempts
+from mprewrite.edit import taps
 from mprewrite.ir.dtypes import FLOATS, Array
 from mprewrite.ir.graph import Node, NodeKey, Value
 from mprewrite.ir.model import Model
 from mprewrite.judging.judge import Judgement
+from mprewrite.passes.attempts import Attempts
 from mprewrite.passes.context import Context
 from mprewrite.report import Range
-from mprewrite.runtime import taps
-from mprewrite.runtime.probes import other_ids
+from mprewrite.runtime.inputs.probes import other_ids
 from mprewrite.runtime.sessions import Outcome
 from mprewrite.runtime.trials import Trial, Trials
 from mprewrite.runtime.worker import CannotRun, RunFailed

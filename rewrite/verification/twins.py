@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Container, Iterable
 
-from mprewrite.analysis import ops
+from mprewrite import ops
 from mprewrite.analysis.flow import carries_numbers
-from mprewrite.analysis.training import Training
+from mprewrite.analysis.training.steps import Training
 from mprewrite.ir.calls import CALLERS
 from mprewrite.ir.graph import Node, NodeKey, Use, Value
 from mprewrite.ir.model import Variable

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from mprewrite.analysis import ops
+from mprewrite import ops
 from mprewrite.ir.calls import CALLERS
 from mprewrite.judging.judge import Judgement, allowances
 from mprewrite.options import Options

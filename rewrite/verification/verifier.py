@@ -10,10 +10,10 @@ from pathlib import Path
 
 from mprewrite.analysis.endpoints import NAME_AN_ENDPOINT, find_endpoints
 from mprewrite.analysis.work import Work
-from mprewrite.attempts import Attempts
 from mprewrite.errors import ModelError
 from mprewrite.ir.graph import NodeKey
 from mprewrite.judging.distances import non_finite
+from mprewrite.passes.attempts import Attempts
 from mprewrite.passes.context import Context
 from mprewrite.runtime.jobs import Batch
 from mprewrite.runtime.observations import judge_endpoints, metrics_of

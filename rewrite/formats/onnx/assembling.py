@@ -9,10 +9,10 @@ from typing import Any
 import onnx
 from onnx import helper, numpy_helper
 
+from mprewrite.edit.protos import remove_where
 from mprewrite.formats.onnx.accommodating import accommodate_onnxruntime
 from mprewrite.formats.onnx.errors import refusal, unknown_rank
 from mprewrite.formats.onnx.protos import HALVES, all_graphs, all_nodes, attribute_of
-from mprewrite.formats.protobufs import remove_where
 from mprewrite.ir.dtypes import Array
 
 MOST_INLINE_BYTES = 2**31 - 2**26

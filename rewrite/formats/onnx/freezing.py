@@ -7,22 +7,23 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from mprewrite.analysis import ops
+from mprewrite import ops
 from mprewrite.analysis.endpoints import Endpoint
 from mprewrite.analysis.flow import Flow, executed
-from mprewrite.analysis.variable_use import VariableUse, is_write
+from mprewrite.analysis.variables.use import VariableUse, is_write
+from mprewrite.edit.builder import Builder
+from mprewrite.edit.functions import copy_nodes
 from mprewrite.formats import protobufs
 from mprewrite.formats.checkpoints import read_tensors
 from mprewrite.formats.onnx.errors import refusal
 from mprewrite.formats.onnx.respelling import respelled
-from mprewrite.ir.builder import Builder, constant_array
 from mprewrite.ir.calls import BRANCHES, LOOPS, callees, referenced_functions
 from mprewrite.ir.dtypes import FLOATS, RESOURCE, Array
 from mprewrite.ir.frames import Frames
-from mprewrite.ir.functions import copy_nodes
 from mprewrite.ir.graph import Graph, Node, Value
-from mprewrite.ir.lowering import lower_part
 from mprewrite.ir.model import Model, Variable
+from mprewrite.ir.tensors import constant_array
+from mprewrite.ir.to_proto import lower_part
 
 # tf2onnx copies every constant many times over, and folds a transpose of a shared one into a second copy.
 _LARGE = 2**16

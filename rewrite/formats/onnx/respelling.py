@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mprewrite.ir.builder import Builder
+from mprewrite.edit.builder import Builder
 from mprewrite.ir.dtypes import INT32
 from mprewrite.ir.graph import Node, Value
 

@@ -1,0 +1,71 @@
+"""Checking on the finished model that --keep-float32 and --force-half did what they ask."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from mprewrite import ops
+from mprewrite.analysis.flow import Flow
+from mprewrite.analysis.variables.use import is_write
+from mprewrite.analysis.work import gpu_path, is_heavy
+from mprewrite.edit.retyping import is_stand_in
+from mprewrite.errors import UsageError
+from mprewrite.ir.calls import CALLERS
+from mprewrite.ir.dtypes import FLOAT32, FLOATS, HALVES, dtype_name
+from mprewrite.ir.graph import Node
+from mprewrite.ir.model import Model
+from mprewrite.options import Options
+from mprewrite.passes.selection import user_choices
+from mprewrite.report import Finding, Report
+
+_COMPUTES_NOTHING = (ops.MOVEMENT | ops.SHAPE_READERS | ops.VARIABLES | ops.PLACEHOLDERS | CALLERS) | ops.names(
+    "Cast Const ReadVariableOp"
+)
+
+
+def confirm_choices(model: Model, options: Options, report: Report) -> None:
+    """Raise UsageError for a pattern that does not hold. A glob may cover lesser ops that cannot follow it."""
+    if not (options.keep_float32 or options.force_half):
+        return
+    flow = Flow(model)
+    used = flow.with_callees(filter(flow.is_public, model.graphs())) | gpu_path(flow)
+    selected: dict[tuple[bool, str], list[Node]] = defaultdict(list)
+    for node, choice in user_choices(model, options).items():
+        if node.graph in used and not (node.is_added or is_stand_in(node)):
+            selected[choice].append(node)
+    for (is_half, pattern), nodes in selected.items():
+        if is_half:
+            _confirm_half(pattern, nodes, report)
+        elif half := next((n for n in nodes if _computes(n) and _dtypes(n) & HALVES), None):
+            cure = "Give the float32 model, or drop the option"
+            raise UsageError(f"--keep-float32 {pattern} cannot hold. {half.origin} is half in the input. {cure}.")
+
+
+def _computes(node: Node) -> bool:
+    return not (node.op in _COMPUTES_NOTHING or node.op.startswith(("Save", "Restore")) or is_write(node))
+
+
+def _dtypes(node: Node) -> set[int]:
+    stated = (slot.dtype for slot in node.slots())
+    return {*stated, *(value.dtype for value in (*node.inputs, *node.outputs))} & FLOATS
+
+
+def _confirm_half(pattern: str, nodes: list[Node], report: Report) -> None:
+    reasons = {(d.graph, d.node): d.reason for d in report.decisions if d.dtype == "float32"}
+
+    def obstacle(node: Node) -> str:
+        dtypes = _dtypes(node)
+        cause = "no pass converts it" if FLOAT32 in dtypes else f"it is {dtype_name(min(dtypes))}" if dtypes else ""
+        return f"{node.origin} cannot be half: {reasons.get(node.key, cause) or 'it holds no floats'}"
+
+    missed = [node for node in nodes if not _dtypes(node) & HALVES]
+    computing = dict.fromkeys(node for node in missed if FLOAT32 in _dtypes(node) and _computes(node))
+    named = [node for node in missed if pattern in (node.op, node.origin) and (node in computing or is_heavy(node))]
+    required = [*named, *(node for node in computing if node.op in ops.MATMULS)]
+    if required or len(missed) == len(nodes):
+        raise UsageError(
+            f"--force-half {pattern} cannot hold. {obstacle([*required, *computing, *missed][0])}. Drop the option."
+        )
+    if computing:
+        detail = f"leaves {len(computing)} of its ops in float32; {obstacle(next(iter(computing)))}"
+        report.findings.append(Finding("plan-precision", "warning", f"--force-half {pattern}", detail))

@@ -1,0 +1,45 @@
+"""store-weights: keep in half the weights that nothing writes, so that none is cast at run time."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from mprewrite.analysis.constants import is_weight
+from mprewrite.analysis.flow import Flow
+from mprewrite.analysis.variables.use import VariableUse
+from mprewrite.edit.retyping import drop_idle_casts, retype_ops
+from mprewrite.edit.variables.changes import retype_variables
+from mprewrite.ir.dtypes import FLOAT32
+from mprewrite.ir.graph import Slot
+from mprewrite.ir.model import Variable
+from mprewrite.passes.context import Context
+
+
+class StoreWeights:
+    name: ClassVar[str] = "store-weights"
+
+    def run(self, context: Context) -> bool:
+        model, variables = context.model, context.half_variables
+        constants = [Slot(node, "dtype") for node in model.nodes() if node.planned_half and is_weight(node)]
+        if not (constants or variables):
+            return False
+        flow = Flow(model)
+        retype_ops(flow, constants, context.half.dtype)
+        if variables:
+            use = VariableUse(flow)
+            initial_values = _initial_values(variables, use)
+            retype_variables(model, use, variables, context.half.dtype)
+            retype_ops(flow, initial_values, context.half.dtype)
+            drop_idle_casts(model.nodes())
+            detail = "are stored in half, so older checkpoints do not restore; use --weights float32 to fine-tune"
+            context.note(self, "half-storage", f"{len(variables)} variables", detail)
+        context.report.half_weights = len(constants) + len(variables)
+        return True
+
+
+def _initial_values(variables: list[Variable], use: VariableUse) -> list[Slot]:
+    """A TF1 variable that was made from an array has a second copy of it in the graph."""
+    loads = dict.fromkeys(load.node for variable in variables for load in use.of[variable].loads)
+    sources = dict.fromkeys(load.inputs[1].node for load in loads)
+    private = (node for node in sources if is_weight(node) and all(user in loads for user, _ in node.output.uses))
+    return [Slot(node, "dtype") for node in private if node.output.dtype == FLOAT32]

@@ -1,0 +1,75 @@
+"""master-weights: give a graph that trains half variables float32 ones."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+from mprewrite import ops
+from mprewrite.analysis.constants import source_of, uniform_value
+from mprewrite.analysis.flow import Flow
+from mprewrite.analysis.training.steps import Training
+from mprewrite.analysis.variables.use import is_write
+from mprewrite.edit.builder import Builder
+from mprewrite.edit.variables.changes import retype_variables
+from mprewrite.edit.widening import half_slots, widen
+from mprewrite.ir.dtypes import FLOAT16, FLOAT32, HALVES
+from mprewrite.ir.graph import Node, Use
+from mprewrite.passes.context import Context
+
+_EPSILON = 1e-7
+_ROOTS = ("Sqrt", "Rsqrt")
+_SINGULAR_AT_ZERO = {*((op, 0) for op in ("Pow", "Log", "Reciprocal", "Inv")), ("RealDiv", 1), ("Div", 1)}
+
+
+class MasterWeights:
+    """Everything becomes float32, and plan-precision then lowers the matmuls and what is safe around them."""
+
+    name: ClassVar[str] = "master-weights"
+
+    def run(self, context: Context) -> bool:
+        model, narrow = context.model, {FLOAT16, context.half.dtype}
+        if not any(variable.dtype in narrow for variable in model.variables):
+            return False
+        training = Training(model)
+        use = training.use
+        written = [v for v in model.variables if v.dtype in narrow and use.of[v].writes]
+        if not (training.trains and written):
+            return False
+        for variable in written:
+            if reason := variable.fixed_because or (use.of[variable].escapes and "an unknown op uses it"):
+                context.note(self, "warning", variable.name, f"is trained in half and cannot be widened: {reason}")
+                return False
+        for edge in _vanished_epsilons(training.flow):
+            builder = Builder.beside(edge.node)
+            builder = builder.within(edge.value) if edge.value.node.controls else builder
+            edge.node.set_input(edge.position, builder.cast(builder.constant(_EPSILON, FLOAT32), edge.dtype))
+            context.note(self, "epsilon", edge.node, f"had its epsilon stored as 0, and now uses {_EPSILON:g}")
+        retype_variables(model, use, written, FLOAT32)
+        flow = Flow(model)
+        widened = widen(flow, [slot for node in flow.live_nodes for slot in half_slots(node)])
+        context.born_half = {node.key for node in widened if node.op in ops.MATMULS}
+        for variable in written:
+            context.note(self, "master-weight", variable.name, "was trained in half and is now float32")
+        return True
+
+
+def _vanished_epsilons(flow: Flow) -> Iterator[Use]:
+    for node in flow.live_nodes:
+        is_guard = _is_guard(node)
+        for use in node.reads() if is_guard or is_write(node) else []:
+            source = source_of(use.value, flow)
+            is_epsilon = (is_guard and source.shape in ((), (1,))) or use.port.argument == "epsilon"
+            if is_epsilon and source.dtype in HALVES and uniform_value(source, flow) == 0:
+                yield use
+
+
+def _is_guard(node: Node) -> bool:
+    """Whether it keeps a root, a divisor or a logarithm's argument off zero."""
+    if node.op not in ("Add", "AddV2", "Maximum"):
+        return False
+    uses = node.output.uses
+    if any(other.op in _ROOTS for other in (*(value.node for value in node.inputs), *(use.node for use in uses))):
+        return True
+    # Elsewhere a maximum with zero is a plain ReLU.
+    return node.op != "Maximum" and any((user.op, position) in _SINGULAR_AT_ZERO for user, position in uses)

@@ -1,0 +1,71 @@
+"""repair-dtypes: make schedules well typed, and at least float32."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+import numpy as np
+
+from mprewrite.analysis.flow import Flow, carries_numbers
+from mprewrite.analysis.variables.schedules import Schedules
+from mprewrite.analysis.variables.use import VariableUse
+from mprewrite.edit.builder import Builder
+from mprewrite.edit.widening import half_slots, widen
+from mprewrite.errors import ModelError
+from mprewrite.ir.dtypes import BOOL, FLOATS, HALVES, INT32, INT64, WIDE_INTEGERS, dtype_name
+from mprewrite.ir.graph import Use
+from mprewrite.ir.tensors import stored_elements
+from mprewrite.ir.verifier import describe_mismatch, mismatches
+from mprewrite.passes.context import Context
+
+
+class RepairDtypes:
+    """Only the faulty edge is cast, so a step counter keeps its dtype for its other consumers."""
+
+    name: ClassVar[str] = "repair-dtypes"
+
+    def run(self, context: Context) -> bool:
+        model = context.model
+        wrong = [use for graph in model.graphs() for use in mismatches(graph)]
+        if wrong:
+            flow = Flow(model)
+            schedules = Schedules(flow, VariableUse(flow))
+            for use in wrong:
+                self._repair(use, schedules, context)
+        has_halves = bool(model.variables) and any(v.dtype in HALVES for node in model.nodes() for v in node.outputs)
+        return (has_halves and self._widen(context)) or bool(wrong)
+
+    def _repair(self, use: Use, schedules: Schedules, context: Context) -> None:
+        node, value, wanted = use.node, use.value, use.dtype
+        is_number = value.dtype in FLOATS | WIDE_INTEGERS | {BOOL}
+        is_safe = (is_number and (wanted in FLOATS or node.op == "Cast")) or (value.dtype, wanted) == (INT32, INT64)
+        if not (is_safe and schedules.holds(value) and schedules.feeds_update(node)) or use.port.is_ref:
+            why = "no cast between them is safe" if not is_safe else "this is no schedule, so its intent is unknown"
+            raise ModelError(f"{describe_mismatch(use)}, and {why}. Add the cast in the source and export again.")
+        detail = f"input {use.position} was {dtype_name(value.dtype)}, and is now cast to {dtype_name(wanted)}"
+        context.note(self, "cast", node, detail)
+        if node.op == "Cast":
+            node.set_type("SrcT", value.dtype)
+            return
+        if value.node.op == "Cast" and value.dtype in HALVES and not value.node.controls:
+            value = value.node.inputs[0]  # The step has lost its digits by the time it is half.
+        cast = Builder.beside(node).cast(value, wanted)
+        for before in node.controls if cast is not value else []:
+            cast.node.add_control(before)
+        node.set_input(use.position, cast)
+
+    def _widen(self, context: Context) -> bool:
+        flow = Flow(context.model)
+        schedules = Schedules(flow, VariableUse(flow))
+        # A piecewise schedule's rates depend on the step only through the branch that picks them.
+        values = flow.upstream(schedules.stepping, lambda use: carries_numbers(use) or use.value.dtype == BOOL)
+        nodes = dict.fromkeys(value.node for value in values if schedules.holds(value))
+        slots = [value.slot for value in values if value.slot and value.dtype in HALVES and schedules.holds(value)]
+        slots += [slot for node in nodes if len(node.outputs) == 1 for slot in half_slots(node)]
+        widened = widen(flow, slots) if slots else []
+        for node in widened:
+            if node.op == "Const" and not np.isfinite(stored_elements(node)).all():
+                context.note(self, "warning", node, "is a schedule constant that overflowed half before it was saved")
+        if widened:
+            context.note(self, "widened", widened[-1], f"{len(widened)} schedule ops were half and are now float32")
+        return bool(widened)

@@ -1,0 +1,1 @@
+"""The passes that scale the loss, and skip a step whose gradients overflow."""

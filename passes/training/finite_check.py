@@ -1,0 +1,61 @@
+"""finite-check: one flag for each step, true if all its gradients are finite."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import ClassVar
+
+from mprewrite.analysis.training.linearity import COLLECTIVES
+from mprewrite.edit.builder import Builder
+from mprewrite.ir.dtypes import FLOAT32, FLOAT64
+from mprewrite.ir.frames import Context as Level
+from mprewrite.ir.graph import Graph, Value
+from mprewrite.passes.context import Context
+from mprewrite.passes.training.step_state import Guard
+
+
+class FiniteCheck:
+    """Gradients are tested where they are unscaled, before clipping can turn an inf into a number."""
+
+    name: ClassVar[str] = "finite-check"
+
+    def run(self, context: Context) -> bool:
+        for guard in context.guards:
+            _share_local_overflows(guard)
+            guard.flag = guard.builder.after(_all_finite(guard, guard.checked), name="mprewrite/gradients_are_finite")
+        return bool(context.guards)
+
+
+def _all_finite(guard: Guard, values: list[Value]) -> Value:
+    """A sum is finite only if every term is, and costs one pass with no mask."""
+    sums: dict[tuple[Graph, Level], list[Value]] = defaultdict(list)
+    for value in values:
+        graph = value.node.graph
+        level = guard.frames(graph).of_value(value)
+        builder = Builder.beside(value.node).within(value) if level else Builder.beside(value.node)
+        wide = builder.cast(value, FLOAT64 if value.dtype == FLOAT64 else FLOAT32)
+        sums[graph, level].append(builder.cast(builder.reduce("Sum", wide), FLOAT32))
+    flags = []
+    for (graph, level), terms in sums.items():
+        builder = Builder(graph)
+        total = builder.value("AddN", terms) if len(terms) > 1 else terms[0]
+        flags.append(guard.collect(builder.value("IsFinite", total), level))
+    return guard.builder.all_of(flags)
+
+
+def _share_local_overflows(guard: Guard) -> None:
+    """What one replica alone sees ahead of an all-reduce, as before local clipping, must make all of them skip."""
+    collectives = [value.node for value in guard.step.region.values if value.node.op in COLLECTIVES]
+    home = guard.step.home
+    ends = [guard.training.in_home(node, home) for node in collectives]
+    before, after = guard.step.ahead_of(ends), guard.step.behind(ends)
+    places = {value: guard.training.in_home(value.node, home) for value in guard.checked}
+    local = [value for value, node in places.items() if node in before and node not in after]
+    if local:
+        builder = guard.builder
+        factor = builder.value(
+            "Select", _all_finite(guard, local), builder.constant(1, FLOAT32), builder.constant(float("nan"), FLOAT32)
+        )
+        for node in collectives:
+            beside, sent = Builder.beside(node), node.inputs[0]
+            node.set_input(0, beside.value("Mul", sent, beside.cast(guard.bring(factor, node), sent.dtype)))

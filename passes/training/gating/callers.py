@@ -1,0 +1,69 @@
+"""Holding back the writes of a function that calls training steps: metrics, counters, an accumulated update."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from mprewrite.analysis.flow import Flow
+from mprewrite.analysis.training.step_callers import StepCallers
+from mprewrite.edit.builder import Builder
+from mprewrite.edit.functions import return_flag
+from mprewrite.edit.specializing import is_shared
+from mprewrite.ir.calls import CALLERS, LOOPS, callees
+from mprewrite.ir.frames import Frames
+from mprewrite.ir.graph import Graph, Node, Value
+from mprewrite.ir.reachability import closure
+from mprewrite.passes.training.gating.writes import gate_with_if
+
+
+class _Outcome(NamedTuple):
+    """Both hold where no step runs, as in a loop that never turns."""
+
+    all_applied: Value
+    all_skipped: Value
+
+
+class CallerGates:
+    """A caller's writes are skipped if every step under it was. If any was applied, they belong to that one."""
+
+    def __init__(self, callers: StepCallers, flags: Mapping[Graph, list[Value]], flow: Flow) -> None:
+        self._callers, self._flags, self._flow = callers, flags, flow
+        self._outcomes: dict[Graph, _Outcome] = {}
+
+    def apply(self) -> Iterator[tuple[Graph, int]]:
+        """Yield each function with the number of its writes that now wait."""
+        reporting = [graph for graph in self._callers.writers if self._can_report(graph)]
+        for graph, outcome in [(graph, self._outcome(graph)) for graph in reporting]:
+            ahead = closure(self._callers.calls_in(graph), Node.predecessors)
+            if waiting := [node for node in self._callers.writers[graph] if node not in ahead]:
+                builder = Builder(graph)
+                any_applied = builder.value("LogicalNot", outcome.all_skipped)
+                gate_with_if(waiting, builder.value("LogicalOr", outcome.all_applied, any_applied), self._flow)
+                yield graph, len(waiting)
+
+    def _below(self, call: Node) -> list[Graph]:
+        return [function for function in callees(call) if function in self._callers.holding]
+
+    def _can_report(self, graph: Graph) -> bool:
+        if Frames(graph).has_control_flow:
+            return False
+        return graph in self._flags or all(
+            call.op in CALLERS
+            and not is_shared(call, self._flow)
+            and not (call.op in LOOPS and callees(call)[0] in self._below(call))
+            and all(map(self._can_report, self._below(call)))
+            for call in self._callers.calls_in(graph)
+        )
+
+    def _outcome(self, graph: Graph) -> _Outcome:
+        if graph not in self._outcomes:
+            builder = Builder(graph)
+            parts = [_Outcome(flag, builder.value("LogicalNot", flag)) for flag in self._flags.get(graph, [])]
+            parts += [
+                _Outcome(*(return_flag(call, flag) for flag in self._outcome(function)))
+                for call in self._callers.calls_in(graph)
+                for function in self._below(call)
+            ]
+            self._outcomes[graph] = _Outcome(*(builder.all_of(flags) for flags in zip(*parts, strict=True)))
+        return self._outcomes[graph]

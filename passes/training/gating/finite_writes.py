@@ -1,0 +1,52 @@
+"""Keeping NaN out of the variables whose writes cannot wait for a step's flag."""
+
+from __future__ import annotations
+
+from mprewrite.edit.builder import Builder
+from mprewrite.ir.graph import Node, Value, shape_of
+from mprewrite.ir.model import Variable
+
+_NEUTRAL = {"Add": "ZerosLike", "Sub": "ZerosLike", "Mul": "OnesLike", "Div": "OnesLike"}
+_SLICE_MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
+
+
+def take_finite_values_only(write: Node, variables: list[Variable]) -> bool:
+    """Where an element is not finite, the variable keeps its own. Return whether this kind of write allows that."""
+    op = write.op.removeprefix("Resource").removesuffix("VariableOp")
+    if not op.startswith(("Assign", "Scatter", "StridedSliceAssign")):
+        return False
+    builder, value = Builder.beside(write), write.inputs[-1]
+    if op[-3:] in _NEUTRAL:
+        choice, fallback = "Select", builder.value(_NEUTRAL[op[-3:]], value)
+    elif op == "Assign" and _may_resize(write, variables):
+        return False
+    else:
+        # A write to a part of a variable may broadcast its value.
+        choice, fallback = "Select" if op == "Assign" else "SelectV2", _overwritten(write, op, builder)
+    write.set_input(len(write.inputs) - 1, builder.value(choice, builder.value("IsFinite", value), value, fallback))
+    return True
+
+
+def _may_resize(assign: Node, variables: list[Variable]) -> bool:
+    if assign.inputs[0].port.is_ref:
+        return not assign.attr("validate_shape").b
+    shapes = (shape_of(handle.attr("shape").shape) for variable in variables for handle in variable.handles)
+    return any(shape is None or -1 in shape for shape in shapes)
+
+
+def _overwritten(write: Node, op: str, builder: Builder) -> Value:
+    """The elements that the write is about to replace."""
+    target, *places, value = write.inputs
+    gather = "GatherNd" if op.startswith("ScatterNd") else "Gather" if op.startswith("Scatter") else ""
+    if target.port.is_ref:
+        read = builder.after(target)
+        part = builder.value(gather, read, *places) if gather else read
+    elif gather:
+        read = part = builder.value(f"Resource{gather}", target, *places, dtype=value.dtype)
+    else:
+        read = part = builder.read(target, value.dtype)
+    for before in (value.node, *write.controls):
+        read.node.add_control(before)
+    if op == "StridedSliceAssign":
+        return builder.value("StridedSlice", part, *places, **{mask: write.attr(mask).i for mask in _SLICE_MASKS})
+    return part

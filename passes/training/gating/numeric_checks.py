@@ -1,0 +1,71 @@
+"""An overflow is routine under loss scaling, so the ops that raise on one must not see it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from mprewrite.analysis.flow import Flow
+from mprewrite.analysis.training.scaled_region import tainted_by
+from mprewrite.analysis.variables.use import is_write
+from mprewrite.edit.builder import Builder
+from mprewrite.edit.specializing import is_shared
+from mprewrite.ir.dtypes import INT64
+from mprewrite.ir.graph import Node, Use, Value
+from mprewrite.passes.training.step_state import Guard
+
+_HISTOGRAMS = ("HistogramSummary", "WriteHistogramSummary", "HistogramFixedWidth")
+_SOLVERS = ("SelfAdjointEigV2", "Svd", "Cholesky", "MatrixInverse", "MatrixSolve")
+
+
+def hold_back_numeric_checks(guard: Guard, flag: Value, flow: Flow) -> None:
+    gradients = tainted_by(guard.step.region.seeds, flow)
+    checks = _checks_behind(guard, flow)
+    for use in [use for value in gradients for use in value.uses if _raises_on_overflow(use)]:
+        _replace_what_is_not_finite(use)
+    _wait_for_flag(checks, guard, flag, flow)
+
+
+def _raises_on_overflow(use: Use) -> bool:
+    if use.node.op in _HISTOGRAMS:
+        return use.port.argument == "values"
+    return use.node.op in _SOLVERS and use.position == 0
+
+
+def _checks_behind(guard: Guard, flow: Flow) -> dict[Node, None]:
+    derived = flow.downstream(guard.step.region.seeds, lambda use: not is_write(use.node))
+    below = flow.with_callees([guard.step.home])
+    readers = (node for value in derived for node, position in value.uses if position == 0 and node.graph in below)
+    return dict.fromkeys(node for node in readers if node.op in ("CheckNumerics", "Assert"))
+
+
+def _wait_for_flag(checks: Iterable[Node], guard: Guard, flag: Value, flow: Flow) -> None:
+    """A check on a gradient may fire only on a step that is applied."""
+    home, training, ahead = guard.step.home, guard.training, guard.step.ahead_of([flag.node])
+    for check in checks:
+        operand = check.inputs[0]
+        if check.op == "CheckNumerics" and operand not in guard.step.region.tainted and not operand.node.is_added:
+            continue
+        path = training.path_from(home, check.graph)
+        if training.in_home(check, home) not in ahead and not any(is_shared(site, flow) for site in path):
+            _pass_unless(check, guard.bring(flag, check))
+        elif check.op == "CheckNumerics":  # The finite check sees the same values.
+            check.become("Identity", keep=("T",))
+
+
+def _pass_unless(check: Node, is_applied: Value) -> None:
+    builder, operand = Builder.beside(check), check.inputs[0]
+    if check.op == "Assert":
+        check.set_input(0, builder.value("LogicalOr", operand, builder.value("LogicalNot", is_applied)))
+    else:
+        check.set_input(0, builder.value("Select", is_applied, operand, builder.value("ZerosLike", operand)))
+
+
+def _replace_what_is_not_finite(use: Use) -> None:
+    """By zero; for a solver by the identity matrix, as it refuses a singular one too."""
+    builder, value = Builder.beside(use.node), use.value
+    if use.node.op in _SOLVERS:
+        width = builder.within(value).constant(0, INT64)
+        harmless = builder.value("MatrixBandPart", builder.value("OnesLike", value), width, width)
+    else:
+        harmless = builder.value("ZerosLike", value)
+    use.node.set_input(use.position, builder.value("Select", builder.value("IsFinite", value), value, harmless))

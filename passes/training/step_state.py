@@ -1,0 +1,73 @@
+"""One training step on its way through loss-scale, finite-check and conditional-apply."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from mprewrite.analysis.training.steps import Step, Training
+from mprewrite.edit.builder import Builder
+from mprewrite.edit.carrying import carry_in, carry_out
+from mprewrite.edit.functions import pass_into, return_flag
+from mprewrite.ir.frames import Context, Frames
+from mprewrite.ir.graph import Graph, Node, Value
+from mprewrite.ir.model import Variable
+
+
+@dataclass(eq=False)
+class Guard:
+    step: Step
+    training: Training
+    state: dict[str, Variable] = field(default_factory=dict)  # By role: loss_scale, good_steps, skipped_steps.
+    scale: Value | None = None
+    checked: list[Value] = field(init=False)
+    flag: Value | None = None
+    _frames: dict[Graph, Frames] = field(default_factory=dict)
+    _passed: dict[tuple[Value, Node], dict[Graph, Value]] = field(default_factory=dict)
+    _carried: dict[tuple[Value, Context], Value] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        step, frames = self.step, self.frames(self.step.home)
+        self.context, self.checked = step.context, step.finished
+        inside = [v for v in step.region.values if v.node.graph is step.home and frames.of_value(v) == self.context]
+        # Builds what happens once per step, also where the step lies in a v1 loop or branch.
+        self.builder = Builder(step.home).within(inside[0]) if self.context and inside else Builder(step.home)
+
+    def frames(self, graph: Graph) -> Frames:
+        if graph not in self._frames:
+            self._frames[graph] = Frames(graph)
+        return self._frames[graph]
+
+    def _levels(self, graph: Graph, context: Context) -> Context:
+        return context[len(self.context) :] if graph is self.step.home else context
+
+    def enter(self, value: Value) -> Value:
+        """Make a tensor from the home graph's outermost level available at the step's own."""
+        return carry_in(value, self.context)
+
+    def bring(self, value: Value, place: Value | Node) -> Value:
+        """Make a tensor of the step's own level available beside `place`, through calls, loops and branches."""
+        node = place.node if isinstance(place, Value) else place
+        path = self.training.path_from(self.step.home, node.graph)
+        for call, below in zip(path, [*(site.graph for site in path[1:]), node.graph], strict=False):
+            if (value, call) not in self._passed:
+                carried = self._carry(value, self.frames(call.graph).of_node(call))
+                self._passed[value, call] = pass_into(call, carried, "mprewrite_step_input")
+            value = self._passed[value, call][below]
+        frames = self.frames(node.graph)
+        return self._carry(value, frames.of_value(place) if isinstance(place, Value) else frames.of_node(place))
+
+    def _carry(self, value: Value, context: Context) -> Value:
+        if (value, context) not in self._carried:
+            self._carried[value, context] = carry_in(value, self._levels(value.node.graph, context))
+        return self._carried[value, context]
+
+    def collect(self, flag: Value, context: Context) -> Value:
+        """Bring a flag from anywhere within the step up to the step's own level."""
+        path = self.training.path_from(self.step.home, flag.node.graph)
+        while True:
+            graph = flag.node.graph
+            flag = carry_out(flag, self._levels(graph, context), self.frames(graph))
+            if not path:
+                return flag
+            call = path.pop()
+            flag, context = return_flag(call, flag), self.frames(call.graph).of_node(call)

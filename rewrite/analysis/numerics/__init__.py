@@ -1,0 +1,1 @@
+"""Which tensors half precision would harm."""

@@ -1,0 +1,1 @@
+"""A model's backward passes, its training steps, and what they write."""

@@ -1,0 +1,50 @@
+"""The parts of a training step that stay float32: the loss head, finished gradients and updates."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from mprewrite import ops
+from mprewrite.analysis.flow import carries_numbers
+from mprewrite.analysis.numerics.hazards import Hazard
+from mprewrite.analysis.training.steps import Step, Training
+from mprewrite.ir.graph import Use
+
+
+def training_hazards(training: Training, is_scaled: bool, allows_unscaled: bool) -> Iterator[Hazard]:
+    if not training.writes:
+        return
+    flow = training.flow
+    gradients = {value for step in training.steps for value in step.region.tainted} | training.stray_gradients.keys()
+    matmuls = [node.output for node in flow.live_nodes if node.op in ops.MATMULS and node.output not in gradients]
+    ahead_of_matmul = flow.upstream(matmuls)
+
+    def stays_behind_matmuls(use: Use) -> bool:
+        return carries_numbers(use) and use.node.op not in ops.MATMULS and use.value not in ahead_of_matmul
+
+    for step in training.steps:
+        if not (allows_unscaled or step.own_scaler or (is_scaled and not step.obstacle)):
+            yield from (Hazard(value, "its gradient is not scaled", False, True) for value in step.region.tainted)
+        yield from _gradient_hazards(step)
+        coefficients = [value for value in step.region.coefficients(step.head) if value not in ahead_of_matmul]
+        head = flow.downstream(flow.upstream(coefficients, stays_behind_matmuls), stays_behind_matmuls)
+        for value in head:
+            if value not in gradients and value not in ahead_of_matmul:
+                yield Hazard(value, "it lies between the last matmul and the loss", spreads=False)
+    if not allows_unscaled:
+        yield from (Hazard(value, "its gradient is not scaled", False, True) for value in training.stray_gradients)
+    for value in training.updates.from_slots:
+        if value.node.op in ops.MATMULS and value in training.updates.values:
+            yield Hazard(value, "it computes an update", spreads=False, beats_matmuls=True)
+    written = [use.value for node in training.writes for use in node.reads() if carries_numbers(use)]
+    for value in flow.upstream(written, lambda use: stays_behind_matmuls(use) and use.value not in gradients):
+        if value not in gradients and value not in ahead_of_matmul and value.node.op not in ops.FUSED_NORMS:
+            yield Hazard(value, "it computes an update", spreads=False)
+
+
+def _gradient_hazards(step: Step) -> Iterator[Hazard]:
+    for value in step.head:
+        yield Hazard(value, "it is the gradient of the loss head", spreads=False)
+    for value in step.region.tainted:
+        if value not in step.region.values:
+            yield Hazard(value, "it consumes a finished gradient", spreads=False, beats_matmuls=True)

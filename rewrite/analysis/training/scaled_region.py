@@ -1,0 +1,155 @@
+"""The tensors that carry the loss scale: those linear in a seed, up to the end of the backward pass."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Container, Iterable, Iterator
+
+from mprewrite import ops
+from mprewrite.analysis.constants import source_of, uniform_value
+from mprewrite.analysis.flow import Flow, carries_numbers
+from mprewrite.analysis.training.linearity import COLLECTIVES, linearity
+from mprewrite.analysis.variables.use import is_write
+from mprewrite.ir.dtypes import FLOATS, VARIANT
+from mprewrite.ir.frames import MERGES
+from mprewrite.ir.graph import RESULT, SCOPE, Graph, Node, Use, Value
+from mprewrite.ir.reachability import closure
+
+_BACKWARD_SCOPE = re.compile(r"(^|/)(gradients(_\d+)?|gradient_tape|[^/]+_grad(_\d+)?)/")
+_EMPTY = ops.names("ZerosLike TensorListReserve EmptyTensorList OptionalNone TensorArrayV3 TensorArrayGradV3")
+_TAIL = ops.MOVEMENT | ops.names("AddN Cast UnsortedSegmentSum")
+
+
+def has_backward_scope(node: Node) -> bool:
+    return bool(_BACKWARD_SCOPE.search(node.origin)) and not node.origin.startswith(f"{SCOPE}/")
+
+
+def looks_backward(node: Node) -> bool:
+    return bool(re.search(r"Grad(V\d)?$|BackpropFilter", node.op)) or has_backward_scope(node)
+
+
+def tainted_by(starts: Iterable[Value], flow: Flow) -> dict[Value, None]:
+    """Every float that is computed from the starts, short of passing through a variable."""
+    reached = flow.downstream(starts, lambda use: carries_numbers(use) and not is_write(use.node))
+    return {value: None for value in reached if value.dtype in FLOATS or value.dtype == VARIANT}
+
+
+def is_zero(value: Value, flow: Flow) -> bool:
+    """Whether it is all zeros, or an empty container, and so needs no scaling."""
+    pending, seen = [value], {value}
+    for item in pending:
+        node = item.node
+        if node.op in _EMPTY:
+            continue
+        rule = linearity(node)
+        sources = [use.value for use in flow.sources(item) if carries_numbers(use)]
+        if rule and rule.is_product and any(_is_zero_factor(node.inputs[i], flow) for i in rule.positions):
+            continue
+        if not sources or (item not in flow.crossed_from and (rule is None or rule.is_product)):
+            if uniform_value(item, flow) != 0:
+                return False
+            continue
+        pending += [source for source in sources if source not in seen]
+        seen.update(sources)
+    return True
+
+
+def _is_zero_factor(value: Value, flow: Flow) -> bool:
+    """A second-order gradient multiplies by zeros for each output that nothing uses."""
+    return uniform_value(value, flow) == 0
+
+
+class Region:
+    """Any set of linear tensors is sound: an operand is scaled on its way in, and unscaled on its way out."""
+
+    def __init__(
+        self, seeds: list[Value], flow: Flow, outermost: Container[Graph] = (), optimizers: Container[Value] = ()
+    ) -> None:
+        """The region does not leave the `outermost` functions through their results, nor seek the `optimizers`' ops."""
+        self.seeds, self._flow, self._outermost = seeds, flow, outermost
+        self.tainted = tainted_by(seeds, flow)
+        self._linear: dict[Value, list[Use] | None] = {}
+        unbroken = closure(seeds, lambda value: [v for v in self._targets(value) if self._operands(v) is not None])
+        self.anchors = [
+            value
+            for value in self.tainted
+            if (looks_backward(value.node) or value.node.op in COLLECTIVES) and self._operands(value) is not None
+        ]
+        self.is_anchored = any(value in unbroken for value in self.anchors)
+        matmuls = [value for value in unbroken if value.node.op in ops.MATMULS and value not in optimizers]
+        self.values = closure([*seeds, *self.anchors, *matmuls], self._linear_sources)
+        self.values = closure(self.values, self._tail)
+
+    def _targets(self, value: Value) -> list[Value]:
+        uses = filter(carries_numbers, value.uses)
+        return [target for use in uses for target in self._flow.targets(use) if target in self.tainted]
+
+    def _operands(self, value: Value) -> list[Use] | None:
+        """The operands to scale if `value` is to be scaled; None if it is not linear in the tainted ones."""
+        if value not in self._linear:
+            self._linear[value] = self._find_operands(value)
+        return self._linear[value]
+
+    def _find_operands(self, value: Value) -> list[Use] | None:
+        node, flow = value.node, self._flow
+        sources = [use for use in flow.sources(value) if carries_numbers(use)]
+        if value in self.seeds:
+            return []
+        if value in flow.crossed_from:
+            leaves = any(use.node.op == RESULT and use.node.graph in self._outermost for use in sources)
+            return None if leaves else sources
+        rule = linearity(node)
+        if rule is None:
+            return None
+        tainted = [use for use in sources if use.value in self.tainted]
+        if rule.is_product:
+            return tainted if len(tainted) == 1 and tainted[0].position in rule.positions else None
+        is_join = node.op in MERGES or node.op in ops.CONTAINER_OPS
+        return sources if is_join or all(use in tainted or is_zero(use.value, flow) for use in sources) else None
+
+    def _linear_sources(self, value: Value) -> Iterator[Value]:
+        for use in self._operands(value) or []:
+            if use.value in self.tainted and self._operands(use.value) is not None:
+                yield use.value
+            # What else the operand becomes, in other outputs or branches, is scaled with it.
+            yield from (v for v in self._flow.targets(use) if v.dtype in FLOATS or v.dtype == VARIANT)
+
+    def _tail(self, value: Value) -> Iterator[Value]:
+        """Copies and sums of finished gradients, so that each is unscaled once, and outside loops."""
+        for use in filter(carries_numbers, value.uses):
+            node = use.node
+            if node.op == RESULT or (node.op in _TAIL and use not in self._flow.crossed_to):
+                for target in self._flow.targets(use):
+                    if target in self.tainted and self._operands(target) is not None:
+                        yield target
+
+    def expects_scaled(self, use: Use) -> bool:
+        targets = [target for target in self._flow.targets(use) if target in self.values]
+        return bool(targets) and use in (self._operands(targets[0]) or [])
+
+    def exits(self) -> list[Use]:
+        """Where a scaled tensor meets something that must see it unscaled."""
+        uses = (use for value in self.values for use in value.uses)
+        return [use for use in uses if carries_numbers(use) and not self.expects_scaled(use)]
+
+    def entries(self) -> list[Use]:
+        """Where an unscaled tensor joins scaled ones."""
+        uses = dict.fromkeys(use for value in self.values for use in self._operands(value) or [])
+        foreign = (use for use in uses if use.value not in self.values)
+        return [use for use in foreign if not (is_zero(use.value, self._flow) or self._only_orders(use))]
+
+    def _only_orders(self, use: Use) -> bool:
+        """A gradient array starts as zeros; the forward array's flow merely says when it may be written."""
+        if use.port.argument != "flow_in":
+            return False
+        return source_of(use.node.inputs[0], self._flow).node.op.startswith("TensorArrayGrad")
+
+    def coefficients(self, values: Iterable[Value]) -> list[Value]:
+        """The operands that these scaled values are not scaled through."""
+        return [
+            use.value
+            for value in values
+            if value not in self.seeds
+            for use in self._flow.sources(value)
+            if carries_numbers(use) and use not in (self._operands(value) or [])
+        ]

@@ -1,0 +1,24 @@
+"""The functions that call training steps, and what else they write."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from mprewrite.analysis.training.steps import Training
+from mprewrite.ir.calls import callees
+from mprewrite.ir.graph import Graph, Node
+
+
+class StepCallers:
+    def __init__(self, training: Training, homes: Iterable[Graph]) -> None:
+        self._homes = dict.fromkeys(homes)
+        self.holding = training.flow.with_callers(self._homes)
+        self.writers: dict[Graph, list[Node]] = {}  # Writes, and calls that write but hold no step.
+        for graph in [graph for graph in self.holding if not graph.is_top_level and graph not in self._homes]:
+            calls = self.calls_in(graph)
+            if found := [node for node in training.writers_in(graph) if node not in calls]:
+                self.writers[graph] = found
+
+    def calls_in(self, graph: Graph) -> list[Node]:
+        """The calls that lead from a caller toward a step."""
+        return [] if graph in self._homes else [n for n in graph if any(f in self.holding for f in callees(n))]

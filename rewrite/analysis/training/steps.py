@@ -1,0 +1,187 @@
+"""A model's training steps: their backward passes, where they live, and what they update."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from networkx.utils import UnionFind
+
+from mprewrite import ops
+from mprewrite.analysis.flow import Flow, carries_numbers
+from mprewrite.analysis.training.own_scaler import OwnScaler, find_own_scaler
+from mprewrite.analysis.training.scaled_region import Region, is_zero, looks_backward, tainted_by
+from mprewrite.analysis.training.seeds import BackwardPass, backward_passes
+from mprewrite.analysis.training.updates import Updates
+from mprewrite.analysis.variables.use import VariableUse
+from mprewrite.ir.calls import CALLERS, callees
+from mprewrite.ir.dtypes import VARIANT
+from mprewrite.ir.frames import NEXT_ITERATIONS, Context, Frames, common_context, loops
+from mprewrite.ir.graph import Graph, Node, Use, Value
+from mprewrite.ir.model import Model, Variable
+from mprewrite.ir.reachability import closure
+
+
+@dataclass(eq=False)
+class Step:
+    """Backward passes whose updates are applied, or skipped, together."""
+
+    home: Graph  # The innermost graph that holds, or calls, both the seeds and the updates.
+    region: Region
+    fed_writes: list[Node]
+    variables: list[Variable]
+    context: Context  # The v1 loops and branches that hold the whole step.
+    back_edges: set[Node]  # Of those loops: across one lies the next step.
+    head: list[Value] = field(default_factory=list)  # The gradients ahead of the first backward matmul.
+    finished: list[Value] = field(default_factory=list)  # The gradients to test, where they leave the region.
+    own_scaler: OwnScaler | None = None
+    obstacle: str = ""  # Why it cannot be scaled, if it cannot.
+
+    @property
+    def name(self) -> str:
+        return f"{self.home.origin}: " * (not self.home.is_top_level) + self.region.seeds[0].node.origin
+
+    def ahead_of(self, nodes: Iterable[Node]) -> dict[Node, None]:
+        return closure(nodes, lambda node: [other for other in node.predecessors() if other not in self.back_edges])
+
+    def behind(self, nodes: Iterable[Node]) -> dict[Node, None]:
+        return closure(nodes, lambda node: [other for other in node.successors() if other not in self.back_edges])
+
+
+class Training:
+    def __init__(self, model: Model) -> None:
+        self.flow = flow = Flow(model)
+        self.use = VariableUse(flow)
+        self.writes = {node: written for node, written in self.use.writes().items() if node.graph in flow.live_graphs}
+        self.passes, forward = backward_passes(flow, self.writes) if self.writes else ([], [])
+        self.updates = Updates(flow, self.use, self.writes, [*(each.region for each in self.passes), *forward])
+        self.steps = list(self._steps())
+        unseeded = self._unseeded(forward) if self.writes else []
+        exported = [region.seeds[0] for region in forward] if forward and self.updates.take_outside_gradients() else []
+        # Backward passes that end in updates but are no steps: where one of each kind starts, and all their tensors.
+        self.strays = [(value.node, "it does not begin with ones") for value in unseeded[:1]]
+        self.strays += [
+            (seed.node, "its gradients leave the graph on their way to the update") for seed in exported[:1]
+        ]
+        self.stray_gradients = tainted_by([*unseeded, *exported], flow)
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.steps or self.strays)
+
+    def writers_in(self, graph: Graph) -> list[Node]:
+        """Its writes, and its calls under which something is written."""
+        writing = self.flow.with_callers(node.graph for node in self.writes)
+        return [node for node in graph if node in self.writes or any(f in writing for f in callees(node))]
+
+    def in_home(self, node: Node, home: Graph) -> Node:
+        """The node itself, or the call in `home` under which it runs."""
+        return next(iter(self.path_from(home, node.graph)), node)
+
+    def path_from(self, home: Graph, graph: Graph) -> list[Node]:
+        """The calls that lead from `home` down to `graph`."""
+        path: list[Node] = []
+        while graph is not home:
+            below = self.flow.with_callees([home])
+            path.insert(0, next(site for site in self.flow.sites[graph] if site.graph in below))
+            graph = path[0].graph
+        return path
+
+    def _home(self, backward: BackwardPass) -> Graph | None:
+        graphs = dict.fromkeys([backward.seed.node.graph, *(node.graph for node in backward.fed_writes)])
+        callers = [self.flow.with_callers([graph]) for graph in graphs]
+        common = [graph for graph in callers[0] if all(graph in others for others in callers)]
+        return min(common, key=lambda graph: len(self.flow.with_callees([graph])), default=None)
+
+    def _steps(self) -> Iterator[Step]:
+        by_home: dict[Graph, list[BackwardPass]] = {}
+        for backward in self.passes:
+            by_home.setdefault(self._home(backward) or backward.seed.node.graph.program.main, []).append(backward)
+        for home, passes in by_home.items():
+            yield from (self._step(home, group) for group in self._groups(home, passes))
+
+    def _step(self, home: Graph, passes: list[BackwardPass]) -> Step:
+        flow, frames = self.flow, Frames(home)
+        region = Region(
+            [backward.seed for backward in passes], flow, flow.with_callers([home]), self.updates.from_slots
+        )
+        fed = list(dict.fromkeys(node for backward in passes for node in backward.fed_writes))
+        ends = [
+            node for node in (*(seed.node for seed in region.seeds), *fed) if node.graph in flow.with_callees([home])
+        ]
+        context = common_context([frames.of_node(self.in_home(node, home)) for node in ends])
+        back_edges = {n for n in home if n.op in NEXT_ITERATIONS and set(loops(frames.of_node(n))) <= set(context)}
+        variables = list(dict.fromkeys(variable for node in fed for variable in self.writes[node]))
+        step = Step(home, region, fed, variables, context, back_edges)
+        matmuls = [value for value in region.values if value.node.op in ops.MATMULS]
+        late = flow.downstream(matmuls, lambda use: use.value in region.values)
+        step.head = [value for value in region.values if value not in late]
+        step.finished = self._finished(step)
+        step.own_scaler = find_own_scaler(region, step.head, flow, self.use)
+        step.obstacle = self._obstacle(step)
+        return step
+
+    def _finished(self, step: Step) -> list[Value]:
+        """A gradient that is only fetched has no say in whether the step is applied.
+
+        One that picks elements or a branch has: the model's own `where(is_finite(g), g, 0)` would hide an overflow.
+        """
+        flow, writes = self.flow, set(step.fed_writes)
+        operands = (use.value for node in step.fed_writes for use in node.reads() if carries_numbers(use))
+        needed = flow.upstream(operands, lambda use: use.node.op not in ops.SHAPE_READERS)
+        feeding = (use for use in step.region.exits() if use.node in writes or needed.keys() & flow.targets(use))
+        return list(dict.fromkeys(use.value for use in feeding))
+
+    def _groups(self, home: Graph, passes: list[BackwardPass]) -> list[list[BackwardPass]]:
+        """Passes that feed one write are one step. In a function so are all that wait for the same updates."""
+        same: UnionFind[object] = UnionFind()
+        for i, backward in enumerate(passes):
+            same.union(i, *backward.fed_writes)
+        below = self.flow.with_callees([home])
+        stages = [0] * len(passes)
+        if len(passes) > 1 and not home.is_top_level:
+            updates = {self.in_home(n, home) for other in passes for n in other.fed_writes if n.graph in below}
+            for i, backward in enumerate(passes):
+                ends = [self.in_home(v.node, home) for v in backward.region.values if v.node.graph in below]
+                earlier = updates.intersection(closure(ends, Node.predecessors)).difference(ends)
+                stages[i] = len(earlier)
+                same.union(i, frozenset(earlier))
+        groups: dict[object, list[BackwardPass]] = {}
+        for i in sorted(range(len(passes)), key=stages.__getitem__):
+            groups.setdefault(same[i], []).append(passes[i])
+        return list(groups.values())
+
+    def _obstacle(self, step: Step) -> str:
+        region, home = step.region, step.home
+        below = self.flow.with_callees([home])
+        edges: list[Use] = [*region.exits(), *region.entries()]
+        graphs = dict.fromkeys(node.graph for node in (*(value.node for value in region.values), *step.fed_writes))
+        if any(graph not in below for graph in graphs):
+            return "its gradients and its updates lie in functions that nothing calls together"
+        for site in [site for graph in graphs if graph is not home for site in self.path_from(home, graph)]:
+            if site.op not in CALLERS:
+                return f"it passes through {site.name}, which calls a function by its bare name"
+        for use in edges:
+            if use.value.dtype == VARIANT or use.port.argument == "flow_in":
+                return f"{use.node.name} mixes gradients with other values in a tensor list or array"
+        checked = step.ahead_of(self.in_home(value.node, home) for value in step.finished)
+        for write in step.fed_writes:
+            if self.in_home(write, home) in checked:
+                return f"{write.name} is applied before the gradients are complete"
+        return ""
+
+    def _unseeded(self, forward: list[Region]) -> list[Value]:
+        """Gradients that reach an update but start from something other than ones, such as a fed tensor."""
+        known: set[Value] = set()
+        for region in (*forward, *(step.region for step in self.steps)):
+            known.update(region.tainted, self.flow.upstream(region.coefficients(region.values)))
+        trained = [node for node, written in self.writes.items() if any(v.trainable is not False for v in written)]
+        updates = self.flow.upstream(use.value for node in self.writes for use in node.reads() if carries_numbers(use))
+        starts = [
+            value
+            for value in updates
+            if value not in known and value.node.op not in ops.MOVEMENT and value.node.inputs
+            if looks_backward(value.node) and any(map(carries_numbers, value.node.reads()))
+            if not is_zero(value, self.flow)
+        ]
+        return starts if trained else []

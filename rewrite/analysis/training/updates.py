@@ -1,0 +1,68 @@
+"""The optimizer's side of training, followed through the variables that hold its state."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+
+from mprewrite import ops
+from mprewrite.analysis.flow import Flow, carries_numbers
+from mprewrite.analysis.training.scaled_region import Region
+from mprewrite.analysis.variables.use import VariableUse, is_write
+from mprewrite.ir.calls import CALLERS
+from mprewrite.ir.graph import ARGUMENT, Node, Value
+from mprewrite.ir.model import Variable
+from mprewrite.ir.reachability import closure
+
+_HOLDS_NO_DATA = CALLERS | ops.VARIABLES | ops.RESOURCE_READS | ops.CONTAINER_OPS
+
+
+class Updates:
+    def __init__(
+        self, flow: Flow, use: VariableUse, writes: Mapping[Node, list[Variable]], regions: list[Region]
+    ) -> None:
+        self._flow, self._use, self._writes, self._regions = flow, use, writes, regions
+        self._passes = flow.upstream(value for region in regions for value in region.anchors)
+
+    @cached_property
+    def from_slots(self) -> dict[Value, None]:
+        """What is computed from the variables that gradients write and no forward pass reads."""
+
+        def onward(value: Value) -> Iterator[Value]:
+            for use in filter(carries_numbers, value.uses):
+                yield from self._slot_reads(use.node) if use.node in self._writes else self._flow.targets(use)
+
+        fed = (use.node for region in self._regions for value in region.tainted for use in value.uses)
+        return closure((read for node in fed if node in self._writes for read in self._slot_reads(node)), onward)
+
+    def _slot_reads(self, write: Node) -> Iterator[Value]:
+        for reads in map(self._use.values_read, self._writes[write]):
+            if not any(read in self._passes for read in reads):
+                yield from reads
+
+    @cached_property
+    def values(self) -> dict[Value, None]:
+        """What trained weights are updated from, short of the forward and backward passes."""
+        variable_read = {value: variable for variable in self._use.of for value in self._use.values_read(variable)}
+
+        def operands(variable: Variable) -> list[Value]:
+            uses = (use for write in self._use.of[variable].writes for use in write.node.reads())
+            return [use.value for use in uses if carries_numbers(use) and use.value not in self._passes]
+
+        def sources(value: Value) -> list[Value]:
+            stored = operands(variable_read[value]) if value in variable_read else []
+            uses = filter(carries_numbers, self._flow.sources(value))
+            return stored + [use.value for use in uses if use.value not in self._passes]
+
+        weights = (variable for variable in self._use.of if variable.trainable is not False)
+        return closure((value for variable in weights for value in operands(variable)), sources)
+
+    def take_outside_gradients(self) -> bool:
+        """Whether more than a scalar reaches them from a feed, a queue or an accumulator."""
+        return any(value.shape != () and self._comes_from_outside(value) for value in self.values)
+
+    def _comes_from_outside(self, value: Value) -> bool:
+        node = value.node
+        if node.op == ARGUMENT or node.op in ops.PLACEHOLDERS:
+            return value not in self._flow.crossed_from
+        return node.is_stateful and not (node.op in _HOLDS_NO_DATA or is_write(node) or ops.is_random(node.op))

@@ -1,0 +1,1 @@
+"""Which variables a model has, and what it does with them."""

@@ -1,0 +1,137 @@
+"""Where each variable's handle goes, and what is done with it there."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from mprewrite.analysis.flow import Flow
+from mprewrite.analysis.implementations import is_swappable
+from mprewrite.analysis.variables import savers
+from mprewrite.ir.calls import callees
+from mprewrite.ir.dtypes import RESOURCE
+from mprewrite.ir.frames import V1_CONTROL_FLOW
+from mprewrite.ir.graph import RESULT, Node, Use, Value
+from mprewrite.ir.model import Variable
+from mprewrite.ir.reachability import closure
+from mprewrite.ir.variable_collections import variable_definitions
+from mprewrite.ops import ASSIGNMENTS, RESOURCE_READS, names
+
+_FORWARDERS = V1_CONTROL_FLOW | names("Identity IdentityN RefIdentity Snapshot StopGradient")
+_INSPECTORS = names("VarIsInitializedOp IsVariableInitialized VariableShape DisableCopyOnRead DestroyResourceOp")
+_WRITER_PREFIXES = ("Assign", "Apply", "SparseApply", "Scatter", "StridedSliceAssign", "CountUpTo")
+
+
+def is_write(node: Node) -> bool:
+    if not node.op.removeprefix("Resource").startswith(_WRITER_PREFIXES) or not node.input_ports:
+        return False
+    return node.input_ports[0].is_ref or node.input_ports[0].fixed == RESOURCE
+
+
+@dataclass
+class Accesses:
+    handles: list[Value] = field(default_factory=list)
+    reads: list[Use] = field(default_factory=list)
+    writes: list[Use] = field(default_factory=list)
+    loads: list[Use] = field(default_factory=list)  # Initializers, and assignments straight from a placeholder.
+    entries: list[savers.Entry] = field(default_factory=list)
+    inspections: list[Use] = field(default_factory=list)
+    escapes: list[Use] = field(default_factory=list)  # Into ops, or out to callers, that are not understood.
+
+
+class VariableUse:
+    def __init__(self, flow: Flow) -> None:
+        self._flow = flow
+        model = flow.model
+        self.of: dict[Variable, Accesses] = {}
+        self.variables_at: dict[Value, list[Variable]] = defaultdict(list)
+        self._initializers = {
+            program.main.nodes.get(definition.initializer_name.partition(":")[0])
+            for program in model.programs
+            for definition in variable_definitions(program)
+        }
+        self._fed = {value for program in model.programs for value in program.fed_values()}
+        self._entries: dict[Use, list[savers.Entry]] = defaultdict(list)
+        saver_ops = [node for node in model.nodes() if node.op in (savers.SAVE, savers.RESTORE)]
+        for entry in (entry for node in saver_ops for entry in savers.entries(node, flow)):
+            if entry.access.node not in self._initializers:
+                self._entries[entry.access].append(entry)
+        captures: dict[Variable, list[Value]] = defaultdict(list)
+        strangers = []
+        for graph in model.graphs():
+            for argument in graph.arguments:
+                if captured := graph.parameters[argument].captured:
+                    captures[captured].append(argument.output)
+                elif argument.output.dtype == RESOURCE and flow.is_public(graph):
+                    strangers.append(argument.output)
+        # Where a caller may pass a variable of its own, so that the dtype read there is not ours to change.
+        self.foreign = closure(strangers, self._aliases)
+        for variable in model.variables:
+            handles = closure([*(node.output for node in variable.handles), *captures[variable]], self._aliases)
+            self.of[variable] = accesses = Accesses(list(handles))
+            for handle in handles:
+                self.variables_at[handle].append(variable)
+                for use in handle.uses:
+                    self._classify(use, variable, accesses)
+        traced = {(entry.op, entry.position) for accesses in self.of.values() for entry in accesses.entries}
+        self.keys_saved_obscurely = {
+            key
+            for node in saver_ops
+            for position, key in enumerate(savers.listed_strings(node, 1))
+            if node.op == savers.SAVE and (node, position) not in traced
+        }
+
+    def _aliases(self, handle: Value) -> Iterator[Value]:
+        for use in handle.uses:
+            node = use.node
+            if handle.port.is_ref:
+                if (use.port.is_ref and use.position == 0) or node.op == "RefMerge":
+                    yield from (value for value in node.outputs if value.port.is_ref)
+            elif node.op in _FORWARDERS or use in self._flow.crossed_to:
+                yield from (value for value in self._flow.targets(use) if value.dtype == RESOURCE)
+
+    def _classify(self, use: Use, variable: Variable, accesses: Accesses) -> None:
+        node, is_ref = use.node, use.value.port.is_ref
+        entries = self._entries.get(use, [])
+        accesses.entries += entries
+        if entries and not any(entry.is_shared for entry in entries):
+            return
+        if node.op in ASSIGNMENTS and use.position == 0 and self._is_load(node, variable):
+            accesses.loads.append(use)
+        elif is_write(node) and (use.port.is_ref or not is_ref):
+            accesses.writes.append(use)
+        elif node.op in _INSPECTORS or (is_ref and use.port.is_ref and node.op in _FORWARDERS):
+            accesses.inspections.append(use)
+        elif node.op in RESOURCE_READS or (is_ref and not use.port.is_ref and node.signature):
+            accesses.reads.append(use)
+        elif node.op == RESULT:
+            if self._flow.is_public(node.graph):
+                accesses.escapes.append(use)
+        elif node.op not in _FORWARDERS and (not callees(node) or any(map(is_swappable, callees(node)))):
+            accesses.escapes.append(use)
+
+    def _is_load(self, assign: Node, variable: Variable) -> bool:
+        if not assign.graph.is_top_level:
+            return False
+        value = assign.inputs[1]
+        return (
+            assign in self._initializers
+            or assign.graph.program.meta.HasField("object_graph_def")
+            or any(assign.origin == f"{handle.name}/Assign" for handle in variable.handles)
+            or value.node.op in ("Restore", "RestoreSlice")
+            or (value.node.op == "Placeholder" and value not in self._fed)
+        )
+
+    def writes(self) -> dict[Node, list[Variable]]:
+        """Each op that updates variables while the model runs, with the variables that it updates."""
+        found: dict[Node, list[Variable]] = defaultdict(list)
+        for variable, accesses in self.of.items():
+            for use in accesses.writes:
+                found[use.node].append(variable)
+        return dict(found)
+
+    def values_read(self, variable: Variable) -> list[Value]:
+        """The tensors that hold the variable's content; a ref variable is such a tensor itself."""
+        reads = self.of[variable].reads
+        return list(dict.fromkeys(use.value if use.value.port.is_ref else use.node.output for use in reads))

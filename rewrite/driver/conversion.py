@@ -1,0 +1,113 @@
+"""Load, run the passes, verify, save."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from mprewrite.errors import ModelError, UsageError
+from mprewrite.formats.checkpoints import check_integrity
+from mprewrite.formats.locating import Source
+from mprewrite.formats.reading import model_of, read_model
+from mprewrite.formats.staging import staged
+from mprewrite.formats.writing import HTML_REPORT, JSON_REPORT, has_keras_layers, write_model
+from mprewrite.gates import enforce_gates
+from mprewrite.ir.model import Model
+from mprewrite.ir.tensorflow_internals import GraphDef, MetaGraphDef
+from mprewrite.ir.to_proto import lower
+from mprewrite.options import Options
+from mprewrite.passes.attempts import Attempts
+from mprewrite.passes.context import Context
+from mprewrite.report import Finding, Report
+from mprewrite.reporting.figures import add_figures
+from mprewrite.reporting.html import to_html
+from mprewrite.runtime.inputs.samples import read_samples
+from mprewrite.runtime.jobs import Batch
+from mprewrite.runtime.observations import metrics_of
+from mprewrite.runtime.worker import Worker
+from mprewrite.verification.verifier import Verifier
+
+Announce = Callable[[str], None]
+
+
+def _convert(
+    attempts: Attempts, worker: Worker, folder: Path | None, samples: list[Batch], announce: Announce
+) -> Context:
+    if attempts.options.verify:
+        context = Verifier(attempts, worker, folder, samples, announce).run()
+    else:
+        if attempts.options.metrics:
+            metrics_of(attempts.endpoints(), attempts.options)  # Refuses a name that matches nothing.
+        context = attempts.lowered()
+        context.report.verdict_detail = "--no-verify was given"
+    context.report.version, context.report.dtype = metadata.version("mprewrite"), attempts.options.dtype
+    add_figures(context.model, context.report)
+    return context
+
+
+def _samples(options: Options) -> list[Batch]:
+    return [] if options.samples is None else read_samples(options.samples)
+
+
+def convert_files(source: Source, out_dir: Path, options: Options, worker: Worker, announce: Announce) -> Report:
+    samples = _samples(options)
+    attempts = Attempts(lambda: read_model(source), options, announce)
+    context = _convert(attempts, worker, source.folder, samples, announce)
+    model, report = context.model, context.report
+    report.source, report.source_format = source.file.name, source.kind.value
+    report.bytes_before = sum(file.stat().st_size for file in source.files())
+    if report.changed and has_keras_layers(model, source):
+        detail = "refuses the result, as it would rebuild the layers in float32; use tf.saved_model.load or TFSMLayer"
+        report.findings.append(Finding("write", "keras", "Keras 2 load_model", detail))
+    if options.dry_run and model.checkpoint:
+        check_integrity(model.checkpoint)
+    enforce_gates(report, options)
+    if options.dry_run:
+        return report
+    with staged(out_dir, source.file.name, options.overwrite) as stage:
+        announce("write")
+        write_model(model, source, stage, report.changed)
+        report.bytes_after = sum(file.stat().st_size for file in stage.rglob("*") if file.is_file())
+        if options.onnx:
+            from mprewrite.driver.exporting import (
+                OnnxExport,
+            )  # Importing onnx takes time that most runs need not spend.
+
+            announce("export to ONNX")
+            report.findings += OnnxExport(stage / source.file.name, attempts, samples, worker).run(report.errors)
+        for name, text in report.dumps.items():
+            (stage / f"mprewrite-after-{name}.txt").write_text(text, encoding="utf-8")
+        (stage / JSON_REPORT).write_text(report.to_json(), encoding="utf-8")
+        (stage / HTML_REPORT).write_text(to_html(report, model), encoding="utf-8")
+    return report
+
+
+def convert_proto(proto: Any, options: Options, worker: Worker, announce: Announce) -> tuple[Any, Report]:
+    if not isinstance(proto, GraphDef | MetaGraphDef):
+        raise UsageError(f"Cannot rewrite a {type(proto).__name__} in memory. Give a GraphDef or a MetaGraphDef.")
+    if options.onnx:
+        raise UsageError("ONNX export writes a file. Use mprewrite.rewrite, which takes a folder.")
+    is_bare = isinstance(proto, GraphDef)
+    if not (proto if is_bare else proto.graph_def).node:
+        raise ModelError("The graph has no nodes. Give one that holds a model.")
+
+    def copy() -> MetaGraphDef:
+        meta = MetaGraphDef()
+        (meta.graph_def if is_bare else meta).CopyFrom(proto)
+        return meta
+
+    def read() -> Model:
+        model = model_of([copy()])
+        for variable in model.variables:
+            variable.fixed_because = "its checkpoint is not part of an in-memory rewrite"
+        return model
+
+    context = _convert(Attempts(read, options, announce), worker, None, _samples(options), announce)
+    meta = lower(context.model.programs[0])
+    result, report = meta.graph_def if is_bare else meta, context.report
+    report.source_format = "GraphDef" if is_bare else "MetaGraph"
+    report.bytes_before, report.bytes_after = proto.ByteSize(), result.ByteSize()
+    enforce_gates(report, options)
+    return result, report

@@ -1,0 +1,1 @@
+"""Changes to a model that leave it valid. The passes are built from these."""

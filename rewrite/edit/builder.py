@@ -1,0 +1,131 @@
+"""Adding nodes to a graph, and changing what its constants hold."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from mprewrite.ir.dtypes import BOOL, INT32, STRING, numpy_dtype
+from mprewrite.ir.graph import SCOPE, Graph, Node, Value
+from mprewrite.ir.tensorflow_internals import AttrValue, NodeDef, registered_op_def
+from mprewrite.ir.tensors import stored_elements
+
+
+@dataclass(frozen=True)
+class Builder:
+    """Adds nodes under one name scope and device, inferring type and count attributes from the inputs.
+
+    Under v1 control flow a node without inputs belongs to no loop or branch; `anchor` gives it one.
+    """
+
+    graph: Graph
+    scope: str = SCOPE
+    device: str = ""
+    anchor: Node | None = None
+
+    @classmethod
+    def beside(cls, node: Node) -> Builder:
+        return cls(node.graph, f"{SCOPE}/{node.origin.removeprefix(f'{SCOPE}/')}", node.device)
+
+    def within(self, value: Value) -> Builder:
+        """A builder whose constants exist exactly when and where `value` does."""
+        return replace(self, anchor=self.control_for(value))
+
+    def control_for(self, value: Value) -> Node:
+        """A control edge from a Switch does not tell its outputs apart, so it needs an Identity."""
+        return self.node("Identity", value) if value.node.op.endswith("Switch") else value.node
+
+    def node(self, op: str, *inputs: Value | Sequence[Value], name: str = "", **attrs: Any) -> Node:
+        proto = NodeDef(name=name or f"{self.scope}/{op}", op=op, device=self.device)
+        definition, flat = registered_op_def(op), []
+        for arg, given in zip(definition.input_arg, inputs, strict=True):
+            values = [given] if isinstance(given, Value) else list(given)
+            flat += values
+            if arg.type_list_attr:
+                attrs.setdefault(arg.type_list_attr, [value.dtype for value in values])
+            if arg.type_attr:
+                attrs.setdefault(arg.type_attr, values[0].dtype)
+            if arg.number_attr:
+                attrs.setdefault(arg.number_attr, len(values))
+        kinds = {attr.name: attr.type for attr in definition.attr}
+        for key, value in attrs.items():
+            _store(proto.attr[key], kinds.get(key, "bool"), value)
+        node = self.graph.adopt(proto)
+        node.set_inputs(flat)
+        if not flat and self.anchor is not None:
+            node.add_control(self.anchor)
+        return node
+
+    def value(self, op: str, *inputs: Value | Sequence[Value], **attrs: Any) -> Value:
+        return self.node(op, *inputs, **attrs).output
+
+    def constant(self, content: Any, dtype: int, name: str = "") -> Value:
+        return self.value("Const", name=name, dtype=dtype, value=_tensor(content, dtype))
+
+    def cast(self, value: Value, dtype: int) -> Value:
+        return value if value.dtype == dtype else self.value("Cast", value, DstT=dtype)
+
+    def read(self, handle: Value, dtype: int) -> Value:
+        node = self.node("ReadVariableOp", handle, dtype=dtype)
+        if self.anchor is not None:
+            node.add_control(self.anchor)
+        return node.output
+
+    def reduce(self, op: str, value: Value) -> Value:
+        """Reduce over every axis."""
+        return self.value(op, self.value("Reshape", value, self.constant([-1], INT32)), self.constant([0], INT32))
+
+    def all_of(self, flags: Sequence[Value]) -> Value:
+        if not flags:
+            return self.constant(True, BOOL)
+        return flags[0] if len(flags) == 1 else self.reduce("All", self.value("Pack", flags))
+
+    def after(self, value: Value, *before: Node, name: str = "") -> Value:
+        """`value`, available only once the given nodes have run."""
+        node = self.node("Identity", value, name=name)
+        for other in before:
+            node.add_control(other)
+        return node.output
+
+
+def _tensor(content: Any, dtype: int) -> Any:
+    return tf.make_tensor_proto(np.asarray(content, object if dtype == STRING else numpy_dtype(dtype)), dtype)
+
+
+def _store(attr: AttrValue, kind: str, value: Any) -> None:
+    if kind == "list(type)":
+        attr.list.SetInParent()
+        attr.list.type.extend(value)
+    elif kind == "shape":
+        attr.shape.CopyFrom(tf.TensorShape(value).as_proto())
+    elif kind == "tensor":
+        attr.tensor.CopyFrom(value)
+    elif kind == "func":
+        attr.func.name = value
+    elif kind == "string":
+        attr.s = value.encode()
+    else:
+        setattr(attr, {"type": "type", "int": "i", "bool": "b"}[kind], value)
+
+
+def set_constant(node: Node, content: Any, dtype: int) -> None:
+    node.proto.attr["value"].tensor.CopyFrom(_tensor(content, dtype))
+    node.set_type("dtype", dtype)
+
+
+def retype_constant(node: Node, dtype: int) -> None:
+    shape = node.attr("value").tensor.tensor_shape.SerializeToString()
+    elements = stored_elements(node).astype(numpy_dtype(dtype))
+    tensor = node.proto.attr["value"].tensor
+    if len(elements) > 1 and len(elements) == math.prod(node.output.shape or ()):
+        tensor.Clear()
+        tensor.dtype, tensor.tensor_content = dtype, elements.tobytes()
+    else:
+        tensor.CopyFrom(tf.make_tensor_proto(elements, dtype, shape=node.output.shape))
+    tensor.tensor_shape.ParseFromString(shape)
+    node.set_type("dtype", dtype)

@@ -1,0 +1,180 @@
+"""Edits to functions that keep their call sites in step."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Container, Iterable, Sequence
+
+from mprewrite.edit.builder import Builder
+from mprewrite.ir.calls import BRANCHES, LOOPS, callees, first_argument
+from mprewrite.ir.dtypes import BOOL, RESOURCE
+from mprewrite.ir.from_proto import parameter_proto
+from mprewrite.ir.graph import ARGUMENT, RESULT, Graph, Node, Parameter, Value
+from mprewrite.ir.model import Program
+from mprewrite.ir.tensorflow_internals import FunctionDef, NodeDef, OpDef
+
+_STATEFUL_FORM = {
+    "PartitionedCall": "StatefulPartitionedCall",
+    "StatelessIf": "If",
+    "StatelessCase": "Case",
+    "StatelessWhile": "While",
+}
+
+_LINKS_TO_OTHER_FUNCTIONS = (
+    "forward_function_name",
+    "backward_function_name",
+    "api_implements",
+    "api_preferred_device",
+    "_implements",
+)
+
+
+def new_function(program: Program, stem: str, like: FunctionDef | None = None) -> Graph:
+    function = FunctionDef()
+    if like is not None:
+        function.CopyFrom(like)
+    number = len(program.functions)
+    while f"{stem}_{number}" in program.functions:
+        number += 1
+    # The object loader takes a trailing number for a unique id, and replaces it.
+    function.signature.name = f"{stem}_{number}"
+    graph = program.functions[function.signature.name] = Graph(program, function, origin=function.signature.name)
+    return graph
+
+
+def add_argument(graph: Graph, name: str, dtype: int) -> Value:
+    argument = graph.adopt(parameter_proto(ARGUMENT, re.sub(r"\W", "_", name).lower(), dtype))
+    graph.arguments.append(argument)
+    graph.parameters[argument] = Parameter(OpDef.ArgDef())
+    if dtype == RESOURCE and graph.function is not None:
+        graph.function.signature.is_stateful = True
+    return argument.output
+
+
+def add_result(graph: Graph, value: Value) -> None:
+    result = Node(graph, parameter_proto(RESULT, f"mprewrite_result_{len(graph.results)}", value.dtype))
+    result.add_input(value)
+    graph.results.append(result)
+    graph.parameters[result] = Parameter(OpDef.ArgDef())
+
+
+def always_run(node: Node) -> None:
+    """Without this a function prunes a side effect that no result needs."""
+    graph = node.graph
+    if graph.function is not None and node not in graph.effects:
+        graph.effects[node] = graph.unique_name(f"{node.name}/effect")
+        graph.function.signature.is_stateful = True
+
+
+def make_stateful(call: Node) -> None:
+    if call.op in _STATEFUL_FORM:
+        call.op = _STATEFUL_FORM[call.op]
+        call.refresh()
+    call.drop_attr("is_stateless")
+    call.drop_attr("_read_only_resource_inputs")
+
+
+def extend_call(call: Node, value: Value) -> None:
+    """Pass one more input, for which every callee has been given an argument."""
+    call.add_input(value)
+    if call.op in LOOPS:
+        _extend_outputs(call, "T", value.dtype)
+    else:
+        call.proto.attr["Tin"].list.type.append(value.dtype)
+        call.refresh()
+    if value.dtype == RESOURCE:
+        make_stateful(call)
+
+
+def _extend_outputs(call: Node, attr: str, dtype: int) -> Value:
+    call.proto.attr[attr].list.type.append(dtype)
+    for name in ("output_shapes", "_output_shapes"):
+        if name in call.proto.attr and len(call.attr(name).list.shape) == len(call.outputs):
+            call.proto.attr[name].list.shape.add(unknown_rank=True)
+    call.proto.ClearField("experimental_type")
+    call.refresh()
+    return call.outputs[-1]
+
+
+def pass_into(call: Node, value: Value, name: str) -> dict[Graph, Value]:
+    """Hand `value` to the call's functions, which must have no other caller."""
+    functions = callees(call)
+    inside = {function: add_argument(function, name, value.dtype) for function in functions}
+    if call.op in LOOPS:
+        add_result(functions[-1], inside[functions[-1]])
+    extend_call(call, value)
+    return inside
+
+
+def return_flag(call: Node, flag: Value) -> Value:
+    """Bring a boolean out of a callee: true unless it was false in some iteration or in the branch taken."""
+    function = flag.node.graph
+    if call.op in LOOPS:
+        start = Builder.beside(call).constant(True, BOOL)
+        so_far = pass_into(call, start, "mprewrite_flag")[function]
+        function.results[-1].set_input(0, Builder(function).value("LogicalAnd", so_far, flag))
+        return call.outputs[-1]
+    for branch in callees(call) if call.op in BRANCHES else [function]:
+        add_result(branch, flag if branch is function else Builder(branch).constant(True, BOOL))
+    return _extend_outputs(call, "Tout", BOOL)
+
+
+def remove_argument(call_sites: Sequence[Node], argument: Node) -> None:
+    """Remove an unused argument from a function that only plain calls reach."""
+    graph = argument.graph
+    position = graph.arguments.index(argument)
+    for call in call_sites:
+        call.set_inputs(value for i, value in enumerate(call.inputs) if i != position + first_argument(call))
+        del call.proto.attr["Tin"].list.type[position]
+        call.drop_attr("_read_only_resource_inputs")
+        call.refresh()
+    del graph.arguments[position], graph.parameters[argument]
+    graph.remove([argument])
+
+
+def copy_node(node: Node, graph: Graph) -> Node:
+    """A copy without edges."""
+    proto = NodeDef()
+    proto.CopyFrom(node.proto)
+    proto.name, proto.op = node.name, node.op
+    copy = graph.adopt(proto)
+    copy.origin, copy.is_added, copy.planned_half = node.origin, node.is_added, set(node.planned_half)
+    copy.input_ports = node.input_ports
+    copy.outputs = [Value(copy, value.index, value.port) for value in node.outputs]
+    return copy
+
+
+def copy_nodes(nodes: Iterable[Node], graph: Graph, values: dict[Value, Value]) -> dict[Node, Node]:
+    """Copy nodes with the edges among them. `values` maps their other inputs, and gains their outputs."""
+    copies = {node: copy_node(node, graph) for node in nodes}
+    for node, copy in copies.items():
+        values.update(zip(node.outputs, copy.outputs, strict=True))
+    for node, copy in copies.items():
+        copy.set_inputs(values[value] for value in node.inputs)
+        for before in node.controls:
+            if before in copies:
+                copy.add_control(copies[before])
+    return copies
+
+
+def clone_function(graph: Graph, kept_links: Container[str] = ()) -> Graph:
+    """A copy under a new name. Of the attributes that tie it to other functions, it has only `kept_links`."""
+    clone = new_function(graph.program, re.sub(r"_\d+$", "", graph.name), graph.function)
+    clone.origin = graph.origin
+    for name in _LINKS_TO_OTHER_FUNCTIONS:
+        if clone.function is not None and name in clone.function.attr and name not in kept_links:
+            del clone.function.attr[name]
+    values: dict[Value, Value] = {}
+    copies = copy_nodes(graph.nodes.values(), clone, values)
+    for result in graph.results:
+        copies[result] = Node(clone, parameter_proto(RESULT, result.name, result.type_of("T")))
+        copies[result].planned_half = set(result.planned_half)
+        copies[result].add_input(values[result.inputs[0]])
+    clone.arguments = [copies[argument] for argument in graph.arguments]
+    clone.results = [copies[result] for result in graph.results]
+    clone.effects = {copies[node]: label for node, label in graph.effects.items()}
+    for node, parameter in graph.parameters.items():
+        clone.parameters[copies[node]] = Parameter(
+            parameter.definition, parameter.attrs, parameter.shape, parameter.resource_id
+        )
+    return clone

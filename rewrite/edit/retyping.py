@@ -1,0 +1,132 @@
+"""Changing dtypes while top-level names keep their meaning, and casting wherever types then disagree."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from mprewrite import ops
+from mprewrite.analysis.containers import find_containers
+from mprewrite.analysis.flow import Flow
+from mprewrite.edit.builder import Builder, retype_constant
+from mprewrite.ir.frames import MERGES, Frames
+from mprewrite.ir.graph import RESULT, SCOPE, Graph, Node, Slot, Value
+from mprewrite.ir.reachability import closure
+from mprewrite.ir.verifier import mismatches
+
+_REF_VIEWS = frozenset({"Identity", "Enter", "Switch"})
+
+
+def hand_over_name(node: Node, suffix: str, restore: Callable[[Builder, Value], Value] | None = None) -> None:
+    """Rename a public node, and give its name to a stand-in with the dtypes that its outputs have now.
+
+    `restore` computes what each output used to mean. Only a fetch by name runs the stand-in.
+    """
+    graph, name = node.graph, node.name
+    graph.rename(node, f"{name}/{SCOPE}_{suffix}")
+    node.is_public = False
+    builder = Builder.beside(node)
+    if node.op == "Switch":  # One of its outputs is always dead, which would kill an IdentityN.
+        data = restore(builder, node.inputs[0]) if restore else node.inputs[0]
+        stand_in = builder.node("Switch", data, node.inputs[1], name=name, T=node.output.dtype)
+    else:
+        outputs = [restore(builder, value) if restore else value for value in node.outputs]
+        many = len(outputs) > 1
+        stand_in = builder.node("IdentityN" if many else "Identity", outputs if many else outputs[0], name=name)
+    stand_in.is_public, stand_in.origin = True, name
+    if "_output_shapes" in node.proto.attr:
+        stand_in.proto.attr["_output_shapes"].CopyFrom(node.attr("_output_shapes"))
+
+
+def is_stand_in(node: Node) -> bool:
+    return node.is_added and node.is_public
+
+
+def retype(slots: Iterable[Slot], dtype: int) -> None:
+    """Give the slots a dtype. Edges may then disagree until `reconcile` runs."""
+    slots = list(slots)
+    frames: dict[Graph, Frames] = {}
+    for slot in slots:
+        node = slot.node
+        if node.is_public and any(value.slot == slot for value in node.outputs):
+            if node.graph not in frames:
+                frames[node.graph] = Frames(node.graph)
+            if not frames[node.graph].in_loop(node):
+                hand_over_name(node, "retyped")
+    for node, attr, position in slots:
+        if node.op == "Const":
+            retype_constant(node, dtype)
+        else:
+            node.set_type(attr, dtype, position)
+
+
+def reconcile(graph: Graph) -> None:
+    """Cast each tensor once for all the consumers that expect another dtype, and drop casts that do nothing."""
+    casts: dict[tuple[Value, int], Value] = {}
+    wrong = sorted(mismatches(graph), key=lambda use: not is_stand_in(use.node))
+    writes = [node for node in graph if node.input_ports and node.input_ports[0].is_ref] if wrong else []
+    after_writes = closure((node for node in writes if not node.op.startswith(("Ref", "Is"))), Node.successors)
+    for use in wrong:
+        node, value, dtype = use.node, use.value, use.dtype
+        if node.op == "Cast":
+            node.set_type("SrcT", value.dtype)
+        elif node.op == "Identity" and is_stand_in(node):
+            node.proto.attr["SrcT"].type, node.proto.attr["DstT"].type = value.dtype, dtype
+            node.become("Cast", keep=("SrcT", "DstT"))
+            if value.node.origin == node.name:
+                casts[value, dtype] = node.output
+        elif node in after_writes and viewed_ref(value) and node.op not in MERGES:
+            # The consumer sees the variable as it is when the consumer runs; so must the cast.
+            builder = Builder.beside(node)
+            cast = builder.cast(value, dtype)
+            for before in (
+                *node.controls,
+                *(builder.control_for(other) for other in node.inputs if other is not value),
+            ):
+                cast.node.add_control(before)
+            node.set_input(use.position, cast)
+        else:
+            if (value, dtype) not in casts:
+                casts[value, dtype] = Builder.beside(value.node).cast(value, dtype)
+            node.set_input(use.position, casts[value, dtype])
+
+
+def drop_idle_casts(nodes: Iterable[Node]) -> None:
+    """Among `nodes`, remove each Cast from a dtype to itself; one that others rely on becomes an Identity."""
+    for node in nodes:
+        if node.op != "Cast" or node.type_of("SrcT") != node.output.dtype:
+            continue
+        if not node.controls:
+            node.output.replace_uses(node.inputs[0])
+        if node.is_public or node.control_users or node.output.uses or node in node.graph.effects:
+            node.proto.attr["T"].type = node.output.dtype
+            node.become("Identity", keep=("T",))
+        else:
+            node.graph.remove([node])
+
+
+def viewed_ref(value: Value) -> Value | None:
+    """The ref tensor whose buffer `value` shares, so that a later write shows through it."""
+    while not value.port.is_ref and value.node.op in _REF_VIEWS:
+        value = value.node.inputs[0]
+    return value if value.port.is_ref else None
+
+
+def retype_ops(flow: Flow, slots: list[Slot], dtype: int) -> None:
+    if any(slot.node.op in ops.CONTAINER_OPS for slot in slots):
+        _forget_element_types(flow, set(slots))
+    retype(slots, dtype)
+    for graph in dict.fromkeys(slot.node.graph for slot in slots):
+        reconcile(graph)
+        drop_idle_casts(graph)
+
+
+def _forget_element_types(flow: Flow, retyped: set[Slot]) -> None:
+    """Importers check a list's recorded element type against its ops, and infer it again if there is none."""
+    for container in find_containers(flow):
+        if any(slot in retyped for slots in container.elements.values() for slot in slots):
+            for handle in container.handles:
+                for node in (handle.node, *(use.node for use in handle.uses if use.node.op == RESULT)):
+                    node.proto.ClearField("experimental_type")
+                    if parameter := node.graph.parameters.get(node):
+                        parameter.definition.ClearField("handle_data")
+                        parameter.definition.ClearField("experimental_full_type")

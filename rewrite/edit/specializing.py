@@ -1,0 +1,61 @@
+"""Giving each training step its own copy of the functions that its gradients and its flag pass through."""
+
+from __future__ import annotations
+
+from mprewrite.analysis.flow import Flow
+from mprewrite.analysis.implementations import SWAP_ATTRS
+from mprewrite.analysis.training.step_callers import StepCallers
+from mprewrite.analysis.training.steps import Training
+from mprewrite.edit.functions import clone_function
+from mprewrite.ir.calls import CALLERS, callees, function_references
+from mprewrite.ir.graph import Graph, Node
+from mprewrite.ir.model import Model
+
+
+def specialized_training(model: Model) -> Training:
+    while True:
+        training = Training(model)
+        sites = (*_sites_crossed_by_gradients(training), *_sites_crossed_by_flags(training))
+        shared = [site for site in sites if site.op in CALLERS and is_shared(site, training.flow)]
+        if not shared:
+            return training
+        for site in shared:
+            if is_shared(site, training.flow):
+                own_callees(site, training.flow)
+
+
+def _sites_crossed_by_gradients(training: Training) -> list[Node]:
+    flow = training.flow
+    crossed: dict[Graph, None] = {}
+    for backward in training.passes:
+        holds_step = flow.with_callers([backward.seed.node.graph]).keys() & flow.with_callers(
+            node.graph for node in backward.fed_writes
+        )
+        for value in backward.region.tainted:
+            crossed.update((use.node.graph, None) for use in value.uses if use.node.graph not in holds_step)
+    return list({site: None for graph in crossed for site in flow.sites.get(graph, [])})
+
+
+def _sites_crossed_by_flags(training: Training) -> list[Node]:
+    """A caller with writes of its own learns from its steps whether they were skipped."""
+    callers = StepCallers(training, (step.home for step in training.steps if not step.own_scaler))
+    return [site for graph in training.flow.with_callees(callers.writers) for site in callers.calls_in(graph)]
+
+
+def is_shared(site: Node, flow: Flow) -> bool:
+    functions = callees(site)
+    is_repeated = len(set(functions)) < len(functions)
+    return is_repeated or any(len(flow.sites[f]) > 1 or flow.has_unseen_callers(f) for f in functions)
+
+
+def own_callees(site: Node, flow: Flow) -> None:
+    """Point the call at copies that nothing else calls, and keep `flow.sites` true."""
+    for reference in function_references(site):
+        original = site.graph.program.functions[reference.name]
+        clone = clone_function(original, SWAP_ATTRS)  # A forward call and its backward one are swapped together.
+        reference.name = clone.name
+        flow.sites[original] = [other for other in flow.sites[original] if other is not site]
+        flow.sites[clone] = [site]
+        for node in clone:
+            for function in dict.fromkeys(callees(node)):
+                flow.sites[function].append(node)

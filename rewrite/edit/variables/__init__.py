@@ -1,0 +1,1 @@
+"""Adding, retyping and removing variables, in every place where a model records them."""

@@ -1,0 +1,126 @@
+"""Removing variables from the graphs, collections, object graph and checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from mprewrite.analysis.flow import Flow
+from mprewrite.analysis.variables.savers import SAVE
+from mprewrite.analysis.variables.use import VariableUse
+from mprewrite.edit.builder import Builder
+from mprewrite.edit.functions import remove_argument
+from mprewrite.edit.variables.object_graph import remove_objects
+from mprewrite.edit.variables.savers import drop_entries
+from mprewrite.ir.calls import CALLS
+from mprewrite.ir.dtypes import BOOL, STRING
+from mprewrite.ir.graph import ARGUMENT, Graph, Node
+from mprewrite.ir.model import Model, Program, Variable
+from mprewrite.ir.reachability import closure
+from mprewrite.ir.tensorflow_internals import CondContextDef
+from mprewrite.ir.variable_collections import parse_definition, variable_collections
+from mprewrite.ops import VARIABLES
+
+_STATUS_CHECKS = ("VarIsInitializedOp", "IsVariableInitialized")
+
+
+def remove_variables(model: Model, variables: list[Variable]) -> None:
+    """What is computed from them goes too, so the caller makes sure that it is only bookkeeping."""
+    flow = Flow(model)
+    use = VariableUse(flow)
+    entries = [entry for variable in variables for entry in use.of[variable].entries]
+    handles = [handle for variable in variables for handle in use.of[variable].handles]
+    drop_entries(entry for entry in entries if entry.op.op == SAVE)
+    for check in [user.node for handle in handles for user in handle.uses if user.node.op in _STATUS_CHECKS]:
+        # Code that lists uninitialized variables packs these by position.
+        if any(user.node.op == "Pack" for user in check.output.uses):
+            check.output.replace_uses(Builder.beside(check).constant(True, BOOL))
+    doomed = closure([handle.node for handle in handles], _dependents)
+    for entry in entries:
+        doomed.update(dict.fromkeys(entry.copies))
+    for merge in [user.node for node in doomed for value in node.outputs for user in value.uses]:
+        if merge.op == "MergeSummary":
+            _drop_summaries(merge, doomed)
+    doomed.update(_only_feeding(doomed, model))
+    passed = dict.fromkeys(filter(_is_passed, doomed))
+    for graph in model.graphs():
+        graph.remove(node for node in doomed if node.graph is graph and node not in passed)
+    _remove_passed_handles(list(passed), flow)
+    drop_entries(entry for entry in entries if entry.op.op != SAVE)
+    for program in model.programs:
+        _clean_collections(program)
+        if ids := {variable.object_ids[program] for variable in variables if program in variable.object_ids}:
+            remove_objects(model, program, ids)
+    if model.checkpoint:
+        model.checkpoint.removed.update(variable.key for variable in variables if variable.key)
+    gone = set(variables)
+    model.variables = [variable for variable in model.variables if variable not in gone]
+
+
+def _is_passed(node: Node) -> bool:
+    is_argument = any(use.node.op in CALLS for value in node.outputs for use in value.uses)
+    return is_argument or node.op in (ARGUMENT, "VarHandleOp")
+
+
+def _dependents(node: Node) -> Iterable[Node]:
+    users = (use.node for value in node.outputs for use in value.uses)
+    return [user for user in users if user.op not in CALLS and user.op != "MergeSummary"]
+
+
+def _drop_summaries(merge: Node, doomed: dict[Node, None]) -> None:
+    kept = [value for value in merge.inputs if value.node not in doomed]
+    merge.set_inputs(kept or [Builder.beside(merge).constant("", STRING)])
+    merge.proto.attr["N"].i = len(merge.inputs)
+    merge.refresh()
+
+
+def _only_feeding(doomed: dict[Node, None], model: Model) -> dict[Node, None]:
+    """Initial values, which may be as large as the variable: they lie under its name, and serve nothing else."""
+    scopes = tuple(f"{node.name}/" for node in doomed if node.op in VARIABLES)
+    named = model.named_nodes()
+    found = dict(doomed)
+    pending = list(doomed)
+    for node in pending:
+        for before in node.predecessors():
+            is_private = before.graph.is_top_level and before.name.startswith(scopes) and before not in named
+            is_spare = is_private and before not in found and before.op not in VARIABLES
+            if is_spare and all(after in found for after in before.successors()):
+                found[before] = None
+                pending.append(before)
+    return found
+
+
+def _remove_passed_handles(nodes: list[Node], flow: Flow) -> None:
+    """Innermost first: a handle is free only once the calls that it feeds no longer take it."""
+    while nodes:
+        free = [node for node in nodes if not node.output.uses]
+        if not free:
+            raise AssertionError(f"{nodes[0]} is still in use")
+        for node in free:
+            if node.op == ARGUMENT:
+                remove_argument(flow.sites.get(node.graph, []), node)
+            else:
+                node.graph.remove([node])
+        nodes = [node for node in nodes if node.graph.nodes.get(node.name) is node]
+
+
+def _is_gone(graph: Graph, name: str) -> bool:
+    name = name.partition(":")[0]
+    return name in graph.removed_names and name not in graph.nodes
+
+
+def _clean_collections(program: Program) -> None:
+    main, collections = program.main, program.meta.collection_def
+    emptied = []
+    for name, items in variable_collections(program):
+        items[:] = [item for item in items if not _is_gone(main, parse_definition(item).variable_name)]
+        emptied += [name] * (not items)
+    for name, collection in collections.items():
+        if names := collection.node_list.value:
+            names[:] = [item for item in names if not _is_gone(main, item)]
+            emptied += [name] * (not names)
+    if "cond_context" in collections:
+        items = collections["cond_context"].bytes_list.value
+        items[:] = [item for item in items if not _is_gone(main, CondContextDef.FromString(item).pivot_name)]
+        emptied += ["cond_context"] * (not items)
+    for name in emptied:
+        del collections[name]

@@ -1,0 +1,78 @@
+"""Adding variables to, and removing them from, a model's own save and restore ops."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from mprewrite.analysis.flow import executed
+from mprewrite.analysis.variables.savers import FIRST_SAVED_INPUT, RESTORE, SAVE, Entry, listed_strings
+from mprewrite.edit.builder import Builder, set_constant
+from mprewrite.edit.functions import always_run
+from mprewrite.ir.dtypes import STRING
+from mprewrite.ir.graph import SCOPE, Graph, Node, Value
+from mprewrite.ir.model import Program, Variable
+
+
+def _set_strings(op: Node, position: int, strings: list[str]) -> None:
+    constant = op.inputs[position].node
+    if len(constant.output.uses) > 1:
+        op.set_input(position, Builder.beside(op).constant(strings, STRING))
+    else:
+        set_constant(constant, strings, STRING)
+        constant.drop_attr("_output_shapes")
+
+
+def join_saver(program: Program, variable: Variable, handle_in: Callable[[Graph], Value]) -> None:
+    def ops_behind(name: str, op: str) -> tuple[Node | None, list[Node]]:
+        target = program.main.nodes.get(name.partition(":")[0])
+        return target, [node for node in executed([target] if target else []) if node.op == op]
+
+    key = variable.key or variable.name
+    _, saves = ops_behind(program.meta.saver_def.save_tensor_name, SAVE)
+    for save in saves[:1]:
+        keys, specs = listed_strings(save, 1), listed_strings(save, 2)
+        save.add_input(Builder(save.graph).value("ReadVariableOp", handle_in(save.graph), dtype=variable.dtype))
+        save.proto.attr["dtypes"].list.type.append(variable.dtype)
+        save.refresh()
+        _set_strings(save, 1, [*keys, key])
+        _set_strings(save, 2, [*specs, ""])
+    target, restores = ops_behind(program.meta.saver_def.restore_op_name, RESTORE)
+    for restore in restores[:1]:
+        graph = restore.graph
+        builder = Builder(graph, f"{SCOPE}/restore", restore.device)
+        names = builder.constant([key], STRING), builder.constant([""], STRING)
+        value = builder.value(RESTORE, restore.inputs[0], *names, dtypes=[variable.dtype])
+        assign = Builder(graph, builder.scope).node("AssignVariableOp", handle_in(graph), value)
+        always_run(assign)
+        for waiting in [target] if graph.is_top_level and target else [r.inputs[0].node for r in graph.results]:
+            if waiting not in graph.arguments and waiting is not restore.inputs[0].node:
+                waiting.add_control(assign)
+
+
+def drop_entries(entries: Iterable[Entry]) -> None:
+    """Shorten the ops' lists. Whatever read a dropped restore output must be gone already."""
+    by_op: dict[Node, set[int]] = defaultdict(set)
+    for entry in entries:
+        by_op[entry.op].add(entry.position)
+    for op, dropped in by_op.items():
+        dtypes = op.proto.attr["dtypes"].list.type
+        kept = [i for i in range(len(dtypes)) if i not in dropped]
+        if not kept:  # The op's definition demands at least one tensor.
+            op.set_inputs([])
+            op.outputs = []
+            op.drop_attr("_output_shapes")
+            op.become("NoOp", keep=())
+            continue
+        for position in (1, 2):
+            strings = listed_strings(op, position)
+            _set_strings(op, position, [strings[i] for i in kept])
+        if op.op == SAVE:
+            op.set_inputs([*op.inputs[:FIRST_SAVED_INPUT], *(op.inputs[FIRST_SAVED_INPUT + i] for i in kept)])
+        else:
+            op.outputs = [op.outputs[i] for i in kept]
+            for index, value in enumerate(op.outputs):
+                value.index = index
+            op.drop_attr("_output_shapes")
+        dtypes[:] = [dtypes[i] for i in kept]
+        op.refresh()

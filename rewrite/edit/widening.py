@@ -1,0 +1,66 @@
+"""Turning half computations into float32 ones."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from mprewrite import ops
+from mprewrite.analysis.containers import element_slots
+from mprewrite.analysis.flow import Flow
+from mprewrite.analysis.ties import Ties
+from mprewrite.edit.builder import set_constant
+from mprewrite.edit.retyping import is_stand_in, retype_ops
+from mprewrite.ir.calls import CALLERS
+from mprewrite.ir.dtypes import FLOAT16, FLOAT32, HALVES
+from mprewrite.ir.graph import ARGUMENT, RESULT, Node, Slot
+from mprewrite.ir.tensors import stored_elements
+
+_STATEFUL_BUT_FREE = CALLERS | ops.CONTAINER_OPS | {ARGUMENT, RESULT, "CheckNumerics"}
+_FORMAT_BOUND = ("Placeholder", "Bitcast", "Decode", "Parse", "Serialize", "Ref")
+
+
+def half_slots(node: Node) -> list[Slot]:
+    return [slot for slot in dict.fromkeys((*node.slots(), *element_slots(node))) if slot.dtype in HALVES]
+
+
+def _can_widen(slot: Slot) -> bool:
+    node = slot.node
+    if node.signature is None or is_stand_in(node) or node.op.startswith(_FORMAT_BOUND):
+        return False
+    if node.is_stateful and node.op not in _STATEFUL_BUT_FREE and not ops.is_random(node.op):
+        return False
+    allowed = node.signature.allowed.get(slot.attr)
+    return not any(port.is_ref for port in node.input_ports) and (not allowed or FLOAT32 in allowed)
+
+
+def widen(flow: Flow, wanted: Iterable[Slot]) -> list[Node]:
+    """Widen the slots and those tied to them, where the interface allows. Return the nodes changed."""
+    ties = Ties(flow)
+    wanted = list(wanted)
+    fed = [value.slot for program in flow.model.programs for value in program.fed_values() if value.slot]
+    candidates = list(dict.fromkeys((*wanted, *ties.tied_slots())))
+    blocked = {ties.leader(slot) for slot in (*ties.fixed, *fed, *(s for s in candidates if not _can_widen(s)))}
+    leaders = {ties.leader(slot) for slot in wanted} - blocked
+    slots = [slot for slot in candidates if ties.leader(slot) in leaders and slot.dtype in HALVES]
+    nodes = list(dict.fromkeys(slot.node for slot in slots))
+    typed = {node: _as_typed(node) for node in nodes if node.op == "Const" and node.output.dtype == FLOAT16}
+    for node in flow.live_nodes:
+        if is_stand_in(node) and node.op == "Cast":  # It rounds for the sake of fetches alone.
+            node.output.replace_uses(node.inputs[0])
+    retype_ops(flow, slots, FLOAT32)
+    for node, number in typed.items():
+        if number is not None:
+            set_constant(node, number, FLOAT32)
+    return nodes
+
+
+def _as_typed(constant: Node) -> float | None:
+    """The shortest decimal that rounds to a half scalar is what its author wrote: 0.999, not 0.99902."""
+    if constant.output.shape != ():
+        return None
+    number = stored_elements(constant)[0]
+    if not np.isfinite(number) or float(number * np.float32(64)).is_integer():
+        return None
+    return float(np.format_float_scientific(number, unique=True))

@@ -1,0 +1,104 @@
+"""Made-up strings that the op which reads them can decode: a tf.Example, an image, a number or plain text."""
+
+from __future__ import annotations
+
+import io
+import math
+import struct
+import wave
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from mprewrite import ops
+from mprewrite.analysis.constants import source_of
+from mprewrite.analysis.flow import Flow
+from mprewrite.ir.dtypes import FLOAT32, STRING
+from mprewrite.ir.graph import Node, Shape, Use, Value, shape_of
+from mprewrite.ir.tensors import stored_elements
+from mprewrite.runtime.worker import CannotRun
+
+_TEXT = b"the quick brown fox"
+_PARSERS = ops.names("ParseExample ParseExampleV2 ParseSingleExample")
+_IMAGE_DECODERS = ops.names("DecodeImage DecodeJpeg DecodePng DecodeAndCropJpeg")  # Each of them reads PNG.
+_LIST_LENGTH = 4
+_MOST_VALUES = 2**22
+_AUDIO_RATE = 16_000
+
+
+class _Feature(NamedTuple):
+    key: bytes
+    dtype: int
+    shape: Shape
+    parsed: Value
+
+
+def made_up_string(value: Value, flow: Flow, side: int, random: np.random.Generator) -> bytes:
+    """`side` is the height and width, should it be an image."""
+    for node in _readers(value, flow):
+        if node.op in _PARSERS:
+            return _example(node, flow, side, random)
+        if node.op in _IMAGE_DECODERS:
+            return _png(side, random)
+        if node.op == "DecodeWav":
+            return _wav(random)
+        if node.op == "StringToNumber":
+            return b"1"
+    return _TEXT
+
+
+def _readers(value: Value, flow: Flow) -> Iterator[Node]:
+    def copies(use: Use) -> bool:
+        return use in flow.crossed_to or use.node.op in ops.MOVEMENT
+
+    return (node for copy in flow.downstream([value], copies) for node, position in copy.uses if position == 0)
+
+
+def _example(parser: Node, flow: Flow, side: int, random: np.random.Generator) -> bytes:
+    example = tf.train.Example()
+    for key, dtype, shape, parsed in _features(parser, flow):
+        count = math.prod(_LIST_LENGTH if size < 0 else size for size in shape)
+        if count > _MOST_VALUES:
+            raise CannotRun("its inputs are too large to make up")
+        feature = example.features.feature[key.decode(errors="replace")]
+        if dtype == FLOAT32:
+            feature.float_list.value.extend(random.uniform(1e-3, 1 - 1e-3, count))
+        elif dtype == STRING:
+            feature.bytes_list.value.extend([made_up_string(parsed, flow, side, random)] * count)
+        else:
+            feature.int64_list.value.extend([1] * count)  # Serves as an id, a mask and a length.
+    return bytes(example.SerializeToString(deterministic=True))
+
+
+def _features(parser: Node, flow: Flow) -> Iterator[_Feature]:
+    for kind in ("dense", "sparse", "ragged"):
+        sources = [source_of(use.value, flow).node for use in parser.reads() if use.port.argument == f"{kind}_keys"]
+        keys = [key for node in sources if node.op == "Const" for key in stored_elements(node)]
+        values = [value for value in parser.outputs if value.port.argument == f"{kind}_values"]
+        stated = [shape_of(shape) or () for shape in parser.attr("dense_shapes").list.shape]
+        shapes = stated if kind == "dense" else [(-1,)] * len(values)
+        for key, value, shape in zip(keys or parser.attr(f"{kind}_keys").list.s, values, shapes, strict=False):
+            yield _Feature(key, value.dtype, shape, value)
+
+
+def _png(side: int, random: np.random.Generator) -> bytes:
+    """Written here, because TensorFlow's encoder would start its runtime in the caller's process."""
+
+    def chunk(content: bytes) -> bytes:
+        return struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+
+    rows = random.integers(0, 256, (side, 1 + 3 * side), np.uint8)
+    rows[:, 0] = 0  # Each row starts with its filter: none.
+    header = b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0)
+    return b"\x89PNG\r\n\x1a\n" + chunk(header) + chunk(b"IDAT" + zlib.compress(rows.tobytes())) + chunk(b"IEND")
+
+
+def _wav(random: np.random.Generator) -> bytes:
+    content = io.BytesIO()
+    with wave.open(content, "wb") as writer:
+        writer.setparams((1, 2, _AUDIO_RATE, 0, "NONE", ""))
+        writer.writeframes(random.integers(-(2**13), 2**13, _AUDIO_RATE, np.int16).tobytes())
+    return content.getvalue()

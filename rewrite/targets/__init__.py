@@ -1,0 +1,1 @@
+"""What the hardware can run in half, and what that costs."""

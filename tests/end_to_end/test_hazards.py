@@ -1,0 +1,148 @@
+"""What must stay float32 with no sample data, and what must not."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from support.graphs import dense, normal, rewritten, run
+from support.hazards import HAZARDS, X
+
+
+@pytest.mark.parametrize("name", HAZARDS)
+def test_hazard_stays_right_while_matmuls_become_half(name):
+    result = rewritten(*HAZARDS[name])
+    assert result.error() < 5e-3
+    assert set(result.matmuls) == {"float16"}
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_positions_reach_a_sine_exactly(dtype):
+    def build(x):
+        positions = tf.cast(tf.range(4096) * tf.shape(x)[0], tf.float32)[:, None]
+        return dense(tf.sin(tf.matmul(positions, normal(1, 8), name="phases")), name="after")
+
+    result = rewritten(build, dtype=dtype)
+    assert (result.dtype("phases"), result.dtype("after")) == ("float32", dtype) and result.error() < 0.01
+
+
+FRAGILE = {
+    "fed time": lambda x: tf.sin(tf.matmul(x[:, :1] * 3000, normal(1, 8) * 0.3, name="fragile")),
+    "high frequencies": lambda x: tf.sin(dense(x, name="fragile", scale=200)),
+    "index": lambda x: tf.cast(
+        tf.cast(tf.matmul(tf.one_hot([4001], 4002), tf.range(4002.0)[:, None], name="fragile"), tf.int32) - 4000,
+        tf.float32,
+    ),
+    "kernel matrix": lambda x: tf.linalg.cholesky(
+        tf.matmul(h := x[:, :2], h, transpose_b=True, name="fragile") + 1e-4 * tf.eye(4)
+    ),
+    "log of mixed powers": lambda x: tf.math.log(tf.matmul((x * 1e-4) ** 2, np.abs(normal(8, 8)), name="fragile")),
+}
+
+
+@pytest.mark.parametrize("name", FRAGILE)
+def test_fragile_matmul_is_kept_and_the_next_is_not(name):
+    result = rewritten(lambda x: dense(FRAGILE[name](x)))
+    assert result.matmuls == ["float32", "float16"] and result.error() < 5e-3
+
+
+def test_exponentials_that_a_matmul_sums_are_kept_unless_normalized():
+    def build(x, shift):
+        weights = tf.exp(shift(dense(x) + 12))
+        return tf.matmul(weights, normal(8, 8), name="sum") / tf.reduce_sum(weights, 1, True)
+
+    raw = rewritten(lambda x: build(x, tf.identity))
+    shifted = rewritten(lambda x: build(x, lambda scores: scores - tf.reduce_max(scores, 1, True)))
+    assert (raw.dtype("sum"), shifted.dtype("sum")) == ("float32", "float16")
+    assert raw.error() < 5e-3 and shifted.error() < 0.01
+
+
+def test_matmuls_that_only_resemble_fragile_ones_become_half():
+    def build(x):
+        h = tf.sin(dense(x))
+        return tf.sqrt(tf.nn.softmax(tf.matmul(h, h, transpose_b=True)) @ tf.sigmoid(h))
+
+    result = rewritten(build)
+    assert set(result.matmuls) == {"float16"} and result.error() < 5e-3
+
+
+@pytest.mark.parametrize("old_control_flow", [True, False])
+def test_running_sum_in_a_loop_is_kept_and_a_recurrent_state_is_not(old_control_flow):
+    def step(i, state, total):
+        state = tf.tanh(tf.add(dense(state, scale=0.3), normal(8), name="state"))
+        return i + 1, state, tf.add(total, state, name="total")
+
+    def build(x):
+        return dense(tf.while_loop(lambda i, *_: i < 3000, step, (0, dense(x), dense(x)))[2] / 3000)
+
+    result = rewritten(build, None, old_control_flow)
+    dtypes = {decision.node.split("/")[-1]: decision.dtype for decision in result.report.decisions}
+    assert (dtypes["total"], dtypes["state"]) == ("float32", "float16")
+    assert result.error() < 5e-3
+
+
+@pytest.mark.parametrize("scale", [1e6, 1e-8])
+def test_weight_outside_the_range_keeps_its_matmuls(scale):
+    result = rewritten(
+        lambda x: dense(dense(dense(x, name="odd", scale=scale), name="back", scale=1 / scale), name="last")
+    )
+    assert [result.dtype(name) for name in ("odd", "back", "last")] == ["float32", "float32", "float16"]
+    assert result.error() < 5e-3
+
+
+def test_one_tiny_element_is_no_hazard():
+    weight = normal(8, 8)
+    weight[0, 0] = 1e-20
+    result = rewritten(lambda x: x @ weight)
+    assert result.matmuls == ["float16"] and result.report.half_weights == 1 and result.error() < 5e-3
+
+
+def test_weight_is_no_hazard_to_bfloat16():
+    result = rewritten(lambda x: dense(x, scale=1e6), dtype="bfloat16")
+    assert result.matmuls == ["bfloat16"] and result.error() < 0.02
+
+
+def test_constant_shared_with_a_comparison_stays_exact():
+    weight = np.full((8, 8), 1.0001, np.float32) + np.eye(8, dtype=np.float32)
+    result = rewritten(lambda x: (x @ (w := tf.constant(weight))) * tf.cast(tf.reduce_all(w > 1.00005), tf.float32))
+    assert result.matmuls == ["float16"] and result.error() < 5e-3
+
+
+def test_ordinary_layers_need_no_cast_between_them():
+    result = rewritten(lambda x: dense(tf.nn.relu(dense(tf.tanh(dense(x) + normal(8))) * 0.5 + normal(8))))
+    assert result.error() < 5e-3
+    assert {d.dtype for d in result.report.decisions if d.op in ("Relu", "Tanh", "AddV2", "Mul")} == {"float16"}
+
+
+def test_unrelated_branch_is_left_alone():
+    def build(x):
+        tf.tile(tf.nn.relu(x), [1, 50], name="aside")
+        return dense(x)
+
+    result = rewritten(build)
+    np.testing.assert_array_equal(run(result.after, "aside:0", x=X), run(result.before, "aside:0", x=X))
+
+
+def test_ids_that_are_packed_beside_scores_stay_exact():
+    def build(x, ids):
+        return tf.concat([tf.cast(ids, tf.float32) + 2, tf.sigmoid(dense(x, 64))], axis=1)
+
+    inputs = {"x": normal(3, 8), "ids": np.int32([[3001], [4247], [70001]])}
+    result = rewritten(build, inputs)
+    assert result.matmuls == ["float16"]
+    np.testing.assert_array_equal(run(result.after, **inputs)[:, :1], inputs["ids"] + 2)
+
+
+def test_raw_input_that_is_normalized_beside_a_layers_output():
+    def build(x, income):
+        mean, deviation = np.float32([0] * 8 + [5e4]), np.float32([1] * 8 + [3e4])
+        return dense((tf.concat([dense(x), income], axis=1) - mean) / deviation)
+
+    result = rewritten(build, {"x": X, "income": np.full((len(X), 1), 9e4, np.float32)})
+    assert result.matmuls == ["float16"] * 2 and result.error() < 5e-3
+
+
+@pytest.mark.parametrize("rank", [lambda s: tf.argmax(s, 1), lambda s: tf.math.top_k(s[:, None])[1][:, 0, 0]])
+def test_confident_scores_do_not_tie(rank):
+    inputs = {"x": np.eye(8, dtype=np.float32)}
+    result = rewritten(lambda x: rank(tf.sigmoid(x @ (inputs["x"] + 9))), inputs)
+    assert result.matmuls == ["float16"] and run(result.after, **inputs).tolist() == list(range(8))

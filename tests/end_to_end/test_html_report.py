@@ -1,0 +1,66 @@
+import html
+import json
+import re
+
+import pytest
+import tensorflow as tf
+
+from support.browser import CHROMIUM, browse
+from support.graphs import dense, graph_of, normal
+from support.hazards import overflows_in_the_middle
+from support.saved import convert
+
+pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium")
+
+
+def page_of(folder, graph, **options):
+    (folder / "in").mkdir()
+    (folder / "in" / "graph.pb").write_bytes(graph.SerializeToString())
+    return convert(folder / "in" / "graph.pb", on_virtual_gpu=False, **options)[0] / "mprewrite-report.html"
+
+
+def evaluate(page, script):
+    """Run a function body after the page's own script, and return its result."""
+    probe = f"<script>document.title = JSON.stringify((() => {{{script}}})())</script></body>"
+    tested = page.with_name("tested.html")
+    tested.write_text(page.read_text().replace("</body>", probe))
+    return json.loads(html.unescape(re.search(r"<title>(.*?)</title>", browse(tested, "--dump-dom"))[1]))
+
+
+def test_verdict_plot_and_search(tmp_path):
+    page = page_of(tmp_path, graph_of(overflows_in_the_middle, x=normal(4, 8)), verify=True)
+    assert not re.search(r"""(src|href)=["']""", page.read_text())
+    script = """
+        $("#search").value = "matmul reaches"; $("#search").oninput();
+        const texts = (selector) => [...document.querySelectorAll(selector)].map((element) => element.textContent);
+        return [document.body.firstElementChild.textContent, texts("circle.single"), texts("#kept td:first-child")];
+    """
+    verdict, single, kept = evaluate(page, script)
+    assert verdict.startswith("Probed") and kept == ["m7", "m8"] == [
+        text.split()[0] for text in single if text[0] == "m"
+    ]
+
+
+def test_names_are_text(tmp_path):
+    name = "</script><img src=x onerror=alert(1)>"
+    graph = graph_of(lambda x: tf.exp(dense(x), name="odd"), x=normal(4, 8))
+    graph.node[-2].name = graph.node[-1].input[0] = name
+    script = 'return [document.querySelectorAll("img").length, $("#kept").textContent]'
+    images, text = evaluate(page_of(tmp_path, graph), script)
+    assert images == 0 and name in text
+
+
+def test_ten_thousand_nodes_stay_a_small_page_that_unfolds(tmp_path):
+    def build(x):
+        for i in range(2500):
+            with tf.name_scope(f"block{i // 5}"):
+                x = tf.nn.softmax(tf.nn.relu(dense(x)))
+        return x
+
+    script = """
+        const count = () => document.querySelectorAll("*").length, sizes = [count()];
+        while ($(".scope")) { $(".scope").onclick(); sizes.push(count()); }
+        return [sizes, $("#graph").textContent];
+    """
+    sizes, innermost = evaluate(page_of(tmp_path, graph_of(build, x=normal(4, 8))), script)
+    assert len(sizes) > 2 and max(sizes) < 2500 and "MatMul" in innermost
