@@ -10,17 +10,15 @@ from mprewrite.analysis.variables.use import is_write
 from mprewrite.analysis.work import gpu_path, is_heavy
 from mprewrite.edit.retyping import is_stand_in
 from mprewrite.errors import UsageError
-from mprewrite.ir.calls import CALLERS
 from mprewrite.ir.dtypes import FLOAT32, FLOATS, HALVES, dtype_name
 from mprewrite.ir.graph import Node
 from mprewrite.ir.model import Model
+from mprewrite.ops import CALLERS
 from mprewrite.options import Options
 from mprewrite.passes.selection import user_choices
 from mprewrite.report import Finding, Report
 
-_COMPUTES_NOTHING = (ops.MOVEMENT | ops.SHAPE_READERS | ops.VARIABLES | ops.PLACEHOLDERS | CALLERS) | ops.names(
-    "Cast Const ReadVariableOp"
-)
+_COMPUTES_NOTHING = ops.MOVEMENT | ops.SHAPE_READERS | ops.STORED | ops.PLACEHOLDERS | CALLERS | {"Cast"}
 
 
 def confirm_choices(model: Model, options: Options, report: Report) -> None:

@@ -19,10 +19,12 @@ from mprewrite.analysis.variables.use import is_write
 from mprewrite.edit.retyping import is_stand_in, viewed_ref
 from mprewrite.ir.dtypes import FLOAT32, HALVES
 from mprewrite.ir.graph import Graph, Node, Slot, Value
+from mprewrite.ops import HALF_CAPABLE
 from mprewrite.passes.context import Context
 from mprewrite.passes.precision.weights import KEPT_BY_OPTION, measure_spreads, storage_obstacle, storage_slots
 from mprewrite.passes.selection import user_choices
-from mprewrite.targets.kernels import LOWERABLE, cpu_objection, has_half_kernels
+from mprewrite.reasons import Rule
+from mprewrite.targets.kernels import cpu_objection, has_half_kernels
 
 KEPT_ATTR = "_mprewrite_float32"  # Marks a matmul that a rewrite kept, so that the next one keeps it too.
 UNRELATED = "its value flows neither to nor from a half matmul"
@@ -110,10 +112,8 @@ class Pinning:
                 self._pin([slot], Rank.MATMUL, "it is a matmul or convolution", is_half=True)
             elif node.op == "Cast" and slot.attr == "SrcT":
                 self._pin([slot], Rank.HAZARD, "it converts to another type")
-            elif node.op not in LOWERABLE:
-                self._pin(
-                    [slot], Rank.HAZARD, ops.FLOAT32_REASONS.get(node.op, "its op is not known to be safe in half")
-                )
+            elif node.op not in HALF_CAPABLE:
+                self._pin([slot], Rank.HAZARD, (ops.record(node.op).kept_by or Rule.UNKNOWN_OP)().text)
 
     def _impossibility(self, slot: Slot) -> str:
         node, options = slot.node, self._context.options
@@ -131,11 +131,15 @@ class Pinning:
             return KEPT_BY_OPTION if options.weights == "float32" or "store-weights" in options.skip else ""
         if node.op == "Const" and node.is_public:
             return "it is a top-level constant, which users may feed"
-        if node.op not in LOWERABLE and node.is_stateful:
+        if node.op not in HALF_CAPABLE and node.is_stateful:
             return "its op keeps state or is unknown"
-        if not has_half_kernels(slot, self._context.half) and node.op not in ops.FLOAT32_REASONS:
+        if not has_half_kernels(slot, self._context.half) and ops.record(node.op).kept_by in (None, Rule.UNKNOWN_OP):
             return f"it has no {self._context.half.name} kernel on both GPU and CPU"
-        return "" if has_half_kernels(slot, self._context.half) else ops.FLOAT32_REASONS[node.op]
+        return (
+            ""
+            if has_half_kernels(slot, self._context.half)
+            else (ops.record(node.op).kept_by or Rule.UNKNOWN_OP)().text
+        )
 
     def _shows_writes(self, value: Value) -> bool:
         variables = self._use.variables_at.get(viewed_ref(value) or value, [])

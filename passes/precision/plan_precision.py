@@ -10,9 +10,9 @@ from mprewrite.analysis.constants import is_weight
 from mprewrite.analysis.flow import carries_numbers, executed
 from mprewrite.analysis.sizes import Sizes
 from mprewrite.analysis.variables.savers import SAVE
-from mprewrite.ir.calls import CALLERS
 from mprewrite.ir.dtypes import FLOAT32
 from mprewrite.ir.graph import Node, Slot, Use, Value
+from mprewrite.ops import CALLERS
 from mprewrite.passes.context import Context
 from mprewrite.passes.precision.cut import HALF, SINGLE, Cut
 from mprewrite.passes.precision.pinning import Pinning, is_narrowing_cast
@@ -20,7 +20,7 @@ from mprewrite.report import Decision
 
 _LAUNCH = 512  # What starting one more kernel costs, in bytes written.
 _FORBIDDEN = 2**70
-_WRITES_NOTHING = (ops.VIEWS | CALLERS | ops.VARIABLES) | {"Const", "ReadVariableOp"}
+_WRITES_NOTHING = ops.VIEWS | CALLERS | ops.STORED
 _UPGRADES = {"FusedBatchNorm": "FusedBatchNormV2", "FusedBatchNormGrad": "FusedBatchNormGradV2"}
 
 
@@ -122,7 +122,7 @@ def _decisions(context: Context, pinning: Pinning) -> list[Decision]:
     for node, slot in decisive.items():
         pin, is_half = pinning.pin_of(slot), bool(node.planned_half)
         by_cost = "half writes fewer bytes here" if is_half else "casting would cost more than half saves here"
-        if node.op == "Const" or node.op in ops.VARIABLES or node.op == "ReadVariableOp":
+        if node.op in ops.STORED:
             by_cost = f"{'half' if is_half else 'float32'} ops read it"
         dtype = context.half.name if is_half else "float32"
         decisions.append(Decision(*node.key, node.op, dtype, pin.reason if pin else by_cost, node.op in ops.MATMULS))

@@ -15,11 +15,10 @@ from mprewrite.edit.variables.changes import retype_variables
 from mprewrite.edit.widening import half_slots, widen
 from mprewrite.ir.dtypes import FLOAT16, FLOAT32, HALVES
 from mprewrite.ir.graph import Node, Use
+from mprewrite.ops.schema import Math
 from mprewrite.passes.context import Context
 
 _EPSILON = 1e-7
-_ROOTS = ("Sqrt", "Rsqrt")
-_SINGULAR_AT_ZERO = {*((op, 0) for op in ("Pow", "Log", "Reciprocal", "Inv")), ("RealDiv", 1), ("Div", 1)}
 
 
 class MasterWeights:
@@ -69,7 +68,17 @@ def _is_guard(node: Node) -> bool:
     if node.op not in ("Add", "AddV2", "Maximum"):
         return False
     uses = node.output.uses
-    if any(other.op in _ROOTS for other in (*(value.node for value in node.inputs), *(use.node for use in uses))):
+    if any(
+        abs(ops.record(other.op).exponent or 0) == 0.5
+        for other in (*(value.node for value in node.inputs), *(use.node for use in uses))
+    ):
         return True
     # Elsewhere a maximum with zero is a plain ReLU.
-    return node.op != "Maximum" and any((user.op, position) in _SINGULAR_AT_ZERO for user, position in uses)
+    return node.op != "Maximum" and any(map(_is_singular_at_zero, uses))
+
+
+def _is_singular_at_zero(use: Use) -> bool:
+    op = ops.record(use.node.op)
+    if op.math is Math.DIVIDE:
+        return use.position == 1 and op.name != "DivNoNan"
+    return use.position == 0 and (op.name in ("Pow", "Log") or op.exponent == -1)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import ClassVar
 
-from mprewrite.analysis.training.linearity import COLLECTIVES
 from mprewrite.edit.builder import Builder
 from mprewrite.ir.dtypes import FLOAT32, FLOAT64
 from mprewrite.ir.frames import Context as Level
 from mprewrite.ir.graph import Graph, Value
+from mprewrite.ops import COLLECTIVES
 from mprewrite.passes.context import Context
 from mprewrite.passes.training.step_state import Guard
 

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mprewrite import ops
 from mprewrite.analysis.flow import Flow
 from mprewrite.ir.dtypes import FLOATS, Array, HalfFormat, numpy_dtype
 from mprewrite.ir.graph import Node, Value
 from mprewrite.ir.tensors import stored_elements
-from mprewrite.ops import names
+from mprewrite.ops.schema import Math
 
-_CARRIERS = names("Identity Enter Switch Cast Reshape ExpandDims Squeeze BroadcastTo Tile StopGradient")
+_CARRIERS = ops.computing(Math.COPY, Math.CAST)
 _CHUNK = 2**20
 _MOST_LOSS = 0.005  # Ten times the rounding error of a normal half.
 
@@ -28,8 +29,8 @@ def source_of(value: Value, flow: Flow) -> Value:
             if len(outer) != 1:
                 break
             value = outer[0]
-        elif node.op in _CARRIERS or node.op == "Fill":
-            value = node.inputs[node.op == "Fill"]
+        elif node.op in _CARRIERS:
+            value = node.inputs[value.index if node.op == "IdentityN" else node.op == "Fill"]
         else:
             break
     return value

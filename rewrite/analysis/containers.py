@@ -15,7 +15,7 @@ from mprewrite.ir.reachability import closure
 
 _ELEMENT_ATTRS = ("element_dtype", "dtype", "elem_type", "T")
 _LIST_ATTRS = {"OptionalFromValue": "Toutput_types", "OptionalGetValue": "output_types"}
-_FORWARDERS = ops.VIEWS | ops.CONTAINER_OPS | ops.names("AddN ZerosLike Snapshot")
+_FORWARDERS = ops.VIEWS | ops.CONTAINER_OPS | {"AddN", "ZerosLike", "Snapshot"}
 
 
 @dataclass
@@ -81,4 +81,4 @@ def _forwards(use: Use, flow: Flow) -> bool:
     node = use.node
     if node.op == RESULT:
         return not flow.has_fixed_interface(node.graph)
-    return node.op in _FORWARDERS or use in flow.crossed_to
+    return node.op in _FORWARDERS or flow.crosses(use)

@@ -6,19 +6,20 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
+from mprewrite import ops
 from mprewrite.analysis.implementations import is_swappable
-from mprewrite.ir.calls import CALLERS, callees, crossings, referenced_functions
+from mprewrite.ir.calls import callees, crossings, referenced_functions
 from mprewrite.ir.dtypes import FLOATS, VARIANT
-from mprewrite.ir.frames import V1_CONTROL_FLOW
 from mprewrite.ir.graph import Graph, Node, Use, Value
 from mprewrite.ir.model import Model
 from mprewrite.ir.reachability import closure
-from mprewrite.ops import MOVEMENT, SHAPE_READERS
+from mprewrite.ops import CALLERS, MOVEMENT, SHAPE_READERS, V1_CONTROL_FLOW
+from mprewrite.ops.schema import Tag
 
 Filter = Callable[[Use], bool]
 
-_PUSHES = frozenset({"StackPush", "StackPushV2"})
-_POPS = frozenset({"StackPop", "StackPopV2"})
+_PUSHES = ops.tagged(Tag.PUSH)
+_POPS = ops.tagged(Tag.POP)
 _NUMERIC = FLOATS | {VARIANT}
 
 
@@ -64,6 +65,14 @@ class Flow:
         self.crossed_to[use].append(value)
         self.crossed_from[value].append(use)
 
+    def crosses(self, use: Use) -> bool:
+        """Return whether the tensor passes unchanged into or out of a function, round a loop, or through a stack."""
+        return use in self.crossed_to
+
+    def is_copy(self, use: Use) -> bool:
+        """Return whether the reader only moves the tensor's elements, within its graph or into another."""
+        return use.node.op in MOVEMENT or self.crosses(use)
+
     def targets(self, use: Use) -> list[Value]:
         """The values computed directly from a use."""
         node = use.node
@@ -84,9 +93,7 @@ class Flow:
 
     def copies(self, starts: Iterable[Value]) -> dict[Value, None]:
         """The starts, and every tensor that holds some of their elements unchanged."""
-        return self.downstream(
-            starts, lambda use: carries_numbers(use) and (use.node.op in MOVEMENT or use in self.crossed_to)
-        )
+        return self.downstream(starts, lambda use: carries_numbers(use) and self.is_copy(use))
 
     def is_public(self, graph: Graph) -> bool:
         """Whether users call it: the top-level graph, or a signature or method of the saved object."""

@@ -8,10 +8,11 @@ from functools import cached_property
 from mprewrite import ops
 from mprewrite.analysis.sizes import NOMINAL_DIMENSION, Sizes
 from mprewrite.ir.graph import Node, Value
+from mprewrite.ops.schema import Tag
 
 _GATES = {b"lstm": 4, b"gru": 3}
 _FILTER_POSITIONS = {"FusedPadConv2D": 2, "FusedResizeAndPadConv2D": 3}
-_POOLS = ops.names("MaxPool AvgPool MaxPool3D AvgPool3D")
+_POOLS = ops.tagged(Tag.POOL)
 
 
 class MultiplyAdds(Sizes):
@@ -80,8 +81,7 @@ class MultiplyAdds(Sizes):
 
     @cached_property
     def _stored(self) -> dict[Value, None]:
-        sources = ops.RESOURCE_READS - ops.LOOKUPS | {"Const", "VariableV2"}
-        return self._flow.copies(node.output for node in self._flow.live_nodes if node.op in sources)
+        return self._flow.copies(node.output for node in self._flow.live_nodes if node.op in ops.STORED)
 
     def _module_work(self, node: Node) -> int:
         """Take it that the operand with the most rows meets every element of the others, and every constant."""

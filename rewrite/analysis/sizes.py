@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from mprewrite import ops
 from mprewrite.analysis.flow import Flow, carries_numbers
 from mprewrite.analysis.variables.use import VariableUse
-from mprewrite.ir.calls import LOOPS
 from mprewrite.ir.frames import Frames, loops, topological_order
 from mprewrite.ir.graph import Graph, Node, Shape, Value
+from mprewrite.ops import LOOPS
 
 NOMINAL_DIMENSION = 32
 _NOMINAL_TENSOR = 32 * 1024

@@ -9,16 +9,17 @@ from networkx.utils import UnionFind
 from mprewrite import ops
 from mprewrite.analysis.containers import find_containers
 from mprewrite.analysis.flow import Flow
-from mprewrite.ir.calls import CALLERS, callees
+from mprewrite.ir.calls import callees
 from mprewrite.ir.dtypes import FLOATS
-from mprewrite.ir.frames import EXITS, MERGES, NEXT_ITERATIONS, SWITCHES
 from mprewrite.ir.graph import Node, Slot
+from mprewrite.ops import CALLERS, EXITS, MERGES, NEXT_ITERATIONS, SWITCHES
+from mprewrite.ops.schema import Tag
 
 # The slots, and why they cannot change, if they cannot.
 Tie = tuple[list[Slot | None], str]
 
 _INTERFACE = "it is part of a function's public interface"
-_ONE_DTYPE_KERNELS = ("MaxPool3DGrad", "BatchMatMulV3")  # Their kernels cannot mix float types.
+_ONE_DTYPE_KERNELS = ops.tagged(Tag.ONE_FLOAT_TYPE)
 
 
 class Ties:

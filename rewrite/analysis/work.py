@@ -10,10 +10,11 @@ from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.implementations import alternatives, prefers_gpu
 from mprewrite.analysis.multiply_adds import MultiplyAdds
 from mprewrite.analysis.variables.use import VariableUse
-from mprewrite.ir.calls import BRANCHES, callees, reachable_functions, referenced_functions
+from mprewrite.ir.calls import callees, reachable_functions, referenced_functions
 from mprewrite.ir.dtypes import FLOATS, HALVES
 from mprewrite.ir.graph import Graph, Node
 from mprewrite.ir.reachability import closure
+from mprewrite.ops import BRANCHES
 
 _HEAVY_IN_MODULE = re.compile(rb"dot_general|dot_v\d|hlo\.dot|convolution")  # Bytecode spells op names as text too.
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from mprewrite.edit.builder import Builder
 from mprewrite.ir.dtypes import BOOL
-from mprewrite.ir.frames import ENTERS, Branch, Context, Frames, Loop, loops
+from mprewrite.ir.frames import Branch, Context, Frames, Loop, loops
 from mprewrite.ir.graph import Graph, Value
+from mprewrite.ops import ENTERS
 
 
 def _is_loop_body(level: Loop | Branch) -> bool:

@@ -6,12 +6,13 @@ import re
 from collections.abc import Container, Iterable, Sequence
 
 from mprewrite.edit.builder import Builder
-from mprewrite.ir.calls import BRANCHES, LOOPS, callees, first_argument
+from mprewrite.ir.calls import callees, first_argument
 from mprewrite.ir.dtypes import BOOL, RESOURCE
 from mprewrite.ir.from_proto import parameter_proto
 from mprewrite.ir.graph import ARGUMENT, RESULT, Graph, Node, Parameter, Value
 from mprewrite.ir.model import Program
 from mprewrite.ir.tensorflow_internals import FunctionDef, NodeDef, OpDef
+from mprewrite.ops import BRANCHES, LOOPS
 
 _STATEFUL_FORM = {
     "PartitionedCall": "StatefulPartitionedCall",

@@ -8,10 +8,11 @@ from mprewrite import ops
 from mprewrite.analysis.containers import find_containers
 from mprewrite.analysis.flow import Flow
 from mprewrite.edit.builder import Builder, retype_constant
-from mprewrite.ir.frames import MERGES, Frames
+from mprewrite.ir.frames import Frames
 from mprewrite.ir.graph import RESULT, SCOPE, Graph, Node, Slot, Value
 from mprewrite.ir.reachability import closure
 from mprewrite.ir.verifier import mismatches
+from mprewrite.ops import MERGES
 
 _REF_VIEWS = frozenset({"Identity", "Enter", "Switch"})
 

@@ -7,9 +7,10 @@ from mprewrite.analysis.implementations import SWAP_ATTRS
 from mprewrite.analysis.training.step_callers import StepCallers
 from mprewrite.analysis.training.steps import Training
 from mprewrite.edit.functions import clone_function
-from mprewrite.ir.calls import CALLERS, callees, function_references
+from mprewrite.ir.calls import callees, function_references
 from mprewrite.ir.graph import Graph, Node
 from mprewrite.ir.model import Model
+from mprewrite.ops import CALLERS
 
 
 def specialized_training(model: Model) -> Training:

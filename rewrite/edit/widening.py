@@ -12,10 +12,10 @@ from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.ties import Ties
 from mprewrite.edit.builder import set_constant
 from mprewrite.edit.retyping import is_stand_in, retype_ops
-from mprewrite.ir.calls import CALLERS
 from mprewrite.ir.dtypes import FLOAT16, FLOAT32, HALVES
 from mprewrite.ir.graph import ARGUMENT, RESULT, Node, Slot
 from mprewrite.ir.tensors import stored_elements
+from mprewrite.ops import CALLERS
 
 _STATEFUL_BUT_FREE = CALLERS | ops.CONTAINER_OPS | {ARGUMENT, RESULT, "CheckNumerics"}
 _FORMAT_BOUND = ("Placeholder", "Bitcast", "Decode", "Parse", "Serialize", "Ref")

@@ -7,11 +7,7 @@ from typing import Any
 
 from mprewrite.ir.graph import Graph, Node, Use, Value
 from mprewrite.ir.reachability import closure
-
-CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
-BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
-LOOPS = frozenset({"While", "StatelessWhile"})
-CALLERS = CALLS | BRANCHES | LOOPS
+from mprewrite.ops import BRANCHES, CALLERS, LOOPS
 
 
 def function_references(node: Node) -> Iterator[Any]:

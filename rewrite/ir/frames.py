@@ -6,13 +6,7 @@ from collections import deque
 from typing import NamedTuple
 
 from mprewrite.ir.graph import Graph, Node, Value
-
-ENTERS = frozenset({"Enter", "RefEnter"})
-EXITS = frozenset({"Exit", "RefExit"})
-SWITCHES = frozenset({"Switch", "RefSwitch"})
-MERGES = frozenset({"Merge", "RefMerge"})
-NEXT_ITERATIONS = frozenset({"NextIteration", "RefNextIteration"})
-V1_CONTROL_FLOW = ENTERS | EXITS | SWITCHES | MERGES | NEXT_ITERATIONS
+from mprewrite.ops import ENTERS, EXITS, MERGES, NEXT_ITERATIONS, SWITCHES, V1_CONTROL_FLOW
 
 
 class Loop(NamedTuple):

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from mprewrite.ir.calls import CALLERS, LOOPS, callees, crossings, first_argument
+from mprewrite.ir.calls import callees, crossings, first_argument
 from mprewrite.ir.dtypes import UNKNOWN, dtype_name
 from mprewrite.ir.frames import topological_order
 from mprewrite.ir.graph import Graph, Node, Use
 from mprewrite.ir.model import Model
+from mprewrite.ops import CALLERS, LOOPS
 
 
 def mismatches(graph: Graph) -> Iterator[Use]:

@@ -6,14 +6,15 @@ import json
 from importlib import resources
 from typing import Any
 
+from mprewrite import ops
 from mprewrite.analysis.flow import Flow, carries_numbers
-from mprewrite.ir.calls import CALLERS
 from mprewrite.ir.dtypes import FLOAT32, FLOATS, HALF_FORMATS, HALVES
 from mprewrite.ir.graph import ARGUMENT, RESULT, Node
 from mprewrite.ir.model import Model
+from mprewrite.ops import CALLERS
 from mprewrite.report import Report
 
-_PLUMBING = CALLERS | {"Const", "VarHandleOp", "Variable", "VariableV2", "ReadVariableOp", "Identity", ARGUMENT, RESULT}
+_PLUMBING = CALLERS | ops.STORED | {"Identity", ARGUMENT, RESULT}
 
 
 def _is_drawn(node: Node) -> bool:

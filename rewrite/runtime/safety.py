@@ -8,19 +8,13 @@ from collections.abc import Container, Iterable
 from mprewrite import ops
 from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.variables.use import VariableUse, is_write
-from mprewrite.ir.calls import CALLERS
-from mprewrite.ir.frames import V1_CONTROL_FLOW
-from mprewrite.ir.graph import ARGUMENT, RESULT, Node, Value
+from mprewrite.ir.graph import Node, Value
 from mprewrite.ir.reachability import closure
+from mprewrite.ops.schema import Tag
 from mprewrite.runtime.worker import CannotRun
 
 # An op that keeps state is refused unless it is known to keep it in memory.
-_CONTAINED = (CALLERS | V1_CONTROL_FLOW | ops.CONTAINER_OPS | ops.VARIABLES | ops.RESOURCE_READS) | ops.names(f"""
-    {ARGUMENT} {RESULT} Assert CheckNumerics CheckNumericsV2 Print Timestamp VarIsInitializedOp IsVariableInitialized
-    VariableShape DisableCopyOnRead TemporaryVariable Multinomial InitializeTable InitializeTableV2 MutexV2
-    MutexLock ConsumeMutexLock Empty DeepCopy GuaranteeConst DeviceIndex DestroyResourceOp NonDeterministicInts
-    XlaCallModule XlaWhile XlaIf
-""")
+_CONTAINED = ops.tagged(Tag.IN_MEMORY)
 _CONTAINED_KINDS = re.compile(
     r"Random|Rng|TruncatedNormal|CandidateSampler$|^Stateful(Uniform|StandardNormal)|^SampleDistorted"
     r"|HashTable|^LookupTable|^Cudnn|^TensorArray|^BoostedTrees"

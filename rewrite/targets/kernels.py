@@ -6,14 +6,10 @@ import json
 from functools import cache
 from importlib import resources
 
-from mprewrite import ops
-from mprewrite.ir.calls import CALLERS
 from mprewrite.ir.dtypes import BFLOAT16, FLOAT16, HalfFormat
 from mprewrite.ir.graph import ARGUMENT, RESULT, Node, Slot
+from mprewrite.ops import CALLERS
 
-LOWERABLE = (
-    ops.MATMULS | ops.MOVEMENT | ops.ARITHMETIC | ops.SHAPE_READERS | ops.RESOURCE_READS | CALLERS | {"Const", "Cast"}
-)
 _KERNEL_FREE = CALLERS | {ARGUMENT, RESULT}
 
 

@@ -10,12 +10,12 @@ from mprewrite import ops
 from mprewrite.analysis.flow import Flow, carries_numbers
 from mprewrite.analysis.training.steps import Training
 from mprewrite.edit.taps import UNSEEN
-from mprewrite.ir.calls import CALLERS
 from mprewrite.ir.dtypes import FLOAT32, Array, HalfFormat
 from mprewrite.ir.graph import ARGUMENT, Node, NodeKey, Value
+from mprewrite.ops import CALLERS
 
 HEADROOM = 4  # Other inputs reach further than the ones tried.
-_NOT_COMPUTED = (ops.MOVEMENT | ops.VARIABLES | ops.SHAPE_READERS | CALLERS) | {"Const", "ReadVariableOp"}
+_NOT_COMPUTED = ops.MOVEMENT | ops.STORED | ops.SHAPE_READERS | CALLERS
 
 
 def computed_values(nodes: Iterable[Node], training: Training) -> list[Value]:
@@ -34,7 +34,7 @@ def values_meeting_half(values: list[Value], flow: Flow) -> list[Value]:
     """More pins only ever shrink the half side of the cut, so no other range can matter."""
     half = [node for node in flow.live_nodes if node.planned_half and node.op not in CALLERS]
     touched = [value for node in half for value in (*node.inputs, *node.outputs)]
-    near = flow.upstream(touched, lambda use: use.node.op in ops.MOVEMENT or use in flow.crossed_to)
+    near = flow.upstream(touched, flow.is_copy)
     return [value for value in values if value in near]
 
 

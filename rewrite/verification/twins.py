@@ -8,9 +8,9 @@ from collections.abc import Container, Iterable
 from mprewrite import ops
 from mprewrite.analysis.flow import carries_numbers
 from mprewrite.analysis.training.steps import Training
-from mprewrite.ir.calls import CALLERS
 from mprewrite.ir.graph import Node, NodeKey, Use, Value
 from mprewrite.ir.model import Variable
+from mprewrite.ops import CALLERS
 
 
 class Twins:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from mprewrite import ops
-from mprewrite.ir.calls import CALLERS
 from mprewrite.judging.judge import Judgement, allowances
+from mprewrite.ops import CALLERS
 from mprewrite.options import Options
 from mprewrite.report import Finding, Report
 from mprewrite.runtime.trials import Trials

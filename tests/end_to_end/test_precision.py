@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from tensorflow.python.framework import function, kernels
 
 import mprewrite
+from mprewrite.ops import HALF_CAPABLE
 from mprewrite.targets.kernel_table import TABLE, kernel_table
-from mprewrite.targets.kernels import LOWERABLE
 from support.graphs import all_nodes, dense, error, findings, graph_of, normal, rewritten, run, session_on, v1, v1_graph
 from support.saved import convert, meta_graph, save_module, serve_object, serve_session
 
@@ -241,7 +241,7 @@ def test_every_op_has_kernels_for_its_dtypes_on_both_devices():
 @pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="this build lists no GPU kernels")
 def test_shipped_kernel_table_claims_nothing_that_tensorflow_lacks():
     shipped, present = json.loads(TABLE.read_text())["float16"], kernel_table()["float16"]
-    assert {op for op in LOWERABLE if op in shipped} <= present.keys()
+    assert {op for op in HALF_CAPABLE if op in shipped} <= present.keys()
 
 
 @pytest.mark.gpu

@@ -10,10 +10,11 @@ from mprewrite.analysis.training.step_callers import StepCallers
 from mprewrite.edit.builder import Builder
 from mprewrite.edit.functions import return_flag
 from mprewrite.edit.specializing import is_shared
-from mprewrite.ir.calls import CALLERS, LOOPS, callees
+from mprewrite.ir.calls import callees
 from mprewrite.ir.frames import Frames
 from mprewrite.ir.graph import Graph, Node, Value
 from mprewrite.ir.reachability import closure
+from mprewrite.ops import CALLERS, LOOPS
 from mprewrite.passes.training.gating.writes import gate_with_if
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from mprewrite import ops
 from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.training.scaled_region import tainted_by
 from mprewrite.analysis.variables.use import is_write
@@ -11,10 +12,11 @@ from mprewrite.edit.builder import Builder
 from mprewrite.edit.specializing import is_shared
 from mprewrite.ir.dtypes import INT64
 from mprewrite.ir.graph import Node, Use, Value
+from mprewrite.ops.schema import Tag
 from mprewrite.passes.training.step_state import Guard
 
-_HISTOGRAMS = ("HistogramSummary", "WriteHistogramSummary", "HistogramFixedWidth")
-_SOLVERS = ("SelfAdjointEigV2", "Svd", "Cholesky", "MatrixInverse", "MatrixSolve")
+_HISTOGRAMS = ops.tagged(Tag.HISTOGRAM)
+_SOLVERS = ops.tagged(Tag.SOLVER)
 
 
 def hold_back_numeric_checks(guard: Guard, flag: Value, flow: Flow) -> None:

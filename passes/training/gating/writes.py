@@ -9,10 +9,11 @@ from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.variables.use import is_write
 from mprewrite.edit.builder import Builder
 from mprewrite.edit.functions import add_argument, add_result, always_run, clone_function, copy_nodes, new_function
-from mprewrite.ir.calls import CALLERS, callees, function_references
+from mprewrite.ir.calls import callees, function_references
 from mprewrite.ir.frames import topological_order
 from mprewrite.ir.graph import ARGUMENT, SCOPE, Graph, Node, Value
 from mprewrite.ir.reachability import closure
+from mprewrite.ops import CALLERS
 
 
 def gate_in_place(write: Node, switch: Node) -> None:

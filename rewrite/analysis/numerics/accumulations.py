@@ -7,12 +7,12 @@ from collections.abc import Iterator
 
 import networkx as nx
 
-from mprewrite import ops
 from mprewrite.analysis.flow import Flow, carries_numbers
-from mprewrite.ir.calls import LOOPS, callees
+from mprewrite.analysis.numerics import old_ops as ops
+from mprewrite.ir.calls import callees
 from mprewrite.ir.dtypes import FLOAT32
-from mprewrite.ir.frames import NEXT_ITERATIONS
 from mprewrite.ir.graph import Use, Value
+from mprewrite.ops import LOOPS, NEXT_ITERATIONS
 
 _LARGEST_POOL = 64  # The CPU kernel sums the window in half.
 _SUM_PATH = ops.ADDITIONS | ops.VIEWS | ops.names("Select SelectV2")
@@ -29,7 +29,7 @@ def _running_sums(flow: Flow) -> Iterator[Value]:
     """What goes round a loop and is only ever added to."""
 
     def keeps_total(use: Use) -> bool:
-        return carries_numbers(use) and (use.node.op in _SUM_PATH or use in flow.crossed_to)
+        return carries_numbers(use) and (use.node.op in _SUM_PATH or flow.crosses(use))
 
     bodies = [body for node in flow.live_nodes if node.op in LOOPS for body in callees(node)[-1:]]
     carriers = [node for node in flow.live_nodes if node.op in NEXT_ITERATIONS]

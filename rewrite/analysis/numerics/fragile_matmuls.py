@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from mprewrite import ops
 from mprewrite.analysis.constants import source_of
 from mprewrite.analysis.flow import Flow, carries_numbers
+from mprewrite.analysis.numerics import old_ops as ops
 from mprewrite.ir.graph import Node, Value
 
 _NEEDS_POSITIVE = ops.RECIPROCALS | ops.names("""
@@ -39,7 +39,7 @@ def _is_raw_score(value: Value, flow: Flow) -> bool:
 
 def _terms(values: Iterable[Value], flow: Flow) -> dict[Value, None]:
     return flow.upstream(
-        values, lambda use: carries_numbers(use) and (use.node.op in _PLAIN_ARITHMETIC or use in flow.crossed_to)
+        values, lambda use: carries_numbers(use) and (use.node.op in _PLAIN_ARITHMETIC or flow.crosses(use))
     )
 
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mprewrite import ops
 from mprewrite.analysis.constants import Spread, source_of, uniform_value
 from mprewrite.analysis.flow import Flow, carries_numbers
+from mprewrite.analysis.numerics import old_ops as ops
 from mprewrite.analysis.numerics.accumulations import long_sums
 from mprewrite.analysis.numerics.fragile_matmuls import fragile_matmuls
 from mprewrite.analysis.numerics.magnitudes import Magnitudes
@@ -98,7 +98,7 @@ class Hazards:
         flow = self._flow
 
         def keeps_order(use: Use) -> bool:
-            return carries_numbers(use) and (use.node.op in _SCORE_PATH or use in flow.crossed_to)
+            return carries_numbers(use) and (use.node.op in _SCORE_PATH or flow.crosses(use))
 
         ranked = flow.upstream((v for n in self._nodes if _RANKERS.search(n.op) for v in n.inputs), keeps_order)
         saturated = [value for value in ranked if value.node.op in ("Sigmoid", "Tanh")]

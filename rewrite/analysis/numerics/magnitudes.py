@@ -6,9 +6,9 @@ import math
 from collections import Counter
 from collections.abc import Container, Mapping
 
-from mprewrite import ops
 from mprewrite.analysis.constants import Spread, source_of
 from mprewrite.analysis.flow import Flow, carries_numbers
+from mprewrite.analysis.numerics import old_ops as ops
 from mprewrite.ir.dtypes import FLOAT32, VARIANT, HalfFormat
 from mprewrite.ir.graph import Use, Value
 

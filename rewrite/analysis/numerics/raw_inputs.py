@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from mprewrite import ops
 from mprewrite.analysis.constants import uniform_value
 from mprewrite.analysis.flow import Flow, carries_numbers
+from mprewrite.analysis.numerics import old_ops as ops
 from mprewrite.ir.dtypes import BOOL, FLOAT32, FLOATS, HalfFormat
 from mprewrite.ir.graph import RESULT, Use, Value
 from mprewrite.ir.reachability import closure

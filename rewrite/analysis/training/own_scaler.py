@@ -12,14 +12,14 @@ from mprewrite.analysis.constants import source_of, uniform_value
 from mprewrite.analysis.flow import Flow, carries_numbers
 from mprewrite.analysis.training.scaled_region import Region
 from mprewrite.analysis.variables.use import VariableUse, is_write
-from mprewrite.ir.calls import BRANCHES
-from mprewrite.ir.frames import SWITCHES
 from mprewrite.ir.graph import Node, Value
 from mprewrite.ir.model import Variable
+from mprewrite.ops import BRANCHES, SWITCHES
+from mprewrite.ops.schema import Tag
 
 _SMALLEST_SCALE = 8  # A smaller factor that cancels is arithmetic, such as an average, and protects nothing.
 _SUM = re.compile(r"Add(V2)?$|Sub$|(Resource)?(Assign|Scatter)(Add|Sub)")
-_FINITE_TESTS = ("IsFinite", "IsNan", "IsInf")
+_FINITE_TESTS = ops.tagged(Tag.FINITE_TEST)
 
 Factor = Variable | Value | float
 

@@ -8,16 +8,17 @@ from collections.abc import Container, Iterable, Iterator
 from mprewrite import ops
 from mprewrite.analysis.constants import source_of, uniform_value
 from mprewrite.analysis.flow import Flow, carries_numbers
-from mprewrite.analysis.training.linearity import COLLECTIVES, linearity
+from mprewrite.analysis.training.linearity import linearity
 from mprewrite.analysis.variables.use import is_write
 from mprewrite.ir.dtypes import FLOATS, VARIANT
-from mprewrite.ir.frames import MERGES
 from mprewrite.ir.graph import RESULT, SCOPE, Graph, Node, Use, Value
 from mprewrite.ir.reachability import closure
+from mprewrite.ops import COLLECTIVES, MERGES
+from mprewrite.ops.schema import Tag
 
 _BACKWARD_SCOPE = re.compile(r"(^|/)(gradients(_\d+)?|gradient_tape|[^/]+_grad(_\d+)?)/")
-_EMPTY = ops.names("ZerosLike TensorListReserve EmptyTensorList OptionalNone TensorArrayV3 TensorArrayGradV3")
-_TAIL = ops.MOVEMENT | ops.names("AddN Cast UnsortedSegmentSum")
+_EMPTY = ops.tagged(Tag.EMPTY)
+_TAIL = ops.MOVEMENT | {"AddN", "Cast", "UnsortedSegmentSum"}
 
 
 def has_backward_scope(node: Node) -> bool:
@@ -118,7 +119,7 @@ class Region:
         """Copies and sums of finished gradients, so that each is unscaled once, and outside loops."""
         for use in filter(carries_numbers, value.uses):
             node = use.node
-            if node.op == RESULT or (node.op in _TAIL and use not in self._flow.crossed_to):
+            if node.op == RESULT or (node.op in _TAIL and not self._flow.crosses(use)):
                 for target in self._flow.targets(use):
                     if target in self.tainted and self._operands(target) is not None:
                         yield target

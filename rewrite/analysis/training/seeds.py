@@ -109,8 +109,8 @@ def _may_start(seed: Value, flow: Flow, scaled: set[Value]) -> bool:
 
     def is_linear(use: Use) -> bool:
         rule = linearity(use.node)
-        if use in flow.crossed_to or rule is None:
-            return use in flow.crossed_to
+        if flow.crosses(use) or rule is None:
+            return flow.crosses(use)
         others = (use.node.inputs[i] for i in rule.positions if i != use.position)
         is_free = not any(value in scaled for value in use.node.outputs)
         return is_free and use.position in rule.positions and (rule.is_product or all(is_zero(v, flow) for v in others))

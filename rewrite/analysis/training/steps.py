@@ -14,12 +14,13 @@ from mprewrite.analysis.training.scaled_region import Region, is_zero, looks_bac
 from mprewrite.analysis.training.seeds import BackwardPass, backward_passes
 from mprewrite.analysis.training.updates import Updates
 from mprewrite.analysis.variables.use import VariableUse
-from mprewrite.ir.calls import CALLERS, callees
+from mprewrite.ir.calls import callees
 from mprewrite.ir.dtypes import VARIANT
-from mprewrite.ir.frames import NEXT_ITERATIONS, Context, Frames, common_context, loops
+from mprewrite.ir.frames import Context, Frames, common_context, loops
 from mprewrite.ir.graph import Graph, Node, Use, Value
 from mprewrite.ir.model import Model, Variable
 from mprewrite.ir.reachability import closure
+from mprewrite.ops import CALLERS, NEXT_ITERATIONS
 
 
 @dataclass(eq=False)

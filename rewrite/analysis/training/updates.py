@@ -9,10 +9,10 @@ from mprewrite import ops
 from mprewrite.analysis.flow import Flow, carries_numbers
 from mprewrite.analysis.training.scaled_region import Region
 from mprewrite.analysis.variables.use import VariableUse, is_write
-from mprewrite.ir.calls import CALLERS
 from mprewrite.ir.graph import ARGUMENT, Node, Value
 from mprewrite.ir.model import Variable
 from mprewrite.ir.reachability import closure
+from mprewrite.ops import CALLERS
 
 _HOLDS_NO_DATA = CALLERS | ops.VARIABLES | ops.RESOURCE_READS | ops.CONTAINER_OPS
 

@@ -8,20 +8,22 @@ from typing import Any
 
 from networkx.utils import UnionFind
 
+from mprewrite import ops
 from mprewrite.analysis.flow import Flow, executed
 from mprewrite.analysis.variables.savers import RESTORE
 from mprewrite.analysis.variables.use import VariableUse
 from mprewrite.errors import ModelError
-from mprewrite.ir.calls import CALLS, callees
+from mprewrite.ir.calls import callees
 from mprewrite.ir.dtypes import dtype_name
 from mprewrite.ir.graph import Node, shape_of
 from mprewrite.ir.model import Checkpoint, Model, Program, Variable
 from mprewrite.ir.variable_collections import TRAINABLE, variable_definitions
-from mprewrite.ops import VARIABLES
+from mprewrite.ops import CALLS, VARIABLES
+from mprewrite.ops.schema import Tag
 
 VALUE_ATTRIBUTE = "VARIABLE_VALUE"
 _SLICE_SPEC = re.compile(r"(\d+ )+(-|\d+,\d+)(:(-|\d+,\d+))*")
-_OLD_SAVER_OPS = frozenset({"Save", "SaveSlices", "Restore", "RestoreSlice"})
+_OLD_SAVER_OPS = ops.tagged(Tag.OLD_SAVER)
 
 # What is known of a variable: ("handle", node), ("object", program, id) or ("key", key, slice).
 Fact = tuple[Any, ...]

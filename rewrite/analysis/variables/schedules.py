@@ -8,9 +8,9 @@ from mprewrite import ops
 from mprewrite.analysis.flow import Flow, executed
 from mprewrite.analysis.training.scaled_region import looks_backward
 from mprewrite.analysis.variables.use import VariableUse, is_write
-from mprewrite.ir.calls import CALLERS
 from mprewrite.ir.dtypes import FLOATS, RESOURCE, WIDE_INTEGERS
 from mprewrite.ir.graph import ARGUMENT, Node, Use, Value
+from mprewrite.ops import CALLERS
 
 
 class Schedules:

@@ -6,20 +6,21 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from mprewrite import ops
 from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.implementations import is_swappable
 from mprewrite.analysis.variables import savers
 from mprewrite.ir.calls import callees
 from mprewrite.ir.dtypes import RESOURCE
-from mprewrite.ir.frames import V1_CONTROL_FLOW
 from mprewrite.ir.graph import RESULT, Node, Use, Value
 from mprewrite.ir.model import Variable
 from mprewrite.ir.reachability import closure
 from mprewrite.ir.variable_collections import variable_definitions
-from mprewrite.ops import ASSIGNMENTS, RESOURCE_READS, names
+from mprewrite.ops import ASSIGNMENTS, RESOURCE_READS
+from mprewrite.ops.schema import Tag
 
-_FORWARDERS = V1_CONTROL_FLOW | names("Identity IdentityN RefIdentity Snapshot StopGradient")
-_INSPECTORS = names("VarIsInitializedOp IsVariableInitialized VariableShape DisableCopyOnRead DestroyResourceOp")
+_FORWARDERS = ops.tagged(Tag.ALIAS)
+_INSPECTORS = ops.tagged(Tag.INSPECTION)
 _WRITER_PREFIXES = ("Assign", "Apply", "SparseApply", "Scatter", "StridedSliceAssign", "CountUpTo")
 
 
@@ -88,7 +89,7 @@ class VariableUse:
             if handle.port.is_ref:
                 if (use.port.is_ref and use.position == 0) or node.op == "RefMerge":
                     yield from (value for value in node.outputs if value.port.is_ref)
-            elif node.op in _FORWARDERS or use in self._flow.crossed_to:
+            elif node.op in _FORWARDERS or self._flow.crosses(use):
                 yield from (value for value in self._flow.targets(use) if value.dtype == RESOURCE)
 
     def _classify(self, use: Use, variable: Variable, accesses: Accesses) -> None:

@@ -15,13 +15,13 @@ from mprewrite.edit.functions import add_argument, add_result, extend_call
 from mprewrite.edit.retyping import hand_over_name, reconcile
 from mprewrite.edit.variables.object_graph import add_objects, key_for
 from mprewrite.edit.variables.savers import join_saver
-from mprewrite.ir.calls import LOOPS, callees
+from mprewrite.ir.calls import callees
 from mprewrite.ir.dtypes import RESOURCE, numpy_dtype
 from mprewrite.ir.graph import SCOPE, Graph, Node, Slot, Value
 from mprewrite.ir.model import Model, Program, Variable
 from mprewrite.ir.tensorflow_internals import VariableDef
 from mprewrite.ir.variable_collections import variable_definitions
-from mprewrite.ops import RESOURCE_READS
+from mprewrite.ops import LOOPS, RESOURCE_READS
 
 INITIALIZER = f"{SCOPE}/init"
 

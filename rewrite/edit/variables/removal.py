@@ -11,14 +11,13 @@ from mprewrite.edit.builder import Builder
 from mprewrite.edit.functions import remove_argument
 from mprewrite.edit.variables.object_graph import remove_objects
 from mprewrite.edit.variables.savers import drop_entries
-from mprewrite.ir.calls import CALLS
 from mprewrite.ir.dtypes import BOOL, STRING
 from mprewrite.ir.graph import ARGUMENT, Graph, Node
 from mprewrite.ir.model import Model, Program, Variable
 from mprewrite.ir.reachability import closure
 from mprewrite.ir.tensorflow_internals import CondContextDef
 from mprewrite.ir.variable_collections import parse_definition, variable_collections
-from mprewrite.ops import VARIABLES
+from mprewrite.ops import CALLS, VARIABLES
 
 _STATUS_CHECKS = ("VarIsInitializedOp", "IsVariableInitialized")
 

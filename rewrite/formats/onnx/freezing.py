@@ -17,18 +17,20 @@ from mprewrite.formats import protobufs
 from mprewrite.formats.checkpoints import read_tensors
 from mprewrite.formats.onnx.errors import refusal
 from mprewrite.formats.onnx.respelling import respelled
-from mprewrite.ir.calls import BRANCHES, LOOPS, callees, referenced_functions
+from mprewrite.ir.calls import callees, referenced_functions
 from mprewrite.ir.dtypes import FLOATS, RESOURCE, Array
 from mprewrite.ir.frames import Frames
 from mprewrite.ir.graph import Graph, Node, Value
 from mprewrite.ir.model import Model, Variable
 from mprewrite.ir.tensors import constant_array
 from mprewrite.ir.to_proto import lower_part
+from mprewrite.ops import BRANCHES, LOOPS
+from mprewrite.ops.schema import Tag
 
 # tf2onnx copies every constant many times over, and folds a transpose of a shared one into a second copy.
 _LARGE = 2**16
 _LARGE_IF_SHARED = 2**8
-_PASS_THROUGH = ops.names("CheckNumerics EnsureShape PreventGradient Snapshot RefIdentity PlaceholderWithDefault")
+_PASS_THROUGH = ops.tagged(Tag.CHECK)
 
 
 @dataclass

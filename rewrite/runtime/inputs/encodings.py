@@ -19,11 +19,12 @@ from mprewrite.analysis.flow import Flow
 from mprewrite.ir.dtypes import FLOAT32, STRING
 from mprewrite.ir.graph import Node, Shape, Use, Value, shape_of
 from mprewrite.ir.tensors import stored_elements
+from mprewrite.ops.schema import Tag
 from mprewrite.runtime.worker import CannotRun
 
 _TEXT = b"the quick brown fox"
-_PARSERS = ops.names("ParseExample ParseExampleV2 ParseSingleExample")
-_IMAGE_DECODERS = ops.names("DecodeImage DecodeJpeg DecodePng DecodeAndCropJpeg")  # Each of them reads PNG.
+_PARSERS = ops.tagged(Tag.EXAMPLE_PARSER)
+_IMAGE_DECODERS = ops.tagged(Tag.IMAGE_DECODER)
 _LIST_LENGTH = 4
 _MOST_VALUES = 2**22
 _AUDIO_RATE = 16_000
@@ -52,7 +53,7 @@ def made_up_string(value: Value, flow: Flow, side: int, random: np.random.Genera
 
 def _readers(value: Value, flow: Flow) -> Iterator[Node]:
     def copies(use: Use) -> bool:
-        return use in flow.crossed_to or use.node.op in ops.MOVEMENT
+        return flow.is_copy(use)
 
     return (node for copy in flow.downstream([value], copies) for node, position in copy.uses if position == 0)
 

@@ -11,12 +11,12 @@ from mprewrite import ops
 from mprewrite.analysis.endpoints import Endpoint, Input
 from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.variables.use import VariableUse
-from mprewrite.ir.calls import BRANCHES
 from mprewrite.ir.dtypes import BOOL, FLOATS, STRING, WIDE_INTEGERS, Array, dtype_name, numpy_dtype
-from mprewrite.ir.frames import SWITCHES
 from mprewrite.ir.graph import Shape, Use, Value
 from mprewrite.ir.reachability import closure
 from mprewrite.ir.tensors import constant_array
+from mprewrite.ops import BRANCHES, SWITCHES
+from mprewrite.ops.schema import Tag
 from mprewrite.runtime.inputs.encodings import made_up_string
 from mprewrite.runtime.jobs import Batch
 from mprewrite.runtime.worker import CannotRun
@@ -25,9 +25,9 @@ _MOST_IDS, _IDS_TRIED, _MOST_BATCHES = 1000, 256, 8
 # Batch size, other unknown sizes and the bound on integers. A later guess serves if the model refuses an earlier one.
 _GUESSES = ((2, 32, _MOST_IDS), (1, 224, 2), (1, 1, 1))
 _MOST_ELEMENTS = 2**26
-_WEIGHTED = ("MatMul", "BatchMatMulV2", "Conv2D", "Conv3D", "DepthwiseConv2dNative")
+_WEIGHTED = ops.tagged(Tag.WEIGHTED)
 _COPIES = ("Identity", "Cast", "ReadVariableOp")
-_KEEPS_CHANNELS = ops.ARITHMETIC | ops.names("Identity Cast Pad PadV2 MirrorPad StopGradient Switch Merge LRN")
+_KEEPS_CHANNELS = ops.ARITHMETIC | ops.tagged(Tag.KEEPS_CHANNELS, Tag.ALIAS)
 
 
 class Prober:
@@ -77,7 +77,7 @@ class Prober:
         """Whether it decides a branch."""
         if value is None or value.dtype != BOOL:
             return False
-        copies = self._flow.downstream([value], lambda use: use in self._flow.crossed_to or use.value.dtype == BOOL)
+        copies = self._flow.downstream([value], lambda use: self._flow.crosses(use) or use.value.dtype == BOOL)
         uses = (use for copy in copies if copy.dtype == BOOL for use in copy.uses)
         return any((node.op in BRANCHES and i == 0) or (node.op in SWITCHES and i == 1) for node, i in uses)
 
@@ -143,7 +143,7 @@ def _table_rows(value: Value, flow: Flow, use: VariableUse) -> int | None:
     """The size of the smallest table that these integers index."""
 
     def keeps_index(edge: Use) -> bool:
-        return edge in flow.crossed_to or edge.node.op in ops.VIEWS | {"Cast", "StridedSlice", "SelectV2"}
+        return flow.crosses(edge) or edge.node.op in ops.VIEWS | {"Cast", "StridedSlice", "SelectV2"}
 
     lookups = [edge.node for v in flow.downstream([value], keeps_index) for edge in v.uses if edge.position == 1]
     shapes = [_known_shape(node.inputs[0], use) for node in lookups if node.op in ops.LOOKUPS]
