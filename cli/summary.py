@@ -62,7 +62,7 @@ def _why_nothing(report: Report) -> str:
 def _kept(report: Report, verbose: bool) -> Lines:
     by_reason = defaultdict(list)
     for decision in report.decisions:
-        is_shown = not _PLUMBING.search(decision.op) and not decision.reason.startswith("its value flows neither")
+        is_shown = not _PLUMBING.search(decision.op) and decision.rule != "unrelated"
         if decision.dtype == "float32" and (verbose or is_shown):
             by_reason[decision.reason].append(decision)
     ranked = sorted(by_reason.items(), key=lambda item: (-sum(d.is_matmul for d in item[1]), -len(item[1])))

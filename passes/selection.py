@@ -20,9 +20,9 @@ def _matches(model: Model, pattern: str) -> dict[Node, float]:
     fits = re.compile(fnmatch.translate(name)).match
     literals = len(re.sub(r"[*?]", "", name))
     found = {
-        node: 0.5 if node.op == pattern and node.origin != name else literals
+        node: 0.5 if node.origin_op == pattern and node.origin != name else literals
         for node in model.nodes()
-        if node.op == pattern or node.origin == name or fits(node.origin)
+        if node.origin_op == pattern or node.origin == name or fits(node.origin)
     }
     found.update((node, literals) for variable in model.variables if fits(variable.name) for node in variable.handles)
     called = closure((f for node in found for f in callees(node)), lambda f: [g for node in f for g in callees(node)])
@@ -41,7 +41,7 @@ def user_choices(model: Model, options: Options) -> dict[Node, tuple[bool, str]]
 
 
 def _suggestion(model: Model, wanted: str) -> str:
-    names = {name for node in model.nodes() for name in (node.op, node.origin)}
+    names = {name for node in model.nodes() for name in (node.origin_op, node.origin)}
     near = difflib.get_close_matches(wanted, sorted(names)[:20_000], n=3)
     return f"Did you mean {' or '.join(near)}?" if near else "`--dry-run --dump-after repair-dtypes` lists the nodes."
 

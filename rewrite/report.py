@@ -23,6 +23,7 @@ class Decision:
     dtype: str
     reason: str
     is_matmul: bool = False
+    rule: str = ""  # The reason's stable id. Empty in a report that was written without ids.
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ class Report:
     def to_json(self) -> str:
         content = {"format_version": FORMAT_VERSION, **vars(self)}
         content["errors"] = {name: error if math.isfinite(error) else None for name, error in self.errors.items()}
+        content["decisions"] = [{k: v for k, v in vars(d).items() if v or k != "rule"} for d in self.decisions]
         for name in ("dumps", *(name for name in _WRITTEN_IF_SET if not content[name])):
             del content[name]
         return json.dumps(content, default=vars, allow_nan=False) + "\n"

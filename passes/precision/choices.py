@@ -8,11 +8,9 @@ from mprewrite import ops
 from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.variables.use import is_write
 from mprewrite.analysis.work import gpu_path, is_heavy
-from mprewrite.edit.retyping import is_stand_in
 from mprewrite.errors import UsageError
 from mprewrite.ir.dtypes import FLOAT32, FLOATS, HALVES, dtype_name
 from mprewrite.ir.graph import Node
-from mprewrite.ir.model import Model
 from mprewrite.ops import CALLERS
 from mprewrite.options import Options
 from mprewrite.passes.selection import user_choices
@@ -21,15 +19,15 @@ from mprewrite.report import Finding, Report
 _COMPUTES_NOTHING = ops.MOVEMENT | ops.SHAPE_READERS | ops.STORED | ops.PLACEHOLDERS | CALLERS | {"Cast"}
 
 
-def confirm_choices(model: Model, options: Options, report: Report) -> None:
+def confirm_choices(flow: Flow, options: Options, report: Report) -> None:
     """Raise UsageError for a pattern that does not hold. A glob may cover lesser ops that cannot follow it."""
     if not (options.keep_float32 or options.force_half):
         return
-    flow = Flow(model)
+    model = flow.model
     used = flow.with_callees(filter(flow.is_public, model.graphs())) | gpu_path(flow)
     selected: dict[tuple[bool, str], list[Node]] = defaultdict(list)
     for node, choice in user_choices(model, options).items():
-        if node.graph in used and not (node.is_added or is_stand_in(node)):
+        if node.graph in used and not node.is_added:
             selected[choice].append(node)
     for (is_half, pattern), nodes in selected.items():
         if is_half:
@@ -58,7 +56,9 @@ def _confirm_half(pattern: str, nodes: list[Node], report: Report) -> None:
 
     missed = [node for node in nodes if not _dtypes(node) & HALVES]
     computing = dict.fromkeys(node for node in missed if FLOAT32 in _dtypes(node) and _computes(node))
-    named = [node for node in missed if pattern in (node.op, node.origin) and (node in computing or is_heavy(node))]
+    named = [
+        node for node in missed if pattern in (node.origin_op, node.origin) and (node in computing or is_heavy(node))
+    ]
     required = [*named, *(node for node in computing if node.op in ops.MATMULS)]
     if required or len(missed) == len(nodes):
         raise UsageError(

@@ -11,7 +11,6 @@ from mprewrite.analysis.constants import is_weight
 from mprewrite.analysis.containers import element_slots
 from mprewrite.analysis.flow import carries_numbers
 from mprewrite.analysis.implementations import alternatives
-from mprewrite.analysis.numerics.hazards import Hazards
 from mprewrite.analysis.ties import Ties
 from mprewrite.analysis.training.hazards import training_hazards
 from mprewrite.analysis.variables.optimizer_state import variables_with_slots
@@ -19,21 +18,17 @@ from mprewrite.analysis.variables.use import is_write
 from mprewrite.edit.retyping import is_stand_in, viewed_ref
 from mprewrite.ir.dtypes import FLOAT32, HALVES
 from mprewrite.ir.graph import Graph, Node, Slot, Value
-from mprewrite.ops import HALF_CAPABLE
-from mprewrite.passes.context import Context
-from mprewrite.passes.precision.weights import KEPT_BY_OPTION, measure_spreads, storage_obstacle, storage_slots
-from mprewrite.passes.selection import user_choices
-from mprewrite.reasons import Rule
-from mprewrite.targets.kernels import cpu_objection, has_half_kernels
-
-KEPT_ATTR = "_mprewrite_float32"  # Marks a matmul that a rewrite kept, so that the next one keeps it too.
-UNRELATED = "its value flows neither to nor from a half matmul"
+from mprewrite.passes.precision.plan import KEPT_ATTR, Evidence, Policy
+from mprewrite.passes.precision.weights import storage_obstacle, storage_slots
+from mprewrite.passes.reference import Reference
+from mprewrite.reasons import Reason, Rule
+from mprewrite.targets.target import Target
 
 
 class Rank(enum.IntEnum):
     """The highest rank among tied slots decides."""
 
-    CAUTION = 0
+    CAUTION = 0  # Float32, unless it is a matmul.
     MATMUL = 1
     HAZARD = 2
     BORN_HALF = 3
@@ -45,12 +40,15 @@ class Rank(enum.IntEnum):
 class Pin(NamedTuple):
     rank: Rank
     is_half: bool
-    reason: str
+    reason: Reason
 
 
 class Pinning:
-    def __init__(self, context: Context) -> None:
-        self._context, self._flow, self._use = context, context.training.flow, context.training.use
+    """Settles the dtypes that are not left to the cut. `slots` lists every float32 dtype that could be half."""
+
+    def __init__(self, reference: Reference, target: Target, policy: Policy, evidence: Evidence) -> None:
+        self._reference, self._target, self._policy, self._evidence = reference, target, policy, evidence
+        self._model, self._flow, self._use = reference.model, reference.analyses.flow, reference.analyses.use
         self.ties = Ties(self._flow)
         self.slots = [
             slot
@@ -59,7 +57,6 @@ class Pinning:
             if slot.dtype == FLOAT32 and not is_narrowing_cast(node)
         ]
         self._pins: dict[Slot, Pin] = {}
-        self._choices = user_choices(context.model, context.options)
         self._pin_variables()
         self._pin_by_op()
         self._pin_hazards()
@@ -68,127 +65,131 @@ class Pinning:
         self._pin_unrelated()
 
     def pin_of(self, slot: Slot) -> Pin | None:
+        """Return what settles the slot's dtype, or None if the cut is free to choose."""
         return self._pins.get(self.ties.leader(slot))
 
-    def _pin(self, slots: Iterable[Slot | None], rank: Rank, reason: str, is_half: bool = False) -> None:
+    def _pin(self, slots: Iterable[Slot | None], rank: Rank, reason: Reason, is_half: bool = False) -> None:
         for slot in filter(None, slots):
             known = self.pin_of(slot)
             if known is None or (rank, not is_half) > (known.rank, not known.is_half):
                 self._pins[self.ties.leader(slot)] = Pin(rank, is_half, reason)
 
     def _pin_variables(self) -> None:
-        variables = [variable for variable in self._context.model.variables if variable.dtype == FLOAT32]
+        variables = [variable for variable in self._model.variables if variable.dtype == FLOAT32]
         for variable in variables:
             self.ties.join(storage_slots(variable, self._use))
             self.slots += [Slot(node, "dtype") for node in variable.handles if node.op == "VarHandleOp"]
         self._storage = {slot for variable in variables for slot in storage_slots(variable, self._use)}
-        with_slots = variables_with_slots(self._context.model)
+        with_slots = variables_with_slots(self._model)
         for variable in variables:
-            obstacle = storage_obstacle(self._context, variable, self._use)
-            if obstacle := obstacle or "it has optimizer slots" * (variable in with_slots):
-                self._pin(storage_slots(variable, self._use), Rank.IMPOSSIBLE, obstacle)
+            if self._use.of[variable].writes:
+                reason = Rule.VARIABLE("the model writes it")
+            elif not self._policy.stores_weights:
+                reason = Rule.WEIGHTS_FLOAT32()
+            elif obstacle := storage_obstacle(variable, self._model, self._use):
+                reason = Rule.VARIABLE(obstacle)
+            elif variable in with_slots:
+                reason = Rule.VARIABLE("an optimizer keeps state for it")
+            else:
+                continue
+            self._pin(storage_slots(variable, self._use), Rank.IMPOSSIBLE, reason)
 
     def _pin_by_op(self) -> None:
-        context = self._context
         for slot, reason in self.ties.fixed.items():
             self._pin([slot], Rank.IMPOSSIBLE, reason)
-        for program in context.model.programs:
-            self._pin((value.slot for value in program.fed_values()), Rank.IMPOSSIBLE, "the user feeds it")
+        for program in self._model.programs:
+            self._pin((value.slot for value in program.fed_values()), Rank.IMPOSSIBLE, Rule.FED_OR_FETCHED())
         for slot in self.slots:
             node = slot.node
-            if node.key in context.pins:
-                self._pin([slot], Rank.MEASURED, context.pins[node.key])
+            if node.key in self._evidence.pins:
+                self._pin([slot], Rank.MEASURED, self._evidence.pins[node.key])
             if slot in self._storage and node.op != "ResourceGatherNd":
                 continue
-            if impossible := self._impossibility(slot):
+            if impossible := self._fixed_by_place(slot) or self._fixed_by_op(slot):
                 self._pin([slot], Rank.IMPOSSIBLE, impossible)
-            elif objection := cpu_objection(node, context.half):
-                self._pin([slot], Rank.MEASURED, objection)
+            elif objection := self._target.cpu_objection(node):
+                self._pin([slot], Rank.MEASURED, Rule.CPU_KERNEL(objection))
             elif KEPT_ATTR in node.proto.attr:
-                self._pin([slot], Rank.MEASURED, "an earlier rewrite kept it")
-            elif node.key in context.born_half:
-                self._pin([slot], Rank.BORN_HALF, "it was half in the input", is_half=True)
+                self._pin([slot], Rank.MEASURED, Rule.KEPT_EARLIER())
+            elif node.key in self._reference.born_half:
+                self._pin([slot], Rank.BORN_HALF, Rule.HALF_IN_INPUT(), is_half=True)
             elif node.op in ops.MATMULS:
-                self._pin([slot], Rank.MATMUL, "it is a matmul or convolution", is_half=True)
+                self._pin([slot], Rank.MATMUL, Rule.MATMUL(), is_half=True)
             elif node.op == "Cast" and slot.attr == "SrcT":
-                self._pin([slot], Rank.HAZARD, "it converts to another type")
-            elif node.op not in HALF_CAPABLE:
-                self._pin([slot], Rank.HAZARD, (ops.record(node.op).kept_by or Rule.UNKNOWN_OP)().text)
+                self._pin([slot], Rank.HAZARD, Rule.CONVERSION())
+            elif rule := ops.record(node.op).kept_by:
+                self._pin([slot], Rank.HAZARD, rule())
 
-    def _impossibility(self, slot: Slot) -> str:
-        node, options = slot.node, self._context.options
+    def _fixed_by_place(self, slot: Slot) -> Reason | None:
+        """Return why the model's users or its variables need this dtype to stay, if they do."""
+        node = slot.node
         if node.op in ops.PLACEHOLDERS or is_stand_in(node):
-            return "users feed or fetch it as float32"
+            return Rule.FED_OR_FETCHED()
         if is_write(node) or node.op in ops.VARIABLES or (node.op in ops.RESOURCE_READS and slot not in self._storage):
-            return "it reads or updates a float32 variable"
+            return Rule.FIXED_DTYPE("it reads or updates a float32 variable")
         if any(port.is_ref and port.attr == slot.attr for port in node.input_ports):
-            return "it passes a variable by reference"
+            return Rule.FIXED_DTYPE("it passes a variable by reference")
         if node.op == "Enter" and self._shows_writes(node.inputs[0]):
-            return "a cast ahead of the loop would hide the loop's updates to its variable"
+            return Rule.FIXED_DTYPE("a cast ahead of the loop would hide the loop's updates to its variable")
         if node.op == "IdentityN" and "_gradient_op_type" in node.proto.attr:
-            return "it carries a custom gradient, which expects float32"
+            return Rule.FIXED_DTYPE("it carries a custom gradient, which expects float32")
         if is_weight(node):
-            return KEPT_BY_OPTION if options.weights == "float32" or "store-weights" in options.skip else ""
-        if node.op == "Const" and node.is_public:
-            return "it is a top-level constant, which users may feed"
-        if node.op not in HALF_CAPABLE and node.is_stateful:
-            return "its op keeps state or is unknown"
-        if not has_half_kernels(slot, self._context.half) and ops.record(node.op).kept_by in (None, Rule.UNKNOWN_OP):
-            return f"it has no {self._context.half.name} kernel on both GPU and CPU"
-        return (
-            ""
-            if has_half_kernels(slot, self._context.half)
-            else (ops.record(node.op).kept_by or Rule.UNKNOWN_OP)().text
-        )
+            return None if self._policy.stores_weights else Rule.WEIGHTS_FLOAT32()
+        return Rule.FED_OR_FETCHED() if node.op == "Const" and node.is_public else None
+
+    def _fixed_by_op(self, slot: Slot) -> Reason | None:
+        """Return why the op cannot run in half at all, if it cannot."""
+        rule = ops.record(slot.node.op).kept_by
+        if rule and slot.node.is_stateful:
+            return Rule.STATEFUL_OP()
+        if is_weight(slot.node) or self._target.supports(slot):
+            return None
+        return rule() if rule and rule is not Rule.UNKNOWN_OP else Rule.NO_KERNEL(self._target.half.name)
 
     def _shows_writes(self, value: Value) -> bool:
         variables = self._use.variables_at.get(viewed_ref(value) or value, [])
         return any(self._use.of[variable].writes for variable in variables)
 
     def _pin_hazards(self) -> None:
-        context, training = self._context, self._context.training
-        scaled = {value for step in training.steps for value in step.region.values}
-        spreads = measure_spreads(context, self._flow.live_nodes, self._use)
-        is_unscaled_allowed = context.loss_scale is None
-        is_scaled = context.loss_scale is not None and "loss-scale" not in context.options.skip
+        policy = self._policy
         for hazard in (
-            *training_hazards(training, is_scaled, is_unscaled_allowed),
-            *Hazards(self._flow, context.half, spreads, scaled),
+            *training_hazards(self._reference.training, policy.scales_loss, policy.allows_unscaled_gradients),
+            *self._reference.hazards(self._target.half, self._evidence.sizes),
         ):
-            readers = [use.slot for use in hazard.value.uses if carries_numbers(use)] if hazard.spreads else []
-            self._pin(
-                [hazard.value.slot, *readers], Rank.HAZARD if hazard.beats_matmuls else Rank.CAUTION, hazard.reason
-            )
+            readers = [use.slot for use in hazard.value.uses if carries_numbers(use)] if hazard.covers_readers else []
+            rank = Rank.HAZARD if hazard.covers_matmuls else Rank.CAUTION
+            self._pin([hazard.value.slot, *readers], rank, hazard.reason)
 
     def _pin_user_choices(self) -> None:
         for slot in self.slots:
-            if slot.node in self._choices:
-                is_half, pattern = self._choices[slot.node]
-                self._pin([slot], Rank.USER, f"--{'force-half' if is_half else 'keep-float32'} {pattern}", is_half)
+            if slot.node in self._policy.patterns:
+                is_half, pattern = self._policy.patterns[slot.node]
+                self._pin([slot], Rank.USER, (Rule.FORCE_HALF if is_half else Rule.KEEP_FLOAT32)(pattern), is_half)
 
     def _pin_alternatives(self) -> None:
-        """No analysis or check sees a function that only a swap puts to use, so it follows the one that is called."""
+        """Keep a function float32 if the one that it may be swapped for is: no analysis or check sees it run."""
         flow = self._flow
         for called, others in alternatives(flow.model).items():
             if called in flow.sites and (kept := self._float32_need(flow.with_callees([called]))):
                 nodes = (node for graph in flow.with_callees(others) for node in graph if node.op in ops.MATMULS)
-                reason = f"TensorFlow may run it in place of {kept.origin}, which needs float32"
+                reason = Rule.SWAP(kept.origin)
                 self._pin((node.output.slot for node in nodes), Rank.MEASURED, reason)
 
     def _float32_need(self, graphs: Iterable[Graph]) -> Node | None:
         for node in (node for graph in graphs for node in graph):
             pin = self.pin_of(slot) if node.op in ops.MATMULS and (slot := node.output.slot) else None
-            if node.key in self._context.pins or (pin and not pin.is_half):
+            if node.key in self._evidence.pins or (pin and not pin.is_half):
                 return node
         return None
 
     def _pin_unrelated(self) -> None:
+        """Keep float32 what neither feeds nor follows a half op: rounding it would gain nothing."""
         flow = self._flow
         roots = [slot.node for slot in self.slots if (pin := self.pin_of(slot)) and pin.is_half]
         outputs = [value for node in roots for value in node.outputs]
         after = flow.downstream(outputs)
         # Weights that a model casts to half by itself can be stored that way too.
-        narrowed = [node.inputs[0] for node in flow.live_nodes if is_narrowing_cast(node, self._context.half.dtype)]
+        narrowed = [node.inputs[0] for node in flow.live_nodes if is_narrowing_cast(node, self._target.half.dtype)]
         related = flow.upstream(outputs) | after
         related |= flow.upstream(
             [use.value for value in after for use in flow.sources(value) if carries_numbers(use)],
@@ -202,11 +203,11 @@ class Pinning:
             if self.ties.leader(slot) not in leaders and not (
                 node.op in ops.SHAPE_READERS and node.inputs[0] in related
             ):
-                self._pin([slot], Rank.CAUTION, UNRELATED)
+                self._pin([slot], Rank.CAUTION, Rule.UNRELATED())
 
 
 def is_narrowing_cast(node: Node, to: int | None = None) -> bool:
-    """Such a cast takes whatever its producer becomes."""
+    """Return whether the node casts float32 to half. Such a cast takes whatever dtype its producer gets."""
     if node.op != "Cast" or node.type_of("SrcT") != FLOAT32 or is_stand_in(node):
         return False
     return node.output.dtype in HALVES if to is None else node.output.dtype == to

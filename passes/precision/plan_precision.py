@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import ClassVar
+from collections import defaultdict
 
 from mprewrite import ops
 from mprewrite.analysis.constants import is_weight
@@ -13,44 +13,46 @@ from mprewrite.analysis.variables.savers import SAVE
 from mprewrite.ir.dtypes import FLOAT32
 from mprewrite.ir.graph import Node, Slot, Use, Value
 from mprewrite.ops import CALLERS
-from mprewrite.passes.context import Context
 from mprewrite.passes.precision.cut import HALF, SINGLE, Cut
 from mprewrite.passes.precision.pinning import Pinning, is_narrowing_cast
-from mprewrite.report import Decision
+from mprewrite.passes.precision.plan import Choice, Evidence, Plan, Policy
+from mprewrite.passes.reference import Reference
+from mprewrite.reasons import Reason, Rule
+from mprewrite.targets.target import Target
 
-_LAUNCH = 512  # What starting one more kernel costs, in bytes written.
 _FORBIDDEN = 2**70
 _WRITES_NOTHING = ops.VIEWS | CALLERS | ops.STORED
-_UPGRADES = {"FusedBatchNorm": "FusedBatchNormV2", "FusedBatchNormGrad": "FusedBatchNormGradV2"}
 
 
-class PlanPrecision:
-    """Pin matmuls to half and hazards to float32; a minimum cut labels the rest so that fewest bytes are written."""
+def make_plan(reference: Reference, target: Target, policy: Policy, evidence: Evidence) -> Plan:
+    """Pin matmuls to half and hazards to float32, and label the rest so that the fewest bytes are written."""
+    pinning = Pinning(reference, target, policy, evidence)
+    half = set(_Problem(reference, target, pinning).solve())
+    by_node: dict[Node, list[Slot]] = defaultdict(list)
+    for slot in pinning.slots:
+        by_node[slot.node].append(slot)
+    choices = {}
+    for node, slots in by_node.items():
+        narrow = [slot for slot in slots if slot in half]
+        pin = pinning.pin_of(narrow[-1] if narrow else slots[0])
+        reason = pin.reason if pin else _reason_by_cost(node, bool(narrow))
+        places = tuple(sorted({(slot.attr, slot.position) for slot in narrow}))
+        choices[node.serial] = Choice(node.key, node.origin_op, places, reason)
+    return Plan(choices)
 
-    name: ClassVar[str] = "plan-precision"
 
-    def run(self, context: Context) -> bool:
-        # The first fused batch norm has a single dtype, so it can be half only as its successor.
-        upgraded = {node: node.op for node in context.training.flow.live_nodes if node.op in _UPGRADES}
-        for node in upgraded:
-            node.proto.attr["U"].type = FLOAT32
-            node.become(_UPGRADES[node.op], keep=list(node.proto.attr))
-        pinning = Pinning(context)
-        half = _Problem(context, pinning).solve()
-        for slot in half:
-            slot.node.planned_half.add((slot.attr, slot.position))
-        for node, op in upgraded.items():
-            if not node.planned_half:
-                node.become(op, keep=[name for name in node.proto.attr if name != "U"])
-        context.half_variables = [v for v in context.model.variables if any(n.planned_half for n in v.handles)]
-        context.report.decisions = _decisions(context, pinning)
-        return False
+def _reason_by_cost(node: Node, is_half: bool) -> Reason:
+    if node.op in ops.STORED:
+        return Rule.READERS("half" if is_half else "float32")
+    return Rule.COST("half writes fewer bytes here" if is_half else "casting would cost more than half saves here")
 
 
 class _Problem:
-    def __init__(self, context: Context, pinning: Pinning) -> None:
-        self._context, self._pinning, self._cut = context, pinning, Cut()
-        self._flow, self._use = flow, use = context.training.flow, context.training.use
+    """The minimum cut of one model: a vertex for each set of tied dtypes, and an edge for each possible cast."""
+
+    def __init__(self, reference: Reference, target: Target, pinning: Pinning) -> None:
+        self._reference, self._target, self._pinning, self._cut = reference, target, pinning, Cut()
+        self._flow, self._use = flow, use = reference.analyses.flow, reference.analyses.use
         self._sizes = Sizes(flow, use)
         self._vertices: dict[Slot, int] = {}
         for slot in pinning.slots:
@@ -58,10 +60,10 @@ class _Problem:
             if leader not in self._vertices:
                 self._vertices[leader] = self._cut.new_vertex() if pin is None else HALF if pin.is_half else SINGLE
             self._vertices[slot] = self._vertices[leader]
-        self._fetched = {value for program in context.model.programs for value in program.fetched_values()}
+        self._fetched = {value for program in reference.model.programs for value in program.fetched_values()}
         self._served = executed(value.node for value in self._fetched)
         self._constants = self._views_of([node.output for node in flow.live_nodes if node.op == "Const"])
-        read = [value for variable in context.model.variables for value in use.values_read(variable)]
+        read = [value for variable in reference.model.variables for value in use.values_read(variable)]
         self._weights = self._views_of([value for value in read if value.node.op not in ops.LOOKUPS])
 
     def _views_of(self, values: list[Value]) -> dict[Value, None]:
@@ -74,9 +76,10 @@ class _Problem:
         return self._vertices.get(slot, SINGLE) if slot else SINGLE
 
     def solve(self) -> list[Slot]:
-        for variable in self._context.model.variables:
+        for variable in self._reference.model.variables:
             for handle in variable.handles[:1]:
-                self._cut.add_saving(self._vertex(Slot(handle, "dtype")), 2 * abs(math.prod(variable.shape or ())))
+                elements = abs(math.prod(variable.shape or ()))
+                self._cut.add_saving(self._vertex(Slot(handle, "dtype")), self._target.saving(elements))
         for node in self._flow.live_nodes:
             for value in node.outputs:
                 if value.dtype == FLOAT32:
@@ -88,21 +91,22 @@ class _Problem:
         node, producer = value.node, self._vertex(value.slot)
         elements = self._sizes.elements(value) * self._sizes.repeats(node)
         if node.op not in _WRITES_NOTHING or is_weight(node):
-            self._cut.add_saving(producer, 2 * elements)
+            self._cut.add_saving(producer, self._target.saving(elements))
         uses = [use for use in value.uses if not is_narrowing_cast(use.node)]
         if len(uses) < len(value.uses):
-            self._cut.add_saving(producer, 2 * elements + _LAUNCH)
+            self._cut.add_saving(producer, self._target.narrowing_cost(elements))
         is_stored = value in self._constants or value in self._weights
         if is_stored:
             # Stored values are never widened: that would round them for nothing, and cast them on every run.
             uses = [use for use in uses if self._matters(use)]
         is_loose_end = not (self._fetched or value.uses or is_stored) and node.is_public and value.index == 0
         consumers = [self._vertex(use.slot) for use in uses] + [SINGLE] * (value in self._fetched or is_loose_end)
-        narrowing = 0 if value in self._constants else 2 * elements + _LAUNCH
-        self._cut.add_tensor(producer, consumers, narrowing, _FORBIDDEN if is_stored else 4 * elements + _LAUNCH)
+        narrowing = 0 if value in self._constants else self._target.narrowing_cost(elements)
+        widening = _FORBIDDEN if is_stored else self._target.widening_cost(elements)
+        self._cut.add_tensor(producer, consumers, narrowing, widening)
 
     def _matters(self, use: Use) -> bool:
-        """Savers, summaries and unserved regularizers do not hold a weight back in float32."""
+        """Return whether this reader has a say in a weight's dtype. Savers, summaries and unserved losses don't."""
         if use.value.port.is_ref:
             variables = self._use.variables_at.get(use.value, [])
             if not any(use in self._use.of[variable].reads for variable in variables):
@@ -110,20 +114,4 @@ class _Problem:
         if use.node.op.endswith(("Summary", SAVE)):
             return False
         is_kept = use.node.op in ops.MATMULS or (not is_weight(use.value.node) and use.value in self._constants)
-        return is_kept or not self._served or use.node in self._served or self._context.training.trains
-
-
-def _decisions(context: Context, pinning: Pinning) -> list[Decision]:
-    decisive: dict[Node, Slot] = {}
-    for slot in pinning.slots:
-        if slot.node not in decisive or (slot.attr, slot.position) in slot.node.planned_half:
-            decisive[slot.node] = slot
-    decisions = []
-    for node, slot in decisive.items():
-        pin, is_half = pinning.pin_of(slot), bool(node.planned_half)
-        by_cost = "half writes fewer bytes here" if is_half else "casting would cost more than half saves here"
-        if node.op in ops.STORED:
-            by_cost = f"{'half' if is_half else 'float32'} ops read it"
-        dtype = context.half.name if is_half else "float32"
-        decisions.append(Decision(*node.key, node.op, dtype, pin.reason if pin else by_cost, node.op in ops.MATMULS))
-    return decisions
+        return is_kept or not self._served or use.node in self._served or self._reference.training.trains

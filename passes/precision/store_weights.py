@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import ClassVar
 
 from mprewrite.analysis.constants import is_weight
-from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.variables.use import VariableUse
 from mprewrite.edit.retyping import drop_idle_casts, retype_ops
 from mprewrite.edit.variables.changes import retype_variables
@@ -19,14 +18,15 @@ class StoreWeights:
     name: ClassVar[str] = "store-weights"
 
     def run(self, context: Context) -> bool:
-        model, variables = context.model, context.half_variables
-        constants = [Slot(node, "dtype") for node in model.nodes() if node.planned_half and is_weight(node)]
+        model, plan = context.model, context.plan
+        variables = [variable for variable in model.variables if any(map(plan.is_half, variable.handles))]
+        constants = [Slot(node, "dtype") for node in model.nodes() if plan.is_half(node) and is_weight(node)]
         if not (constants or variables):
             return False
-        flow = Flow(model)
+        flow = context.analyses.flow
         retype_ops(flow, constants, context.half.dtype)
         if variables:
-            use = VariableUse(flow)
+            use = context.analyses.use
             initial_values = _initial_values(variables, use)
             retype_variables(model, use, variables, context.half.dtype)
             retype_ops(flow, initial_values, context.half.dtype)

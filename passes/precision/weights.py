@@ -3,27 +3,21 @@
 from __future__ import annotations
 
 from mprewrite import ops
-from mprewrite.analysis.constants import Spread, is_weight, spread_of
+from mprewrite.analysis.constants import is_weight
+from mprewrite.analysis.numerics.statistics import Statistics, statistics_of
 from mprewrite.analysis.variables.use import VariableUse
 from mprewrite.formats.checkpoints import read_tensors
 from mprewrite.ir.dtypes import FLOAT32
-from mprewrite.ir.graph import Node, Slot, Value
-from mprewrite.ir.model import Variable
-from mprewrite.ir.tensors import stored_elements
-from mprewrite.passes.context import Context
-
-KEPT_BY_OPTION = "--weights float32 keeps it"
+from mprewrite.ir.graph import Node, Slot
+from mprewrite.ir.model import Model, Variable
 
 
-def storage_obstacle(context: Context, variable: Variable, use: VariableUse) -> str:
+def storage_obstacle(variable: Variable, model: Model, use: VariableUse) -> str:
+    """Return why a variable that nothing writes cannot be stored in half, or "" if it can."""
     accesses = use.of[variable]
-    if accesses.writes:
-        return "the model writes it"
-    if context.options.weights == "float32" or "store-weights" in context.options.skip:
-        return KEPT_BY_OPTION
     if variable.fixed_because:
         return variable.fixed_because
-    if not (context.model.checkpoint and variable.key):
+    if not (model.checkpoint and variable.key):
         return "the model stores no value for it"
     if variable.key in use.keys_saved_obscurely:
         return "its saver is not understood in full"
@@ -48,27 +42,17 @@ def is_stored(node: Node, use: VariableUse) -> bool:
     return node.op == "Identity" and node.inputs[0].port.is_ref and node.inputs[0] in use.variables_at
 
 
-def measure_spreads(context: Context, nodes: list[Node], use: VariableUse) -> dict[Value, Spread]:
-    spreads = {}
-    for node in nodes:
-        if node.op == "Const" and node.output.dtype == FLOAT32:
-            elements, shape = stored_elements(node), node.output.shape or ()
-            is_whole = len(shape) > 1 and shape[-1] > 0 and elements.size % shape[-1] == 0
-            spreads[node.output] = spread_of(elements.reshape(-1, shape[-1]) if is_whole else elements, context.half)
-        elif node.key in context.overflows:
-            spreads[node.output] = Spread(max(context.overflows[node.key], context.half.largest + 1), 1.0, False)
-    checkpoint = context.model.checkpoint
+def variable_statistics(model: Model, use: VariableUse) -> dict[Variable, Statistics]:
+    """Read from the checkpoint each float32 variable whose stored value says something of a run, and sum it up."""
+    checkpoint = model.checkpoint
     if checkpoint is None:
-        return spreads
-    # What the model writes changes as it runs, so only a trainable weight's stored value says anything.
-    stored = {
+        return {}
+    # What the model writes changes as it runs, so of that only a trainable weight counts.
+    keys = {
         variable: variable.key
         for variable, accesses in use.of.items()
-        if variable.dtype == FLOAT32 and variable.key in checkpoint.stored and accesses.reads
+        if variable.key and variable.dtype == FLOAT32 and variable.key in checkpoint.stored and accesses.reads
         if not accesses.writes or variable.trainable
     }
-    missing = [key for key in dict.fromkeys(stored.values()) if key and key not in context.spreads]
-    context.spreads.update((key, spread_of(array, context.half)) for key, array in read_tensors(checkpoint, missing))
-    for variable, key in stored.items():
-        spreads.update(dict.fromkeys(use.values_read(variable), context.spreads[key or ""]))
-    return spreads
+    by_key = {key: statistics_of(array) for key, array in read_tensors(checkpoint, list(dict.fromkeys(keys.values())))}
+    return {variable: by_key[key] for variable, key in keys.items()}

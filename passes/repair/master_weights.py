@@ -8,7 +8,6 @@ from typing import ClassVar
 from mprewrite import ops
 from mprewrite.analysis.constants import source_of, uniform_value
 from mprewrite.analysis.flow import Flow
-from mprewrite.analysis.training.steps import Training
 from mprewrite.analysis.variables.use import is_write
 from mprewrite.edit.builder import Builder
 from mprewrite.edit.variables.changes import retype_variables
@@ -30,7 +29,7 @@ class MasterWeights:
         model, narrow = context.model, {FLOAT16, context.half.dtype}
         if not any(variable.dtype in narrow for variable in model.variables):
             return False
-        training = Training(model)
+        training = context.analyses.training
         use = training.use
         written = [v for v in model.variables if v.dtype in narrow and use.of[v].writes]
         if not (training.trains and written):
@@ -45,7 +44,8 @@ class MasterWeights:
             edge.node.set_input(edge.position, builder.cast(builder.constant(_EPSILON, FLOAT32), edge.dtype))
             context.note(self, "epsilon", edge.node, f"had its epsilon stored as 0, and now uses {_EPSILON:g}")
         retype_variables(model, use, written, FLOAT32)
-        flow = Flow(model)
+        context.drop_analyses()
+        flow = context.analyses.flow
         widened = widen(flow, [slot for node in flow.live_nodes for slot in half_slots(node)])
         context.born_half = {node.key for node in widened if node.op in ops.MATMULS}
         for variable in written:

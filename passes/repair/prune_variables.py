@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Container
 from typing import ClassVar
 
-from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.training.seeds import backward_passes
 from mprewrite.analysis.variables.optimizer_state import is_slot_name, optimizer_state
 from mprewrite.analysis.variables.savers import SAVE
@@ -28,8 +27,7 @@ class PruneVariables:
         model = context.model
         if not model.variables:
             return False
-        flow = Flow(model)
-        use = VariableUse(flow)
+        flow, use = context.analyses.flow, context.analyses.use
         state = optimizer_state(model)
         weights = [v for v in model.variables if v.trainable and v.dtype in FLOATS and v not in state]
         dead = _unused([v for v in model.variables if v in state or v in weights], model, use)

@@ -6,9 +6,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from mprewrite.analysis.flow import Flow, carries_numbers
+from mprewrite.analysis.flow import carries_numbers
 from mprewrite.analysis.variables.schedules import Schedules
-from mprewrite.analysis.variables.use import VariableUse
 from mprewrite.edit.builder import Builder
 from mprewrite.edit.widening import half_slots, widen
 from mprewrite.errors import ModelError
@@ -28,10 +27,10 @@ class RepairDtypes:
         model = context.model
         wrong = [use for graph in model.graphs() for use in mismatches(graph)]
         if wrong:
-            flow = Flow(model)
-            schedules = Schedules(flow, VariableUse(flow))
+            schedules = Schedules(context.analyses.flow, context.analyses.use)
             for use in wrong:
                 self._repair(use, schedules, context)
+            context.drop_analyses()
         has_halves = bool(model.variables) and any(v.dtype in HALVES for node in model.nodes() for v in node.outputs)
         return (has_halves and self._widen(context)) or bool(wrong)
 
@@ -55,8 +54,8 @@ class RepairDtypes:
         node.set_input(use.position, cast)
 
     def _widen(self, context: Context) -> bool:
-        flow = Flow(context.model)
-        schedules = Schedules(flow, VariableUse(flow))
+        flow = context.analyses.flow
+        schedules = Schedules(flow, context.analyses.use)
         # A piecewise schedule's rates depend on the step only through the branch that picks them.
         values = flow.upstream(schedules.stepping, lambda use: carries_numbers(use) or use.value.dtype == BOOL)
         nodes = dict.fromkeys(value.node for value in values if schedules.holds(value))

@@ -24,39 +24,40 @@ from mprewrite.passes.training.gating.callers import CallerGates
 from mprewrite.passes.training.gating.finite_writes import take_finite_values_only
 from mprewrite.passes.training.gating.numeric_checks import hold_back_numeric_checks
 from mprewrite.passes.training.gating.writes import gate_in_place, gate_with_if, writes_under
-from mprewrite.passes.training.step_state import Guard
+from mprewrite.passes.training.step_state import StepState
 
 
 class ConditionalApply:
     name: ClassVar[str] = "conditional-apply"
 
     def run(self, context: Context) -> bool:
-        flags = {guard: guard.flag for guard in context.guards if guard.flag is not None}
+        flags = {state: state.flag for state in context.steps if state.flag is not None}
         if not flags or context.loss_scale is None:
             return False
-        flow = Flow(context.model)
-        by_home: dict[Graph, dict[Step, Guard]] = defaultdict(dict)
-        for guard, flag in flags.items():
-            by_home[guard.step.home][guard.step] = guard
-            hold_back_numeric_checks(guard, flag, flow)
+        # The steps were found before loss-scale edited the model, and must be seen as they were then.
+        flow, training = context.analyses.flow, context.steps[0].training
+        by_home: dict[Graph, dict[Step, StepState]] = defaultdict(dict)
+        for state, flag in flags.items():
+            by_home[state.step.home][state.step] = state
+            hold_back_numeric_checks(state, flag, flow)
         sorted_writes = {
-            home: step_writes(home, {step: flags[guard] for step, guard in guards.items()}, context.training)
-            for home, guards in by_home.items()
+            home: step_writes(home, {step: flags[state] for step, state in states.items()}, training)
+            for home, states in by_home.items()
         }
-        callers = StepCallers(context.training, by_home)
+        callers = StepCallers(training, by_home)
         self._protect_callers(callers, context)
-        gates = {guard.step: _update_state(guard, flag, context.loss_scale, flow) for guard, flag in flags.items()}
-        for home, guards in by_home.items():
-            _order_updates(list(guards.values()), gates)
+        gates = {state.step: _update_state(state, flag, context.loss_scale, flow) for state, flag in flags.items()}
+        for home, states in by_home.items():
+            _order_updates(list(states.values()), gates)
             writes = sorted_writes[home]
             for write in _writes_of(writes.early):
                 if not _belongs_to_inner_step(write, home, by_home):
                     self._protect(write, context)
-            _gate(writes.waiting, guards, gates, flow)
-            for step in guards:
+            _gate(writes.waiting, states, gates, flow)
+            for step in states:
                 count = sum(step in steps for steps in writes.waiting.values())
                 context.note(self, "gated", step.name, f"{count} updates are skipped when a gradient is not finite")
-        own_flags = {home: [flags[guard] for guard in guards.values()] for home, guards in by_home.items()}
+        own_flags = {home: [flags[state] for state in states.values()] for home, states in by_home.items()}
         for graph, count in CallerGates(callers, own_flags, flow).apply():
             context.note(self, "gated", graph.origin, f"{count} updates are skipped when every step that it calls is")
         return True
@@ -71,7 +72,7 @@ class ConditionalApply:
     def _protect(self, write: Node, context: Context) -> None:
         if not any(value.dtype in FLOATS for value in write.inputs[1:]):
             return
-        if take_finite_values_only(write, context.training.writes.get(write, [])):
+        if take_finite_values_only(write, context.steps[0].training.writes.get(write, [])):
             context.note(self, "finite-only", write, "cannot wait for the flag, so it takes finite values only")
         else:
             context.note(self, "warning", write, "cannot wait for the flag, and may write values that are not finite")
@@ -83,17 +84,19 @@ def _writes_of(nodes: Iterable[Node]) -> dict[Node, None]:
     )
 
 
-def _belongs_to_inner_step(write: Node, home: Graph, by_home: dict[Graph, dict[Step, Guard]]) -> bool:
+def _belongs_to_inner_step(write: Node, home: Graph, by_home: dict[Graph, dict[Step, StepState]]) -> bool:
     return write.graph is not home and write.graph in by_home
 
 
-def _update_state(guard: Guard, flag: Value, rule: LossScale, flow: Flow) -> Value:
+def _update_state(state: StepState, flag: Value, rule: LossScale, flow: Flow) -> Value:
     """Return the flag as of after the update, so that whatever waits for it also updates the scale."""
-    builder = guard.builder
-    handles = {role: guard.enter(handle_in(builder.graph, variable, flow)) for role, variable in guard.state.items()}
+    builder = state.builder
+    handles = {
+        role: state.enter(handle_in(builder.graph, variable, flow)) for role, variable in state.variables.items()
+    }
     skipped = builder.cast(builder.value("LogicalNot", flag), INT64)
     updates = [builder.node("AssignAddVariableOp", handles["skipped_steps"], skipped)]
-    if (scale := guard.scale) is not None:
+    if (scale := state.scale) is not None:
         so_far = builder.read(handles["good_steps"], INT64)
         so_far.node.add_control(flag.node)
         count, goes_on = builder.value("Add", so_far, builder.constant(1, INT64)), flag
@@ -113,26 +116,26 @@ def _update_state(guard: Guard, flag: Value, rule: LossScale, flow: Flow) -> Val
     return builder.after(flag, *updates)
 
 
-def _order_updates(guards: list[Guard], gates: dict[Step, Value]) -> None:
+def _order_updates(states: list[StepState], gates: dict[Step, Value]) -> None:
     """A function's second step on the same variables reads the scale that its first step left."""
-    for i, guard in enumerate(guards):
-        for earlier in guards[:i] if guard.scale and not guard.step.home.is_top_level else []:
-            if guard.scale and earlier.state == guard.state:
-                guard.scale.node.add_control(gates[earlier.step].node)
+    for i, state in enumerate(states):
+        for earlier in states[:i] if state.scale and not state.step.home.is_top_level else []:
+            if state.scale and earlier.variables == state.variables:
+                state.scale.node.add_control(gates[earlier.step].node)
 
 
-def _gate(waiting: dict[Node, list[Step]], guards: dict[Step, Guard], gates: dict[Step, Value], flow: Flow) -> None:
+def _gate(waiting: dict[Node, list[Step]], states: dict[Step, StepState], gates: dict[Step, Value], flow: Flow) -> None:
     groups: dict[tuple[Step, ...], list[Node]] = defaultdict(list)
     for node, awaited in waiting.items():
         groups[tuple(awaited)].append(node)
     for steps, nodes in groups.items():
-        guard, home = guards[steps[0]], steps[0].home
-        flag = guard.builder.all_of([gates[step] for step in steps])
-        if not home.is_top_level and not guard.frames(home).has_control_flow:
+        state, home = states[steps[0]], steps[0].home
+        flag = state.builder.all_of([gates[step] for step in steps])
+        if not home.is_top_level and not state.frames(home).has_control_flow:
             gate_with_if(nodes, flag, flow)
             continue
         switches: dict[Value, Node] = {}
-        for node, local in [(node, guard.bring(flag, node)) for node in nodes]:
+        for node, local in [(node, state.bring(flag, node)) for node in nodes]:
             if not is_write(node):
                 gate_with_if([node], local, flow)
             elif all(value.port.is_ref for value in node.outputs):

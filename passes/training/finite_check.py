@@ -7,11 +7,11 @@ from typing import ClassVar
 
 from mprewrite.edit.builder import Builder
 from mprewrite.ir.dtypes import FLOAT32, FLOAT64
-from mprewrite.ir.frames import Context as Level
+from mprewrite.ir.frames import Nesting
 from mprewrite.ir.graph import Graph, Value
 from mprewrite.ops import COLLECTIVES
 from mprewrite.passes.context import Context
-from mprewrite.passes.training.step_state import Guard
+from mprewrite.passes.training.step_state import StepState
 
 
 class FiniteCheck:
@@ -20,18 +20,18 @@ class FiniteCheck:
     name: ClassVar[str] = "finite-check"
 
     def run(self, context: Context) -> bool:
-        for guard in context.guards:
-            _share_local_overflows(guard)
-            guard.flag = guard.builder.after(_all_finite(guard, guard.checked), name="mprewrite/gradients_are_finite")
-        return bool(context.guards)
+        for state in context.steps:
+            _share_local_overflows(state)
+            state.flag = state.builder.after(_all_finite(state, state.checked), name="mprewrite/gradients_are_finite")
+        return bool(context.steps)
 
 
-def _all_finite(guard: Guard, values: list[Value]) -> Value:
+def _all_finite(state: StepState, values: list[Value]) -> Value:
     """A sum is finite only if every term is, and costs one pass with no mask."""
-    sums: dict[tuple[Graph, Level], list[Value]] = defaultdict(list)
+    sums: dict[tuple[Graph, Nesting], list[Value]] = defaultdict(list)
     for value in values:
         graph = value.node.graph
-        level = guard.frames(graph).of_value(value)
+        level = state.frames(graph).of_value(value)
         builder = Builder.beside(value.node).within(value) if level else Builder.beside(value.node)
         wide = builder.cast(value, FLOAT64 if value.dtype == FLOAT64 else FLOAT32)
         sums[graph, level].append(builder.cast(builder.reduce("Sum", wide), FLOAT32))
@@ -39,23 +39,23 @@ def _all_finite(guard: Guard, values: list[Value]) -> Value:
     for (graph, level), terms in sums.items():
         builder = Builder(graph)
         total = builder.value("AddN", terms) if len(terms) > 1 else terms[0]
-        flags.append(guard.collect(builder.value("IsFinite", total), level))
-    return guard.builder.all_of(flags)
+        flags.append(state.collect(builder.value("IsFinite", total), level))
+    return state.builder.all_of(flags)
 
 
-def _share_local_overflows(guard: Guard) -> None:
+def _share_local_overflows(state: StepState) -> None:
     """What one replica alone sees ahead of an all-reduce, as before local clipping, must make all of them skip."""
-    collectives = [value.node for value in guard.step.region.values if value.node.op in COLLECTIVES]
-    home = guard.step.home
-    ends = [guard.training.in_home(node, home) for node in collectives]
-    before, after = guard.step.ahead_of(ends), guard.step.behind(ends)
-    places = {value: guard.training.in_home(value.node, home) for value in guard.checked}
+    collectives = [value.node for value in state.step.region.values if value.node.op in COLLECTIVES]
+    home = state.step.home
+    ends = [state.training.in_home(node, home) for node in collectives]
+    before, after = state.step.ahead_of(ends), state.step.behind(ends)
+    places = {value: state.training.in_home(value.node, home) for value in state.checked}
     local = [value for value, node in places.items() if node in before and node not in after]
     if local:
-        builder = guard.builder
+        builder = state.builder
         factor = builder.value(
-            "Select", _all_finite(guard, local), builder.constant(1, FLOAT32), builder.constant(float("nan"), FLOAT32)
+            "Select", _all_finite(state, local), builder.constant(1, FLOAT32), builder.constant(float("nan"), FLOAT32)
         )
         for node in collectives:
             beside, sent = Builder.beside(node), node.inputs[0]
-            node.set_input(0, beside.value("Mul", sent, beside.cast(guard.bring(factor, node), sent.dtype)))
+            node.set_input(0, beside.value("Mul", sent, beside.cast(state.bring(factor, node), sent.dtype)))

@@ -9,7 +9,7 @@ from typing import ClassVar
 from networkx.utils import UnionFind
 
 from mprewrite import ops
-from mprewrite.analysis.flow import Flow, carries_numbers
+from mprewrite.analysis.flow import carries_numbers
 from mprewrite.edit.builder import Builder
 from mprewrite.edit.retyping import hand_over_name, reconcile
 from mprewrite.edit.variables.changes import add_variables, handle_in
@@ -18,41 +18,47 @@ from mprewrite.ir.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES, INT64
 from mprewrite.ir.graph import SCOPE, Use, Value
 from mprewrite.loss_scale import LossScale
 from mprewrite.passes.context import Context
-from mprewrite.passes.training.step_state import Guard
+from mprewrite.passes.precision.plan import Plan
+from mprewrite.passes.training.step_state import StepState
 
 
 class ScaleLoss:
     name: ClassVar[str] = "loss-scale"
 
     def run(self, context: Context) -> bool:
-        scale, training = context.loss_scale, context.training
+        scale, training = context.loss_scale, context.analyses.training
         if scale is None:
             unscaled = [value for step in training.steps if not step.own_scaler for value in step.region.tainted]
-            if context.options.dtype == "float16" and _has_half([*unscaled, *training.stray_gradients]):
+            if context.options.dtype == "float16" and _has_half([*unscaled, *training.stray_gradients], context.plan):
                 context.note(self, "warning", "gradients", "are float16 and unscaled, as --loss-scale none asks")
             return False
-        context.guards = guards = list(self._guards(context))
+        context.steps = states = list(self._states(context))
         # Editing one step changes what the analysis says of the next, so ask about all of them first.
-        edges = {guard: (guard.step.region.exits(), guard.step.region.entries()) for guard in guards}
+        edges = {state: (state.step.region.exits(), state.step.region.entries()) for state in states}
         _add_state(context, scale)
-        flow = Flow(context.model) if guards else context.training.flow
-        for guard, (exits, entries) in edges.items():
-            if "loss_scale" in guard.state:
-                handle = guard.enter(handle_in(guard.step.home, guard.state["loss_scale"], flow))
-                guard.scale = guard.builder.read(handle, FLOAT32)
-                _Scaler(guard, guard.scale).apply(exits, entries)
+        if states:
+            context.drop_analyses()
+        flow = context.analyses.flow
+        for state, (exits, entries) in edges.items():
+            if "loss_scale" in state.variables:
+                handle = state.enter(handle_in(state.step.home, state.variables["loss_scale"], flow))
+                state.scale = state.builder.read(handle, FLOAT32)
+                _Scaler(state, state.scale).apply(exits, entries)
                 kind = f"{'dynamic from' if scale.dynamic else 'fixed at'} {scale.initial_scale:g}"
-                detail = f"{len(guard.checked)} gradients scaled by {guard.state['loss_scale'].name}, {kind}"
-                context.note(self, "scaled", guard.step.name, detail)
-        for graph in context.model.graphs() if guards else []:
+                detail = f"{len(state.checked)} gradients scaled by {state.variables['loss_scale'].name}, {kind}"
+                context.note(self, "scaled", state.step.name, detail)
+        for graph in context.model.graphs() if states else []:
             reconcile(graph)
-        return bool(guards)
+        return bool(states)
 
-    def _guards(self, context: Context) -> Iterator[Guard]:
-        training, options = context.training, context.options
+    def _states(self, context: Context) -> Iterator[StepState]:
+        training, options, plan = context.analyses.training, context.options, context.plan
         for start, why in training.strays:
             context.note(
-                self, "warning", start, f"starts a backward pass that {_unscaled(training.stray_gradients)}: {why}"
+                self,
+                "warning",
+                start,
+                f"starts a backward pass that {_unscaled(training.stray_gradients, plan)}: {why}",
             )
         asked = (options.loss_scale, options.initial_scale, options.growth_steps, options.min_scale)
         for step in training.steps:
@@ -64,54 +70,58 @@ class ScaleLoss:
             if own and own.skips_bad_steps:
                 continue
             if step.obstacle:
-                outcome = "gets no finite check" if own else _unscaled(step.region.tainted)
+                outcome = "gets no finite check" if own else _unscaled(step.region.tainted, plan)
                 context.note(self, "warning", step.name, f"{outcome}: {step.obstacle}")
             else:
-                yield Guard(step, training)
+                yield StepState(step, training)
 
 
-def _has_half(gradients: Iterable[Value]) -> bool:
+def _has_half(gradients: Iterable[Value], plan: Plan) -> bool:
     return any(
-        value.dtype in HALVES or (value.node.planned_half and value.node.op in ops.MATMULS) for value in gradients
+        value.dtype in HALVES or (plan.is_half(value.node) and value.node.op in ops.MATMULS) for value in gradients
     )
 
 
-def _unscaled(gradients: Iterable[Value]) -> str:
-    return "is not scaled, although part of it is half" if _has_half(gradients) else "is not scaled and stays float32"
+def _unscaled(gradients: Iterable[Value], plan: Plan) -> str:
+    return (
+        "is not scaled, although part of it is half"
+        if _has_half(gradients, plan)
+        else "is not scaled and stays float32"
+    )
 
 
 def _add_state(context: Context, scale: LossScale) -> None:
     """Steps that train the same variables share one set."""
     same: UnionFind[object] = UnionFind()
-    for guard in context.guards:
-        counters = [variable for variable in guard.step.variables if variable.shape == () and not variable.trainable]
-        same.union(guard, *(variable for variable in guard.step.variables if variable not in counters))
+    for state in context.steps:
+        counters = [variable for variable in state.step.variables if variable.shape == () and not variable.trainable]
+        same.union(state, *(variable for variable in state.step.variables if variable not in counters))
     taken = {variable.name for variable in context.model.variables}
     suffixes = (f"_{number}" if number else "" for number in itertools.count())
     free = (suffix for suffix in suffixes if f"{SCOPE}/skipped_steps{suffix}" not in taken)
     suffix_of: dict[object, str] = {}
-    for guard in context.guards:
-        step = guard.step
-        if same[guard] not in suffix_of:
-            suffix_of[same[guard]] = next(free)
+    for state in context.steps:
+        step = state.step
+        if same[state] not in suffix_of:
+            suffix_of[same[state]] = next(free)
         roles: dict[str, tuple[float, int]] = {"skipped_steps": (0, INT64)}
         if step.own_scaler is None:
             roles = {"loss_scale": (scale.initial_scale, FLOAT32), "good_steps": (0, INT64), **roles}
-        values = {f"{SCOPE}/{role}{suffix_of[same[guard]]}": value for role, value in roles.items()}
+        values = {f"{SCOPE}/{role}{suffix_of[same[state]]}": value for role, value in roles.items()}
         device = next((node.device for variable in step.variables for node in variable.handles), "")
-        guard.state = dict(zip(roles, add_variables(context.model, step.home.program, values, device), strict=True))
+        state.variables = dict(zip(roles, add_variables(context.model, step.home.program, values, device), strict=True))
 
 
 class _Scaler:
-    def __init__(self, guard: Guard, scale: Value) -> None:
-        self._guard, self._scale, self._region = guard, scale, guard.step.region
+    def __init__(self, state: StepState, scale: Value) -> None:
+        self._state, self._scale, self._region = state, scale, state.step.region
         self._unscaled: dict[Value, Value] = {}
 
     def _combine(self, op: str, value: Value) -> Value:
         """Never in half, whose range holds neither the scale nor the unscaled gradient."""
         builder = Builder.beside(value.node)
         dtype = FLOAT64 if value.dtype == FLOAT64 else FLOAT32
-        return builder.value(op, builder.cast(value, dtype), builder.cast(self._guard.bring(self._scale, value), dtype))
+        return builder.value(op, builder.cast(value, dtype), builder.cast(self._state.bring(self._scale, value), dtype))
 
     def _unscale(self, value: Value) -> Value:
         if value not in self._unscaled:
@@ -119,7 +129,7 @@ class _Scaler:
         return self._unscaled[value]
 
     def apply(self, exits: list[Use], entries: list[Use]) -> None:
-        guard, region = self._guard, self._region
+        state, region = self._state, self._region
         scaled = {value: value for value in region.values}
         for seed in region.seeds:
             uses = list(filter(carries_numbers, seed.uses))
@@ -133,7 +143,7 @@ class _Scaler:
             use.node.set_input(use.position, rescaled[use.value])
         for use in exits:
             use.node.set_input(use.position, self._unscale(use.value))
-        guard.checked = [self._unscale(scaled[value]) for value in guard.checked]
+        state.checked = [self._unscale(scaled[value]) for value in state.checked]
         self._keep_fetches({*scaled.values(), *rescaled.values()})
 
     def _keep_fetches(self, scaled: set[Value]) -> None:
@@ -142,5 +152,5 @@ class _Scaler:
             return builder.cast(self._unscale(value), value.dtype) if is_scaled else value
 
         for node in dict.fromkeys(value.node for value in self._region.values if value not in self._region.seeds):
-            if node.is_public and not self._guard.frames(node.graph).in_loop(node):
+            if node.is_public and not self._state.frames(node.graph).in_loop(node):
                 hand_over_name(node, "scaled", restore)

@@ -8,41 +8,41 @@ from mprewrite.analysis.training.steps import Step, Training
 from mprewrite.edit.builder import Builder
 from mprewrite.edit.carrying import carry_in, carry_out
 from mprewrite.edit.functions import pass_into, return_flag
-from mprewrite.ir.frames import Context, Frames
+from mprewrite.ir.frames import Frames, Nesting
 from mprewrite.ir.graph import Graph, Node, Value
 from mprewrite.ir.model import Variable
 
 
 @dataclass(eq=False)
-class Guard:
+class StepState:
     step: Step
     training: Training
-    state: dict[str, Variable] = field(default_factory=dict)  # By role: loss_scale, good_steps, skipped_steps.
+    variables: dict[str, Variable] = field(default_factory=dict)  # By role: loss_scale, good_steps, skipped_steps.
     scale: Value | None = None
     checked: list[Value] = field(init=False)
     flag: Value | None = None
     _frames: dict[Graph, Frames] = field(default_factory=dict)
     _passed: dict[tuple[Value, Node], dict[Graph, Value]] = field(default_factory=dict)
-    _carried: dict[tuple[Value, Context], Value] = field(default_factory=dict)
+    _carried: dict[tuple[Value, Nesting], Value] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         step, frames = self.step, self.frames(self.step.home)
-        self.context, self.checked = step.context, step.finished
-        inside = [v for v in step.region.values if v.node.graph is step.home and frames.of_value(v) == self.context]
+        self.nesting, self.checked = step.nesting, step.finished
+        inside = [v for v in step.region.values if v.node.graph is step.home and frames.of_value(v) == self.nesting]
         # Builds what happens once per step, also where the step lies in a v1 loop or branch.
-        self.builder = Builder(step.home).within(inside[0]) if self.context and inside else Builder(step.home)
+        self.builder = Builder(step.home).within(inside[0]) if self.nesting and inside else Builder(step.home)
 
     def frames(self, graph: Graph) -> Frames:
         if graph not in self._frames:
             self._frames[graph] = Frames(graph)
         return self._frames[graph]
 
-    def _levels(self, graph: Graph, context: Context) -> Context:
-        return context[len(self.context) :] if graph is self.step.home else context
+    def _levels(self, graph: Graph, nesting: Nesting) -> Nesting:
+        return nesting[len(self.nesting) :] if graph is self.step.home else nesting
 
     def enter(self, value: Value) -> Value:
         """Make a tensor from the home graph's outermost level available at the step's own."""
-        return carry_in(value, self.context)
+        return carry_in(value, self.nesting)
 
     def bring(self, value: Value, place: Value | Node) -> Value:
         """Make a tensor of the step's own level available beside `place`, through calls, loops and branches."""
@@ -56,18 +56,18 @@ class Guard:
         frames = self.frames(node.graph)
         return self._carry(value, frames.of_value(place) if isinstance(place, Value) else frames.of_node(place))
 
-    def _carry(self, value: Value, context: Context) -> Value:
-        if (value, context) not in self._carried:
-            self._carried[value, context] = carry_in(value, self._levels(value.node.graph, context))
-        return self._carried[value, context]
+    def _carry(self, value: Value, nesting: Nesting) -> Value:
+        if (value, nesting) not in self._carried:
+            self._carried[value, nesting] = carry_in(value, self._levels(value.node.graph, nesting))
+        return self._carried[value, nesting]
 
-    def collect(self, flag: Value, context: Context) -> Value:
+    def collect(self, flag: Value, nesting: Nesting) -> Value:
         """Bring a flag from anywhere within the step up to the step's own level."""
         path = self.training.path_from(self.step.home, flag.node.graph)
         while True:
             graph = flag.node.graph
-            flag = carry_out(flag, self._levels(graph, context), self.frames(graph))
+            flag = carry_out(flag, self._levels(graph, nesting), self.frames(graph))
             if not path:
                 return flag
             call = path.pop()
-            flag, context = return_flag(call, flag), self.frames(call.graph).of_node(call)
+            flag, nesting = return_flag(call, flag), self.frames(call.graph).of_node(call)

@@ -14,18 +14,19 @@ from mprewrite.ir.dtypes import FLOATS
 from mprewrite.ir.graph import Node, Slot
 from mprewrite.ops import CALLERS, EXITS, MERGES, NEXT_ITERATIONS, SWITCHES
 from mprewrite.ops.schema import Tag
+from mprewrite.reasons import Reason, Rule
 
 # The slots, and why they cannot change, if they cannot.
-Tie = tuple[list[Slot | None], str]
+Tie = tuple[list[Slot | None], Reason | None]
 
-_INTERFACE = "it is part of a function's public interface"
+_INTERFACE = Rule.INTERFACE()
 _ONE_DTYPE_KERNELS = ops.tagged(Tag.ONE_FLOAT_TYPE)
 
 
 class Ties:
     def __init__(self, flow: Flow) -> None:
         self._same: UnionFind[Slot] = UnionFind()
-        self.fixed: dict[Slot, str] = {}  # Slots whose dtype cannot change, with the reason.
+        self.fixed: dict[Slot, Reason] = {}  # Slots whose dtype cannot change, with the reason.
         for slots, reason in _ties(flow):
             known = [slot for slot in slots if slot is not None]
             if reason or len(known) < len(slots):
@@ -47,20 +48,20 @@ class Ties:
 def _ties(flow: Flow) -> Iterator[Tie]:
     for use, values in flow.crossed_to.items():
         if use.dtype in FLOATS:
-            yield [use.slot, *(value.slot for value in values)], ""
+            yield [use.slot, *(value.slot for value in values)], None
     for graph in flow.model.graphs():
         if flow.has_fixed_interface(graph) or graph not in flow.live_graphs:
             yield [slot for node in (*graph.arguments, *graph.results) for slot in node.slots()], _INTERFACE
     for container in find_containers(flow):
         for slots in container.elements.values():
-            yield [*slots], "its tensor list is seen from outside" if container.escapes else ""
+            yield [*slots], Rule.FIXED_DTYPE("its tensor list is seen from outside") if container.escapes else None
     for node in flow.live_nodes:
         if node.op in _ONE_DTYPE_KERNELS:
-            yield [slot for slot in node.slots() if slot.dtype == node.output.dtype], ""
+            yield [slot for slot in node.slots() if slot.dtype == node.output.dtype], None
         if node.op in CALLERS and not callees(node):
-            yield [*node.slots()], "it calls a function that the file does not define in full"
+            yield [*node.slots()], Rule.FIXED_DTYPE("it calls a function that the file does not define in full")
         elif partners := _partners(node):
-            yield [Slot(other, "T") for other in (node, *partners)], ""
+            yield [Slot(other, "T") for other in (node, *partners)], None
 
 
 def _partners(node: Node) -> list[Node]:

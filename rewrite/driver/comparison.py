@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from mprewrite.analysis.analyses import Analyses
 from mprewrite.analysis.counterparts import Counterparts
 from mprewrite.analysis.endpoints import Endpoint, find_endpoints
-from mprewrite.analysis.training.steps import Training
 from mprewrite.errors import ModelError, UsageError
 from mprewrite.formats.locating import Source
 from mprewrite.formats.reading import read_model
@@ -33,7 +33,7 @@ class Pair:
         self._models = read_model(first), read_model(second)
         for model in self._models:
             apply_selection(model, options)
-        self._trainings = training, other = Training(self._models[0]), Training(self._models[1])
+        self._trainings = training, other = Analyses(self._models[0]).training, Analyses(self._models[1]).training
         samples = [] if options.samples is None else read_samples(options.samples)
         self._counterparts = Counterparts(*self._models, find_endpoints(other, options.signature))
         self._endpoints = find_endpoints(training, options.signature)

@@ -18,8 +18,9 @@ from mprewrite.ir.model import Model
 from mprewrite.ir.tensorflow_internals import GraphDef, MetaGraphDef
 from mprewrite.ir.to_proto import lower
 from mprewrite.options import Options
-from mprewrite.passes.attempts import Attempts
+from mprewrite.passes.compiler import Compiler
 from mprewrite.passes.context import Context
+from mprewrite.passes.precision.plan import Evidence
 from mprewrite.report import Finding, Report
 from mprewrite.reporting.figures import add_figures
 from mprewrite.reporting.html import to_html
@@ -33,17 +34,17 @@ Announce = Callable[[str], None]
 
 
 def _convert(
-    attempts: Attempts, worker: Worker, folder: Path | None, samples: list[Batch], announce: Announce
+    compiler: Compiler, worker: Worker, folder: Path | None, samples: list[Batch], announce: Announce
 ) -> Context:
-    if attempts.options.verify:
-        context = Verifier(attempts, worker, folder, samples, announce).run()
+    if compiler.options.verify:
+        context = Verifier(compiler, worker, folder, samples, announce).run()
     else:
-        if attempts.options.metrics:
-            metrics_of(attempts.endpoints(), attempts.options)  # Refuses a name that matches nothing.
-        context = attempts.lowered()
+        if compiler.options.metrics:
+            metrics_of(compiler.endpoints, compiler.options)  # Refuses a name that matches nothing.
+        context = compiler.apply_in_place(compiler.plan(Evidence()))
         context.report.verdict_detail = "--no-verify was given"
-    context.report.version, context.report.dtype = metadata.version("mprewrite"), attempts.options.dtype
-    add_figures(context.model, context.report)
+    context.report.version, context.report.dtype = metadata.version("mprewrite"), compiler.options.dtype
+    add_figures(context.analyses.flow, context.report)
     return context
 
 
@@ -53,8 +54,8 @@ def _samples(options: Options) -> list[Batch]:
 
 def convert_files(source: Source, out_dir: Path, options: Options, worker: Worker, announce: Announce) -> Report:
     samples = _samples(options)
-    attempts = Attempts(lambda: read_model(source), options, announce)
-    context = _convert(attempts, worker, source.folder, samples, announce)
+    compiler = Compiler(lambda: read_model(source), options, announce)
+    context = _convert(compiler, worker, source.folder, samples, announce)
     model, report = context.model, context.report
     report.source, report.source_format = source.file.name, source.kind.value
     report.bytes_before = sum(file.stat().st_size for file in source.files())
@@ -76,7 +77,7 @@ def convert_files(source: Source, out_dir: Path, options: Options, worker: Worke
             )  # Importing onnx takes time that most runs need not spend.
 
             announce("export to ONNX")
-            report.findings += OnnxExport(stage / source.file.name, attempts, samples, worker).run(report.errors)
+            report.findings += OnnxExport(stage / source.file.name, compiler, samples, worker).run(report.errors)
         for name, text in report.dumps.items():
             (stage / f"mprewrite-after-{name}.txt").write_text(text, encoding="utf-8")
         (stage / JSON_REPORT).write_text(report.to_json(), encoding="utf-8")
@@ -104,7 +105,7 @@ def convert_proto(proto: Any, options: Options, worker: Worker, announce: Announ
             variable.fixed_because = "its checkpoint is not part of an in-memory rewrite"
         return model
 
-    context = _convert(Attempts(read, options, announce), worker, None, _samples(options), announce)
+    context = _convert(Compiler(read, options, announce), worker, None, _samples(options), announce)
     meta = lower(context.model.programs[0])
     result, report = meta.graph_def if is_bare else meta, context.report
     report.source_format = "GraphDef" if is_bare else "MetaGraph"

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from mprewrite.analysis.analyses import Analyses
 from mprewrite.analysis.endpoints import Endpoint
-from mprewrite.analysis.training.steps import Training
 from mprewrite.edit.builder import Builder
 from mprewrite.formats.locating import locate
 from mprewrite.formats.onnx.assembling import write_onnx
@@ -21,7 +21,7 @@ from mprewrite.ir.dtypes import BFLOAT16, Array
 from mprewrite.ir.model import Model
 from mprewrite.judging.judge import Results
 from mprewrite.ops import is_random
-from mprewrite.passes.attempts import Attempts
+from mprewrite.passes.compiler import Compiler
 from mprewrite.passes.selection import apply_selection
 from mprewrite.report import Finding
 from mprewrite.runtime.jobs import Batch
@@ -37,12 +37,12 @@ _ALLOWED_ON_SAMPLES, _ALLOWED_ON_PROBES = 0.02, 0.1
 
 
 class OnnxExport:
-    def __init__(self, written: Path, attempts: Attempts, samples: list[Batch], worker: Worker) -> None:
-        self._file, self._options, self._worker = written.parent / ONNX_FILE, attempts.options, worker
+    def __init__(self, written: Path, compiler: Compiler, samples: list[Batch], worker: Worker) -> None:
+        self._file, self._options, self._worker = written.parent / ONNX_FILE, compiler.options, worker
         self._model = read_model(locate(written))
         apply_selection(self._model, replace(self._options, keep_float32=(), force_half=()))
-        endpoints = attempts.endpoints()
-        self._trials = trials = Trials(worker, written.parent, Training(self._model), endpoints, samples)
+        endpoints = compiler.endpoints
+        self._trials = trials = Trials(worker, written.parent, Analyses(self._model).training, endpoints, samples)
         sampled = {trial.endpoint for trial in trials.trials if trial.is_sample}
         self._endpoint = endpoint = _serving_endpoint(endpoints, sampled)
         self._metrics = metrics_of(endpoints, self._options)

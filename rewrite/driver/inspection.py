@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from mprewrite import ops
+from mprewrite.analysis.analyses import Analyses
 from mprewrite.analysis.endpoints import find_endpoints
 from mprewrite.analysis.training.steps import Training
 from mprewrite.formats.locating import Source
@@ -16,7 +17,7 @@ from mprewrite.results import Description, SignatureInfo, TensorInfo
 
 def describe_model(source: Source) -> Description:
     model = read_model(source)
-    training = Training(model)
+    training = Analyses(model).training
     matmuls = Counter(dtype_name(node.output.dtype) for node in training.flow.live_nodes if node.op in ops.MATMULS)
     return Description(
         format=source.kind.value,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mprewrite.edit.builder import Builder
 from mprewrite.ir.dtypes import BOOL
-from mprewrite.ir.frames import Branch, Context, Frames, Loop, loops
+from mprewrite.ir.frames import Branch, Frames, Loop, Nesting, loops
 from mprewrite.ir.graph import Graph, Value
 from mprewrite.ops import ENTERS
 
@@ -20,7 +20,7 @@ def _enter(builder: Builder, value: Value, loop: Loop, is_constant: bool) -> Val
     )
 
 
-def carry_in(value: Value, levels: Context) -> Value:
+def carry_in(value: Value, levels: Nesting) -> Value:
     """`value` as seen within the given further levels, outermost first."""
     builder = Builder(value.node.graph)
     for level in levels:
@@ -31,7 +31,7 @@ def carry_in(value: Value, levels: Context) -> Value:
     return value
 
 
-def carry_out(flag: Value, levels: Context, frames: Frames) -> Value:
+def carry_out(flag: Value, levels: Nesting, frames: Frames) -> Value:
     """True outside the levels unless `flag` was false in some iteration, or in the branch if it was taken."""
     builder = Builder(flag.node.graph)
     for level in reversed(levels):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Container, Iterable, Sequence
 
+from mprewrite.analysis.implementations import SWAP_ATTRS
 from mprewrite.edit.builder import Builder
 from mprewrite.ir.calls import callees, first_argument
 from mprewrite.ir.dtypes import BOOL, RESOURCE
@@ -21,13 +22,7 @@ _STATEFUL_FORM = {
     "StatelessWhile": "While",
 }
 
-_LINKS_TO_OTHER_FUNCTIONS = (
-    "forward_function_name",
-    "backward_function_name",
-    "api_implements",
-    "api_preferred_device",
-    "_implements",
-)
+_LINKS_TO_OTHER_FUNCTIONS = (*SWAP_ATTRS, "_implements")
 
 
 def new_function(program: Program, stem: str, like: FunctionDef | None = None) -> Graph:
@@ -139,7 +134,7 @@ def copy_node(node: Node, graph: Graph) -> Node:
     proto.CopyFrom(node.proto)
     proto.name, proto.op = node.name, node.op
     copy = graph.adopt(proto)
-    copy.origin, copy.is_added, copy.planned_half = node.origin, node.is_added, set(node.planned_half)
+    copy.origin, copy.origin_op, copy.serial, copy.is_added = node.origin, node.origin_op, node.serial, node.is_added
     copy.input_ports = node.input_ports
     copy.outputs = [Value(copy, value.index, value.port) for value in node.outputs]
     return copy
@@ -169,7 +164,7 @@ def clone_function(graph: Graph, kept_links: Container[str] = ()) -> Graph:
     copies = copy_nodes(graph.nodes.values(), clone, values)
     for result in graph.results:
         copies[result] = Node(clone, parameter_proto(RESULT, result.name, result.type_of("T")))
-        copies[result].planned_half = set(result.planned_half)
+        copies[result].serial = result.serial
         copies[result].add_input(values[result.inputs[0]])
     clone.arguments = [copies[argument] for argument in graph.arguments]
     clone.results = [copies[result] for result in graph.results]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from mprewrite.analysis.analyses import Analyses
 from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.implementations import SWAP_ATTRS
 from mprewrite.analysis.training.step_callers import StepCallers
@@ -9,20 +10,21 @@ from mprewrite.analysis.training.steps import Training
 from mprewrite.edit.functions import clone_function
 from mprewrite.ir.calls import callees, function_references
 from mprewrite.ir.graph import Graph, Node
-from mprewrite.ir.model import Model
 from mprewrite.ops import CALLERS
 
 
-def specialized_training(model: Model) -> Training:
+def specialize(analyses: Analyses) -> Analyses:
+    """Copy the functions that a training step shares with other callers. Return analyses of the result."""
     while True:
-        training = Training(model)
+        training = analyses.training
         sites = (*_sites_crossed_by_gradients(training), *_sites_crossed_by_flags(training))
         shared = [site for site in sites if site.op in CALLERS and is_shared(site, training.flow)]
         if not shared:
-            return training
+            return analyses
         for site in shared:
             if is_shared(site, training.flow):
                 own_callees(site, training.flow)
+        analyses = Analyses(analyses.model)
 
 
 def _sites_crossed_by_gradients(training: Training) -> list[Node]:

@@ -19,54 +19,54 @@ class Branch(NamedTuple):
     side: int
 
 
-Context = tuple[Loop | Branch, ...]
+Nesting = tuple[Loop | Branch, ...]  # Outermost first.
 
 
 class Frames:
-    """The contexts of a graph's nodes at the time of asking. A node added later has its inputs' context."""
+    """The nestings of a graph's nodes at the time of asking. A node added later has its inputs' nesting."""
 
     def __init__(self, graph: Graph) -> None:
-        self._contexts: dict[Node, Context] = {}
+        self._nestings: dict[Node, Nesting] = {}
         self.has_control_flow = any(node.op in V1_CONTROL_FLOW for node in graph.nodes.values())
         if self.has_control_flow:
             for node in topological_order(graph):
-                self._contexts[node] = self._derive(node)
+                self._nestings[node] = self._derive(node)
 
-    def of_node(self, node: Node) -> Context:
-        if self.has_control_flow and node not in self._contexts:
-            self._contexts[node] = self._derive(node)
-        return self._contexts.get(node, ())
+    def of_node(self, node: Node) -> Nesting:
+        if self.has_control_flow and node not in self._nestings:
+            self._nestings[node] = self._derive(node)
+        return self._nestings.get(node, ())
 
-    def of_value(self, value: Value) -> Context:
-        context = self.of_node(value.node)
+    def of_value(self, value: Value) -> Nesting:
+        nesting = self.of_node(value.node)
         if value.node.op in SWITCHES:
             branch = Branch(_predicate(value.node), value.index)
-            return context if branch in context else (*context, branch)
-        return context
+            return nesting if branch in nesting else (*nesting, branch)
+        return nesting
 
     def in_loop(self, node: Node) -> bool:
         return bool(loops(self.of_node(node)))
 
-    def _derive(self, node: Node) -> Context:
+    def _derive(self, node: Node) -> Nesting:
         around = [self.of_value(value) for value in node.inputs if value.node.op not in NEXT_ITERATIONS]
         if node.op in MERGES:
-            return common_context(around)
-        context = max([*around, *map(self.of_node, node.controls)], key=len, default=())
+            return common_nesting(around)
+        nesting = max([*around, *map(self.of_node, node.controls)], key=len, default=())
         if node.op in ENTERS:
-            return (*context, Loop(node.attr("frame_name").s, node.attr("parallel_iterations").i))
+            return (*nesting, Loop(node.attr("frame_name").s, node.attr("parallel_iterations").i))
         if node.op in EXITS:
-            return context[: max((i for i, level in enumerate(context) if isinstance(level, Loop)), default=0)]
-        return context
+            return nesting[: max((i for i, level in enumerate(nesting) if isinstance(level, Loop)), default=0)]
+        return nesting
 
 
-def loops(context: Context) -> list[Loop]:
-    return [level for level in context if isinstance(level, Loop)]
+def loops(nesting: Nesting) -> list[Loop]:
+    return [level for level in nesting if isinstance(level, Loop)]
 
 
-def common_context(contexts: list[Context]) -> Context:
-    shortest = min(contexts, key=len, default=())
+def common_nesting(nestings: list[Nesting]) -> Nesting:
+    shortest = min(nestings, key=len, default=())
     for depth, level in enumerate(shortest):
-        if any(context[depth] != level for context in contexts):
+        if any(nesting[depth] != level for nesting in nestings):
             return shortest[:depth]
     return shortest
 

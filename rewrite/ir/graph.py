@@ -18,7 +18,7 @@ SCOPE = "mprewrite"  # The name scope of every node and variable that a pass add
 _EMPTY_ATTR = AttrValue()
 
 Shape = tuple[int, ...]  # -1 marks an unknown dimension.
-NodeKey = tuple[str, str]  # A node's function and name in the input, which hold from one reading to the next.
+NodeKey = tuple[str, str]  # A node's function and name in the input, which every copy of the node keeps.
 
 
 class Slot(NamedTuple):
@@ -108,9 +108,10 @@ class Node:
         self.name: str = proto.name
         self.op: str = proto.op
         self.origin: str = self.name  # The name in the input, which renaming and copying keep.
+        self.origin_op: str = self.op
+        self.serial = 0  # Its number in the prepared model, which copies keep. A plan knows it by that.
         self.is_added = False
         self.is_public = False  # Whether users may fetch it by name, and so rely on its dtype and meaning.
-        self.planned_half: set[tuple[str, int]] = set()
         self.inputs: list[Value] = []
         self.outputs: list[Value] = []
         self.controls: list[Node] = []
@@ -118,6 +119,13 @@ class Node:
         self.input_ports: tuple[Port, ...] = ()
         self.signature: Signature | None = None
         self.refresh()
+
+    def unlinked_copy(self, graph: Graph, proto: NodeDef) -> Node:
+        """Return a node like this one, but without edges, and not yet listed in `graph`."""
+        twin = Node.__new__(Node)
+        vars(twin).update(vars(self), graph=graph, proto=proto, inputs=[], controls=[], control_users={})
+        twin.outputs = [Value(twin, value.index, value.port) for value in self.outputs]
+        return twin
 
     def refresh(self) -> None:
         """Derive ports and output dtypes again, after the op or its attributes changed."""
@@ -255,7 +263,7 @@ class Graph:
     effects: dict[Node, str] = field(default_factory=dict)  # Nodes a function always runs, with their labels.
     removed_names: set[str] = field(default_factory=set)
     origin: str = ""
-    _next_suffix: dict[str, int] = field(default_factory=dict)
+    last_suffixes: dict[str, int] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -275,7 +283,7 @@ class Graph:
     def unique_name(self, wanted: str) -> str:
         name = wanted
         while name in self.nodes:
-            self._next_suffix[wanted] = suffix = self._next_suffix.get(wanted, 0) + 1
+            self.last_suffixes[wanted] = suffix = self.last_suffixes.get(wanted, 0) + 1
             name = f"{wanted}_{suffix}"
         return name
 

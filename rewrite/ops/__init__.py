@@ -11,7 +11,8 @@ from mprewrite.ops import arithmetic, control, images, matmuls, movement, reduct
 from mprewrite.ops.schema import MAY_BE_HALF, NONLINEAR, Math, Op, Tag
 from mprewrite.reasons import Rule
 
-RECORDS = [op for table in (arithmetic, control, images, matmuls, movement, reductions, state) for op in table.RECORDS]
+_TABLES = (arithmetic, control, images, matmuls, movement, reductions, state)
+RECORDS: list[Op] = [op for table in _TABLES for op in table.RECORDS]
 _BY_NAME = {op.name: op for op in RECORDS}
 _UNKNOWN = Op("", Math.OTHER, Rule.UNKNOWN_OP, NONLINEAR)
 _RANDOM_WORDS = ("Random", "TruncatedNormal", "StatefulStandardNormal", "StatefulUniform", "Multinomial")

@@ -11,12 +11,11 @@ from mprewrite.analysis.work import Work, hides_layers
 from mprewrite.ir.calls import callees, reachable_functions, referenced_functions
 from mprewrite.ir.dtypes import FLOAT32, HALVES
 from mprewrite.ir.graph import Node
-from mprewrite.ir.model import Model
 from mprewrite.report import Finding, Report
 
 
-def add_figures(model: Model, report: Report) -> None:
-    flow = Flow(model)
+def add_figures(flow: Flow, report: Report) -> None:
+    model = flow.model
     nodes, work = flow.live_nodes, Work(flow)
     matmuls = [node for node in nodes if node.op in ops.MATMULS and node.output.dtype in HALVES | {FLOAT32}]
     report.matmuls, report.half_matmuls = len(matmuls), sum(node.output.dtype in HALVES for node in matmuls)

@@ -56,7 +56,7 @@ function showVerdict() {
   }
 }
 
-const isRoutine = (d) => /flows neither|interface/.test(d.reason) || /Variable|VarHandle|Call|Const|Identity/.test(d.op);
+const isRoutine = (d) => ["unrelated", "interface"].includes(d.rule) || /Variable|VarHandle|Call|Const|Identity/.test(d.op);
 
 function showKept() {
   const words = $("#search").value.toLowerCase().split(/\s+/);

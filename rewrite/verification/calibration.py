@@ -13,6 +13,8 @@ from mprewrite.edit.taps import UNSEEN
 from mprewrite.ir.dtypes import FLOAT32, Array, HalfFormat
 from mprewrite.ir.graph import ARGUMENT, Node, NodeKey, Value
 from mprewrite.ops import CALLERS
+from mprewrite.passes.precision.plan import Plan
+from mprewrite.reasons import Reason, Rule
 
 HEADROOM = 4  # Other inputs reach further than the ones tried.
 _NOT_COMPUTED = ops.MOVEMENT | ops.STORED | ops.SHAPE_READERS | CALLERS
@@ -30,9 +32,9 @@ def computed_values(nodes: Iterable[Node], training: Training) -> list[Value]:
     ]
 
 
-def values_meeting_half(values: list[Value], flow: Flow) -> list[Value]:
-    """More pins only ever shrink the half side of the cut, so no other range can matter."""
-    half = [node for node in flow.live_nodes if node.planned_half and node.op not in CALLERS]
+def values_meeting_half(values: list[Value], plan: Plan, flow: Flow) -> list[Value]:
+    """Return the values that a half op makes or reads. More pins only shrink the half side, so no others matter."""
+    half = [node for node in flow.live_nodes if plan.is_half(node) and node.op not in CALLERS]
     touched = [value for node in half for value in (*node.inputs, *node.outputs)]
     near = flow.upstream(touched, flow.is_copy)
     return [value for value in values if value in near]
@@ -45,7 +47,7 @@ def largest_magnitudes(values: list[Value], records: Iterable[Array]) -> dict[Va
 
 def range_pins(
     magnitudes: Mapping[Value, float], flow: Flow, half: HalfFormat, with_underflow: Iterable[Value]
-) -> tuple[dict[NodeKey, str], dict[Value, str]]:
+) -> tuple[dict[NodeKey, Reason], dict[Value, str]]:
     """The ops to pin, and the out-of-range tensors with what is wrong with each."""
     faults = {
         value: f"reaches {size:,.0f}" if size < 1e9 else f"reaches {size:.3g}"
@@ -56,12 +58,13 @@ def range_pins(
         if 0 < magnitudes[value] < half.smallest_normal:
             faults[value] = f"never exceeds {magnitudes[value]:.3g}"
     pins = {
-        value.node.key: f"its output {fault}, at the edge of half's range or past it" for value, fault in faults.items()
+        value.node.key: Rule.MEASURED_RANGE(f"its output {fault}, at the edge of half's range or past it")
+        for value, fault in faults.items()
     }
     for source, fault in faults.items():
         for value in flow.copies([source]):
             for use in filter(carries_numbers, value.uses):
                 nodes = [target.node for target in flow.targets(use) if target.node.op == ARGUMENT]
                 for node in nodes if use.node.op in CALLERS else [use.node]:
-                    pins.setdefault(node.key, f"it reads {source.node.origin}, which {fault}")
+                    pins.setdefault(node.key, Rule.MEASURED_RANGE(f"it reads {source.node.origin}, which {fault}"))
     return pins, faults

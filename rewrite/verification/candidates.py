@@ -6,11 +6,11 @@ import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.work import Work
 from mprewrite.ir.graph import NodeKey
 from mprewrite.judging.judge import Judgement
 from mprewrite.passes.context import Context
+from mprewrite.passes.precision.plan import Evidence
 from mprewrite.runtime.observations import Judged
 from mprewrite.runtime.worker import RunFailed
 
@@ -18,7 +18,7 @@ from mprewrite.runtime.worker import RunFailed
 @dataclass
 class Candidate:
     context: Context
-    pins: dict[NodeKey, str]
+    evidence: Evidence  # What its plan was made from.
     judged: list[Judged] = field(default_factory=list)
     failure: tuple[str, RunFailed] | None = None  # The endpoint that TensorFlow could not run, and its error.
     stalled: tuple[str, ...] = ()  # Training steps that float32 takes and this rewrite skips.
@@ -58,9 +58,8 @@ class Candidate:
 
     @cached_property
     def half(self) -> list[NodeKey]:
-        decisions = self.context.report.decisions
-        return list(dict.fromkeys((d.graph, d.node) for d in decisions if d.dtype != "float32"))
+        return list(self.context.plan.half_ops())
 
     @cached_property
     def half_share(self) -> float:
-        return Work(Flow(self.context.model)).half_share()
+        return Work(self.context.analyses.flow).half_share()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -12,12 +12,15 @@ import numpy as np
 from mprewrite import ops
 from mprewrite.analysis.flow import carries_numbers
 from mprewrite.edit import taps
-from mprewrite.ir.dtypes import FLOATS, Array
+from mprewrite.ir.cloning import clone_model
+from mprewrite.ir.dtypes import FLOATS, Array, HalfFormat
 from mprewrite.ir.graph import Node, NodeKey, Value
 from mprewrite.ir.model import Model
 from mprewrite.judging.judge import Judgement
-from mprewrite.passes.attempts import Attempts
 from mprewrite.passes.context import Context
+from mprewrite.passes.precision.plan import Evidence, Plan
+from mprewrite.passes.reference import Reference
+from mprewrite.reasons import Reason, Rule
 from mprewrite.report import Range
 from mprewrite.runtime.inputs.probes import other_ids
 from mprewrite.runtime.sessions import Outcome
@@ -31,15 +34,16 @@ Tapped = tuple[Model, tuple[int, int]]
 
 @dataclass
 class Calibration:
-    ranges: list[Range]
-    faults: dict[Value, str]  # The tensors at which half's range is first left, and how.
-    met_nan: set[Trial]
-    failures: dict[str, str]  # The endpoints whose ranges could not be measured, with the reason.
+    evidence: Evidence = field(default_factory=Evidence)
+    ranges: list[Range] = field(default_factory=list)
+    faults: dict[Value, str] = field(default_factory=dict)  # The tensors at which half's range is first left, and how.
+    met_nan: set[Trial] = field(default_factory=set)
+    failures: dict[str, str] = field(default_factory=dict)  # Why an endpoint's ranges could not be measured.
 
 
 class Measurer:
-    def __init__(self, attempts: Attempts, reference: Context, trials: Trials) -> None:
-        self._attempts, self._reference, self._trials = attempts, reference, trials
+    def __init__(self, reference: Reference, trials: Trials) -> None:
+        self._reference, self._trials = reference, trials
         # What cannot run as served may still run op by op, and show its ranges.
         self._tapped_trials = [*trials.trials, *trials.without_kernel]
         programs, endpoints = reference.model.programs, dict.fromkeys(trial.endpoint for trial in self._tapped_trials)
@@ -53,23 +57,22 @@ class Measurer:
     def twins(self) -> Twins:
         return Twins(self._reference.training, (value.node for value in self._observed))
 
-    def calibrate(self) -> Calibration:
-        """Measure the ranges, and pin in all later attempts the ops that they do not leave room for."""
+    def calibrate(self, plan: Plan, half: HalfFormat) -> Calibration:
+        """Measure the ranges that the plan's half ops would meet, and find the ops for which they leave no room."""
         flow = self._reference.training.flow
-        values = calibration.values_meeting_half(self._observed, flow)
+        values = calibration.values_meeting_half(self._observed, plan, flow)
         if not values:
-            return Calibration([], {}, set(), {})
-        # Taps rewire the graph, so they go into a model of their own.
-        tapped = self._tapped(self._attempts.repaired(), values, taps.extremes)
+            return Calibration()
+        tapped = self._tapped(self._reference.model, values, taps.extremes)
         records, failures = self._records(tapped, [*self._tapped_trials, *self._with_other_ids()])
         magnitudes = calibration.largest_magnitudes(values, records.values())
         sampled = calibration.largest_magnitudes(values, [record for t, record in records.items() if t.is_sample])
-        pins, faults = calibration.range_pins(magnitudes, flow, self._reference.half, sampled)
-        self._pin(pins, {value.node.key: magnitudes[value] for value in faults})
+        pins, faults = calibration.range_pins(magnitudes, flow, half, sampled)
         first = [
             v for v in faults if v.node.op in ops.MATMULS or not any(operand in faults for operand in v.node.inputs)
         ]
         return Calibration(
+            self._with_twins(pins, {value.node.key: magnitudes[value] for value in faults}),
             [Range(*value.node.key, value.node.op, size) for value, size in magnitudes.items()],
             {value: faults[value] for value in sorted(first, key=lambda value: value.node.op not in ops.MATMULS)},
             {trial for trial, record in records.items() if (record[:, 1] > 0).any()},
@@ -77,14 +80,15 @@ class Measurer:
             {trial.endpoint.name: failures[trial] for trial in self._tapped_trials if trial in failures},
         )
 
-    def _pin(self, pins: dict[NodeKey, str], sizes: Mapping[NodeKey, float]) -> None:
-        attempts = self._attempts
-        attempts.pins.update(pins)
+    def _with_twins(self, pins: dict[NodeKey, Reason], sizes: Mapping[NodeKey, float]) -> Evidence:
+        """Return the pins, carried over to the other traces of the same layers."""
+        twin_pins, twin_sizes = {}, {}
         for twin, original in self.twins.of(pins).items() if pins else ():
             doubt = "" if twin in self.twins.certain else f"it may be another trace of {original[1]}: "
-            attempts.pins.setdefault(twin, doubt + pins[original])
+            twin_pins[twin] = Rule.MEASURED_RANGE(doubt + pins[original].text)
             if sizes.get(original, 0) > 1 and not doubt:
-                attempts.overflows[twin] = sizes[original]
+                twin_sizes[twin] = sizes[original]
+        return Evidence(twin_pins | pins, twin_sizes)
 
     def _with_other_ids(self) -> list[Trial]:
         training = self._reference.training
@@ -104,25 +108,27 @@ class Measurer:
         records = {t: each.taps for t, each in outcomes.items() if isinstance(each, Outcome) and each.taps is not None}
         return records, {t: str(each) for t, each in outcomes.items() if isinstance(each, RunFailed)}
 
-    def _tapped(self, context: Context, values: list[Value], statistic: taps.Statistic) -> Tapped:
-        """The same tensors in another reading of the model, tapped. Copies of a function share its rows."""
+    def _tapped(self, original: Model, values: list[Value], statistic: taps.Statistic) -> Tapped:
+        """Return a copy of a model with taps on the given tensors of the reference. A function's copies share rows."""
+        model = clone_model(original)
         rows = {_place(value, self._reference.model): row for row, value in enumerate(values)}
         found = [
             (rows[place], value)
-            for node in context.model.nodes()
+            for node in model.nodes()
             if not node.is_added
             for value in node.outputs
-            if (place := _place(value, context.model)) in rows
+            if (place := _place(value, model)) in rows
         ]
-        return context.model, taps.add_taps(found, len(values), statistic)
+        return model, taps.add_taps(found, len(values), statistic)
 
-    def suspects(self, half: list[NodeKey], faults: list[Judgement]) -> list[list[NodeKey]]:
-        """The half ops in groups, those that most likely cause the faults first."""
+    def suspects(self, rewrite: Context, faults: list[Judgement]) -> list[list[NodeKey]]:
+        """Return the half ops in groups, those that most likely cause the faults first."""
+        half = list(rewrite.plan.half_ops())
         if all(judgement.variable for judgement in faults):
             return self._suspects_of_updates(half, {judgement.variable for judgement in faults})
         expected, actual = (
-            self._records(self._tapped(make(), self._observed, taps.some_elements), self._trials.trials)[0]
-            for make in (self._attempts.repaired, self._attempts.lowered)
+            self._records(self._tapped(model, self._observed, taps.some_elements), self._trials.trials)[0]
+            for model in (self._reference.model, rewrite.model)
         )
         rows = [blame.row_errors(record, actual[trial]) for trial, record in expected.items() if trial in actual]
         errors = dict(zip(self._observed, map(float, np.max(rows, axis=0)), strict=False)) if rows else {}

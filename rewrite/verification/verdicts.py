@@ -8,7 +8,9 @@ from mprewrite import ops
 from mprewrite.judging.judge import Judgement, allowances
 from mprewrite.ops import CALLERS
 from mprewrite.options import Options
-from mprewrite.report import Finding, Report
+from mprewrite.passes.context import Context
+from mprewrite.passes.precision.plan import Plan
+from mprewrite.report import Finding
 from mprewrite.runtime.trials import Trials
 from mprewrite.verification.candidates import Candidate
 from mprewrite.verification.measuring import Calibration
@@ -31,17 +33,18 @@ class Verdict:
     def gave_up(self, before: Candidate, after: Candidate, cause: str, faults: list[Judgement]) -> None:
         """Note what a search cost, and the flags that would have spared it."""
         lost = set(before.half).difference(after.half)
-        matmuls = {(d.graph, d.node) for d in before.context.report.decisions if d.is_matmul} & lost
+        matmuls = {key for key, op in before.context.plan.half_ops().items() if op in ops.MATMULS} & lost
         self._given_up_share += max(before.half_share - after.half_share, 0) if matmuls else 0
         detail = f"stay float32, {len(matmuls)} of them matmuls, because in half {cause}"
         if flags := allowances(faults):
             detail += f"; {flags} would keep them half"
         self._searches.append(Finding(_STAGE, "given-up", f"{len(lost)} more ops", detail))
 
-    def not_checked(self, report: Report, calibration: Calibration, reason: str) -> None:
+    def not_checked(self, context: Context, calibration: Calibration, reason: str) -> None:
+        report = context.report
         report.verdict, report.verdict_detail = "not checked", reason
         report.ranges = calibration.ranges
-        report.findings += _range_findings(report, calibration)
+        report.findings += _range_findings(context.plan, calibration)
         if self._options.samples is not None:
             report.findings.append(_warning("the samples", f"were not run through the result: {reason}"))
 
@@ -50,7 +53,11 @@ class Verdict:
         report.errors, report.ranges, report.device = result.errors, calibration.ranges, self.device
         report.given_up_share = self._given_up_share
         report.verdict, report.verdict_detail = self._conclusion(result)
-        report.findings += [*_range_findings(report, calibration), *self._searches, *_metric_findings(result)]
+        report.findings += [
+            *_range_findings(result.context.plan, calibration),
+            *self._searches,
+            *_metric_findings(result),
+        ]
         report.findings += self._warnings(result, calibration)
 
     def _conclusion(self, result: Candidate) -> tuple[str, str]:
@@ -97,8 +104,8 @@ class Verdict:
             yield _warning("the variables", detail)
 
 
-def _range_findings(report: Report, calibration: Calibration) -> Iterator[Finding]:
-    half = {(d.graph, d.node) for d in report.decisions if d.dtype != "float32" and d.op != "Cast"}
+def _range_findings(plan: Plan, calibration: Calibration) -> Iterator[Finding]:
+    half = {key for key, op in plan.half_ops().items() if op != "Cast"}
     for value, fault in calibration.faults.items():
         touching = (value.node, *(use.node for use in value.uses if use.node.op not in ops.SHAPE_READERS | CALLERS))
         forced = [node for node in touching if node.key in half]

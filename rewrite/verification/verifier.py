@@ -8,13 +8,15 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from mprewrite.analysis.endpoints import NAME_AN_ENDPOINT, find_endpoints
+from mprewrite.analysis.endpoints import NAME_AN_ENDPOINT
 from mprewrite.analysis.work import Work
 from mprewrite.errors import ModelError
 from mprewrite.ir.graph import NodeKey
 from mprewrite.judging.distances import non_finite
-from mprewrite.passes.attempts import Attempts
+from mprewrite.passes.compiler import Compiler
 from mprewrite.passes.context import Context
+from mprewrite.passes.precision.plan import Evidence
+from mprewrite.reasons import Rule
 from mprewrite.runtime.jobs import Batch
 from mprewrite.runtime.observations import judge_endpoints, metrics_of
 from mprewrite.runtime.sessions import Outcome
@@ -32,29 +34,26 @@ _MOST_WORK_FOR_A_DOUBT = 0.1 + 1e-9
 class Verifier:
     def __init__(
         self,
-        attempts: Attempts,
+        compiler: Compiler,
         worker: Worker,
         folder: Path | None,
         samples: list[Batch],
         announce: Callable[[str], None],
     ) -> None:
-        self._attempts, self._options, self._announce = attempts, attempts.options, announce
-        self._reference = reference = attempts.planned()
-        training = reference.training
-        is_input = not reference.report.changed
-        endpoints = find_endpoints(training, self._options.signature) if is_input else attempts.endpoints()
-        self._metrics = metrics_of(endpoints, self._options)
-        self.trials = Trials(worker, folder, training, endpoints, samples)
+        self._compiler, self._options, self._announce = compiler, compiler.options, announce
+        self._reference = compiler.reference
+        self._metrics = metrics_of(compiler.endpoints, self._options)
+        self.trials = Trials(worker, folder, self._reference.training, compiler.endpoints, samples)
         self._expected: dict[Trial, Outcome] = {}
-        self._calibration = Calibration([], {}, set(), {})
+        self._calibration = Calibration()
         self._verdict = Verdict(self._options, self.trials)
 
     def run(self) -> Context:
         try:
             first = self._first_candidate()
         except CannotRun as reason:
-            context = self._attempts.lowered()
-            self._verdict.not_checked(context.report, self._calibration, str(reason))
+            context = self._compiler.apply(self._compiler.plan(self._calibration.evidence))
+            self._verdict.not_checked(context, self._calibration, str(reason))
             return context
         best = self._repaired(first) if first.fault else first
         best = self._reassured(best) if best.doubts else best
@@ -63,29 +62,31 @@ class Verifier:
 
     @cached_property
     def _measurer(self) -> Measurer:
-        return Measurer(self._attempts, self._reference, self.trials)
+        return Measurer(self._reference, self.trials)
 
     def _first_candidate(self) -> Candidate:
+        plan = self._compiler.plan(Evidence())
         self._announce("calibrate")
         model = self._reference.model
         self._expected = self.trials.with_noise(model, self.trials.run_reference(model))
-        self._calibration = self._measurer.calibrate()
+        self._calibration = self._measurer.calibrate(plan, self._compiler.target.half)
         if not self._expected:
             reasons = list(self.trials.skipped.values())
             raise CannotRun(reasons[0] if reasons else f"it has no signature and no clear outputs; {NAME_AN_ENDPOINT}")
         self._verdict.device = self.trials.device()
-        first = self._try({})
+        first = self._try(self._calibration.evidence)
         if first.failure and isinstance(first.failure[1], NoKernel) and self._options.force_half:
             raise CannotRun(f"this machine cannot run what --force-half asks for: {first.fault}")
         return first
 
-    def _try(self, pins: dict[NodeKey, str]) -> Candidate:
-        context = self._attempts.lowered(pins)
+    def _try(self, evidence: Evidence) -> Candidate:
+        """Plan with this evidence, run the result, and judge it."""
+        context = self._compiler.apply(self._compiler.plan(evidence))
         self._announce("compare")
         actual: dict[Trial, Outcome] = {}
         for trial, outcome in self.trials.run(context.model).items():
             if isinstance(outcome, RunFailed):
-                return Candidate(context, pins, failure=(trial.endpoint.name, outcome))
+                return Candidate(context, evidence, failure=(trial.endpoint.name, outcome))
             actual[trial] = outcome
         expected = self._expected
         stalled = [
@@ -93,18 +94,21 @@ class Verifier:
             for trial, outcome in actual.items()
             if outcome.is_stalled and not any(non_finite(change.sketch) for change in expected[trial].changes.values())
         ]
-        if any(step.own_scaler for step in context.training.steps):  # It may rightly skip its first steps.
+        if any(step.own_scaler for step in self._reference.training.steps):  # It may rightly skip its first steps.
             expected = {trial: replace(outcome, changes={}) for trial, outcome in expected.items()}
         judged = judge_endpoints(expected, actual, self._tolerance, self._metrics, self._calibration.met_nan)
-        return Candidate(context, pins, judged, stalled=tuple(dict.fromkeys(stalled)))
+        return Candidate(context, evidence, judged, stalled=tuple(dict.fromkeys(stalled)))
 
     def _tolerance(self, on_samples: bool) -> float:
         return max(self._options.tolerance, 0 if on_samples else _SUSPICIOUS)
 
-    def _pinning(self, reason: str) -> Callable[[Groups], Candidate]:
+    def _pinning(self, start: Candidate, cause: str) -> Callable[[Groups], Candidate]:
+        """Return a function that tries `start` again with some groups of ops pinned as well."""
+        reason = Rule.MEASURED_ERROR(cause)
+
         def attempt(groups: Groups) -> Candidate:
             pins = {key: reason for group in groups for key in group}
-            return self._try(pins | dict.fromkeys(self._measurer.twins.of(pins), reason))
+            return self._try(start.evidence.with_pins(pins | dict.fromkeys(self._measurer.twins.of(pins), reason)))
 
         return attempt
 
@@ -114,16 +118,15 @@ class Verifier:
         if failed.failure:
             groups = self._measurer.suspects_of_failure(failed.half, failed.fault)
         else:
-            groups = self._measurer.suspects(failed.half, failed.faults)
+            groups = self._measurer.suspects(failed.context, failed.faults)
         try:
-            best = fewest_pins(groups, self._pinning(f"with it in half, {failed.fault}"), lambda each: not each.fault)
+            best = fewest_pins(groups, self._pinning(failed, failed.fault), lambda each: not each.fault)
         except CannotRun as reason:
             cure = "Give fewer or smaller samples, or name the ops at fault with --keep-float32"
             raise ModelError(f"In half, {failed.fault}, and the search for a cure ended: {reason}. {cure}.") from None
         if best.fault:
             cure = "Drop --force-half" if self._options.force_half else "Raise --tolerance, or pass --no-verify"
-            raise ModelError(f"With all that may be float32 kept so, still {best.fault}. {cure}.")
-        self._attempts.pins.update(best.pins)
+            raise ModelError(f"Even with every eligible op in float32, {best.fault}. {cure}.")
         self._verdict.gave_up(failed, best, failed.fault, failed.faults)
         return best
 
@@ -131,22 +134,25 @@ class Verifier:
         """A candidate without large errors on made-up inputs, if one costs little. Otherwise `doubted` itself."""
         self._announce("find the ops at fault")
         groups = affordable(
-            self._measurer.suspects(doubted.half, doubted.doubts), self._costs(), _MOST_WORK_FOR_A_DOUBT
+            self._measurer.suspects(doubted.context, doubted.doubts), self._costs(), _MOST_WORK_FOR_A_DOUBT
         )
-        cause = f"{doubted.doubts[0].label} {doubted.doubts[0].fault} on made-up inputs"
-        attempt = self._pinning(f"with it in half, {cause}")
+        causes = {doubt.label: f"{doubt.label} {doubt.fault} on made-up inputs" for doubt in doubted.doubts}
 
         def cured_by(candidate: Candidate) -> set[str]:
             if candidate.fault or doubted.half_share - candidate.half_share > _MOST_WORK_FOR_A_DOUBT:
                 return set()
-            return {each.label for each in doubted.doubts} - {each.label for each in candidate.doubts}
+            return causes.keys() - {each.label for each in candidate.doubts}
 
         def error(candidate: Candidate) -> float:
             return max((each.error for each in candidate.on_probes if each.label in curable), default=0)
 
         try:
-            if not (curable := cured_by(most := attempt(groups))):
+            if not (
+                curable := cured_by(most := self._pinning(doubted, "an output is far off on made-up inputs")(groups))
+            ):
                 return doubted
+            cause = next(cause for label, cause in causes.items() if label in curable)
+            attempt = self._pinning(doubted, cause)
             # Stopping just below the threshold would leave most of the error for the sake of an op or two.
             target = max(2 * error(most), self._options.tolerance)
             best = fewest_pins(groups, attempt, lambda each: cured_by(each) >= curable and error(each) <= target)

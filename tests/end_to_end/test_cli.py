@@ -18,7 +18,7 @@ import mprewrite
 from mprewrite.cli.main import main
 from mprewrite.driver import conversion
 from mprewrite.options import PASS_NAMES
-from mprewrite.passes.pipeline import LOWERING, REPAIRS
+from mprewrite.passes.pipeline import CONVERSIONS, PLANNING, REPAIRS
 from support.saved import DIGIT_SAMPLES, DIGITS, FIXTURES, convert, digest, save_module
 
 COMMAND = [sys.executable, "-m", "mprewrite"]
@@ -86,7 +86,7 @@ def test_quiet_verbose_dry_run_and_dumps(tmp_path, capsys):
 
 
 def test_every_pass_can_be_skipped(tmp_path):
-    assert tuple(stage.name for stage in (*REPAIRS, *LOWERING)) == PASS_NAMES
+    assert (*(stage.name for stage in REPAIRS), PLANNING, *(stage.name for stage in CONVERSIONS)) == PASS_NAMES
     for name in PASS_NAMES:
         assert convert(TRAINER, tmp_path / name, skip=[name], verify=True)[1].verdict == "probed"
 

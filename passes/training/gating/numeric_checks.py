@@ -13,18 +13,18 @@ from mprewrite.edit.specializing import is_shared
 from mprewrite.ir.dtypes import INT64
 from mprewrite.ir.graph import Node, Use, Value
 from mprewrite.ops.schema import Tag
-from mprewrite.passes.training.step_state import Guard
+from mprewrite.passes.training.step_state import StepState
 
 _HISTOGRAMS = ops.tagged(Tag.HISTOGRAM)
 _SOLVERS = ops.tagged(Tag.SOLVER)
 
 
-def hold_back_numeric_checks(guard: Guard, flag: Value, flow: Flow) -> None:
-    gradients = tainted_by(guard.step.region.seeds, flow)
-    checks = _checks_behind(guard, flow)
+def hold_back_numeric_checks(state: StepState, flag: Value, flow: Flow) -> None:
+    gradients = tainted_by(state.step.region.seeds, flow)
+    checks = _checks_behind(state, flow)
     for use in [use for value in gradients for use in value.uses if _raises_on_overflow(use)]:
         _replace_what_is_not_finite(use)
-    _wait_for_flag(checks, guard, flag, flow)
+    _wait_for_flag(checks, state, flag, flow)
 
 
 def _raises_on_overflow(use: Use) -> bool:
@@ -33,23 +33,23 @@ def _raises_on_overflow(use: Use) -> bool:
     return use.node.op in _SOLVERS and use.position == 0
 
 
-def _checks_behind(guard: Guard, flow: Flow) -> dict[Node, None]:
-    derived = flow.downstream(guard.step.region.seeds, lambda use: not is_write(use.node))
-    below = flow.with_callees([guard.step.home])
+def _checks_behind(state: StepState, flow: Flow) -> dict[Node, None]:
+    derived = flow.downstream(state.step.region.seeds, lambda use: not is_write(use.node))
+    below = flow.with_callees([state.step.home])
     readers = (node for value in derived for node, position in value.uses if position == 0 and node.graph in below)
     return dict.fromkeys(node for node in readers if node.op in ("CheckNumerics", "Assert"))
 
 
-def _wait_for_flag(checks: Iterable[Node], guard: Guard, flag: Value, flow: Flow) -> None:
+def _wait_for_flag(checks: Iterable[Node], state: StepState, flag: Value, flow: Flow) -> None:
     """A check on a gradient may fire only on a step that is applied."""
-    home, training, ahead = guard.step.home, guard.training, guard.step.ahead_of([flag.node])
+    home, training, ahead = state.step.home, state.training, state.step.ahead_of([flag.node])
     for check in checks:
         operand = check.inputs[0]
-        if check.op == "CheckNumerics" and operand not in guard.step.region.tainted and not operand.node.is_added:
+        if check.op == "CheckNumerics" and operand not in state.step.region.tainted and not operand.node.is_added:
             continue
         path = training.path_from(home, check.graph)
         if training.in_home(check, home) not in ahead and not any(is_shared(site, flow) for site in path):
-            _pass_unless(check, guard.bring(flag, check))
+            _pass_unless(check, state.bring(flag, check))
         elif check.op == "CheckNumerics":  # The finite check sees the same values.
             check.become("Identity", keep=("T",))
 

@@ -8,16 +8,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mprewrite.analysis.constants import Spread, source_of, uniform_value
+from mprewrite.analysis.constants import Spread, source_of, spread_of, uniform_value
 from mprewrite.analysis.flow import Flow, carries_numbers
 from mprewrite.analysis.numerics import old_ops as ops
 from mprewrite.analysis.numerics.accumulations import long_sums
 from mprewrite.analysis.numerics.fragile_matmuls import fragile_matmuls
 from mprewrite.analysis.numerics.magnitudes import Magnitudes
 from mprewrite.analysis.numerics.raw_inputs import RawInputs
+from mprewrite.analysis.numerics.statistics import Statistics
+from mprewrite.analysis.training.steps import Training
 from mprewrite.ir.dtypes import FLOAT32, WIDE_INTEGERS, HalfFormat
-from mprewrite.ir.graph import Node, Use, Value
+from mprewrite.ir.graph import Node, NodeKey, Use, Value
+from mprewrite.ir.model import Variable
 from mprewrite.ir.tensors import stored_elements
+from mprewrite.reasons import Reason, Rule
 
 _LARGEST_GUARD = 1e-3
 _SAFE_ROOT_GUARD = 1e-6  # Its inverse root, 1000, leaves room below half's limit.
@@ -33,7 +37,7 @@ _SCORE_PATH = ops.MOVEMENT | ops.names("Mul Max")
 _SENSITIVITY_ENDS = ops.REDUCTIONS | ops.SOFTMAXES | ops.names("Exp Sigmoid Tanh Abs Relu BiasAdd Max")
 
 
-class Hazard(NamedTuple):
+class _Found(NamedTuple):
     """The op that makes `value` stays float32, and so do the ops that read it, if `spreads`."""
 
     value: Value
@@ -53,26 +57,26 @@ class Hazards:
         self._nodes, self._inputs = flow.live_nodes, RawInputs(flow, half)
         self._raw, self._computed = self._inputs.raw, self._inputs.computed
 
-    def __iter__(self) -> Iterator[Hazard]:
+    def __iter__(self) -> Iterator[_Found]:
         yield from self._extreme_values()
         yield from self._exact_integers()
         yield from self._ranked_scores()
         yield from self._wide_values()
         yield from self._sensitive_values()
-        yield from (Hazard(value, reason, spreads=False) for value, reason in self._inputs.hazards())
-        yield from (Hazard(value, ops.LONG_SUM, spreads=False) for value in long_sums(self._flow))
+        yield from (_Found(value, reason, spreads=False) for value, reason in self._inputs.hazards())
+        yield from (_Found(value, ops.LONG_SUM, spreads=False) for value in long_sums(self._flow))
         for value, reason in fragile_matmuls(self._flow):
-            yield Hazard(value, reason, beats_matmuls=True)
+            yield _Found(value, reason, beats_matmuls=True)
 
-    def _extreme_values(self) -> Iterator[Hazard]:
+    def _extreme_values(self) -> Iterator[_Found]:
         magnitudes = Magnitudes(self._flow, self._half, self._spreads, self._raw, self._scaled)
         for value, (size, cause) in magnitudes.extreme.items():
             held = self._spreads[cause].extreme
             kind = "small" if abs(held) < 1 else "large"
             reason = f"it involves {cause.node.name} ({held:.3g}), which is too {kind} for half"
-            yield Hazard(value, reason, beats_matmuls=magnitudes.breaks_matmul(size))
+            yield _Found(value, reason, beats_matmuls=magnitudes.breaks_matmul(size))
 
-    def _exact_integers(self) -> Iterator[Hazard]:
+    def _exact_integers(self) -> Iterator[_Found]:
         flow = self._flow
         periodic = [value for node in self._nodes if node.op in ops.PERIODIC for value in node.inputs]
         rounded = [
@@ -86,14 +90,14 @@ class Hazards:
         ):
             for value in flow.upstream((value for value in ends if value.dtype == FLOAT32), _not_matmul):
                 if value.node.op not in ops.MATMULS:
-                    yield Hazard(value, reason, spreads=False, beats_matmuls=is_phase)
+                    yield _Found(value, reason, spreads=False, beats_matmuls=is_phase)
                     continue
                 factors = flow.upstream(value.node.inputs, _not_matmul)
                 given = [factor for factor in factors if factor not in self._computed]
                 if any(map(self._is_position if is_phase else self._is_index, given)):
-                    yield from (Hazard(exact, reason, False, True) for exact in (value, *factors))
+                    yield from (_Found(exact, reason, False, True) for exact in (value, *factors))
 
-    def _ranked_scores(self) -> Iterator[Hazard]:
+    def _ranked_scores(self) -> Iterator[_Found]:
         """In half a sigmoid of anything above 8 is 1, so confident scores would tie."""
         flow = self._flow
 
@@ -104,7 +108,7 @@ class Hazards:
         saturated = [value for value in ranked if value.node.op in ("Sigmoid", "Tanh")]
         for value in flow.downstream(saturated, keeps_order):
             if value in ranked:
-                yield Hazard(value, "it holds scores that are ranked, and that half would tie", spreads=False)
+                yield _Found(value, "it holds scores that are ranked, and that half would tie", spreads=False)
 
     def _is_index(self, value: Value) -> bool:
         return value.node.op in ("Range", "Const") and self._holds_integers(value.node)
@@ -135,7 +139,7 @@ class Hazards:
                     return term
         return None
 
-    def _wide_values(self) -> Iterator[Hazard]:
+    def _wide_values(self) -> Iterator[_Found]:
         powers, inverses, guarded = [], [], []
         for node in self._nodes:
             if not node.outputs or node.output.dtype != FLOAT32 or node.output in self._scaled:
@@ -159,7 +163,7 @@ class Hazards:
             ("it holds an inverse that half may not", inverse),
             ("it holds a guard term that half would round away", self._spread_out(guarded, self._is_data)),
         ):
-            yield from (Hazard(value, reason) for value in self._needed(values))
+            yield from (_Found(value, reason) for value in self._needed(values))
 
     def _stays_off_zero(self, variance: Value) -> bool:
         """A large epsilon ensures that. So does a varied bias in the rows, without which padding is all zeros."""
@@ -201,13 +205,40 @@ class Hazards:
         ends = [value for value in wide if not value.uses or any(map(ends_here, value.uses))]
         return self._flow.upstream(ends, lambda use: use.value in wide)
 
-    def _sensitive_values(self) -> Iterator[Hazard]:
+    def _sensitive_values(self) -> Iterator[_Found]:
         starts = []
         for node in self._nodes:
             if node.op in _SINGULAR:
                 starts.append(node.inputs[-1])
             elif node.op in ops.DIVISIONS and node.inputs[1] in self._computed:
                 starts.append(node.inputs[1])
-                yield Hazard(node.output, "it divides by a computed value, which may be tiny", spreads=False)
+                yield _Found(node.output, "it divides by a computed value, which may be tiny", spreads=False)
         for value in self._flow.upstream(starts, lambda use: _not_matmul(use) and use.node.op not in _SENSITIVITY_ENDS):
-            yield Hazard(value, "it reaches a logarithm or a divisor, where a flush to zero is fatal", spreads=False)
+            yield _Found(value, "it reaches a logarithm or a divisor, where a flush to zero is fatal", spreads=False)
+
+
+class Hazard(NamedTuple):
+    value: Value
+    reason: Reason
+    covers_readers: bool = False
+    covers_matmuls: bool = False
+
+
+def find_hazards(
+    training: Training, half: HalfFormat, stored: Mapping[Variable, Statistics], sizes: Mapping[NodeKey, float]
+) -> list[Hazard]:
+    spreads = {}
+    for node in training.flow.live_nodes:
+        if node.op == "Const" and node.output.dtype == FLOAT32:
+            elements, shape = stored_elements(node), node.output.shape or ()
+            is_whole = len(shape) > 1 and shape[-1] > 0 and elements.size % shape[-1] == 0
+            spreads[node.output] = spread_of(elements.reshape(-1, shape[-1]) if is_whole else elements, half)
+        elif node.key in sizes:
+            spreads[node.output] = Spread(max(sizes[node.key], half.largest + 1), 1.0, False)
+    for variable, statistics in stored.items():
+        spreads.update(dict.fromkeys(training.use.values_read(variable), statistics[half.name]))
+    scaled = {value for step in training.steps for value in step.region.values}
+    return [
+        Hazard(h.value, Rule.COST(h.reason), h.spreads, h.beats_matmuls)
+        for h in Hazards(training.flow, half, spreads, scaled)
+    ]

@@ -9,6 +9,7 @@ from mprewrite.analysis.flow import carries_numbers
 from mprewrite.analysis.numerics.hazards import Hazard
 from mprewrite.analysis.training.steps import Step, Training
 from mprewrite.ir.graph import Use
+from mprewrite.reasons import Rule
 
 
 def training_hazards(training: Training, is_scaled: bool, allows_unscaled: bool) -> Iterator[Hazard]:
@@ -24,27 +25,27 @@ def training_hazards(training: Training, is_scaled: bool, allows_unscaled: bool)
 
     for step in training.steps:
         if not (allows_unscaled or step.own_scaler or (is_scaled and not step.obstacle)):
-            yield from (Hazard(value, "its gradient is not scaled", False, True) for value in step.region.tainted)
+            yield from (Hazard(value, Rule.UNSCALED_GRADIENT(), covers_matmuls=True) for value in step.region.tainted)
         yield from _gradient_hazards(step)
         coefficients = [value for value in step.region.coefficients(step.head) if value not in ahead_of_matmul]
         head = flow.downstream(flow.upstream(coefficients, stays_behind_matmuls), stays_behind_matmuls)
         for value in head:
             if value not in gradients and value not in ahead_of_matmul:
-                yield Hazard(value, "it lies between the last matmul and the loss", spreads=False)
+                yield Hazard(value, Rule.LOSS_HEAD())
     if not allows_unscaled:
-        yield from (Hazard(value, "its gradient is not scaled", False, True) for value in training.stray_gradients)
+        yield from (Hazard(value, Rule.UNSCALED_GRADIENT(), covers_matmuls=True) for value in training.stray_gradients)
     for value in training.updates.from_slots:
         if value.node.op in ops.MATMULS and value in training.updates.values:
-            yield Hazard(value, "it computes an update", spreads=False, beats_matmuls=True)
+            yield Hazard(value, Rule.UPDATE(), covers_matmuls=True)
     written = [use.value for node in training.writes for use in node.reads() if carries_numbers(use)]
     for value in flow.upstream(written, lambda use: stays_behind_matmuls(use) and use.value not in gradients):
         if value not in gradients and value not in ahead_of_matmul and value.node.op not in ops.FUSED_NORMS:
-            yield Hazard(value, "it computes an update", spreads=False)
+            yield Hazard(value, Rule.UPDATE())
 
 
 def _gradient_hazards(step: Step) -> Iterator[Hazard]:
     for value in step.head:
-        yield Hazard(value, "it is the gradient of the loss head", spreads=False)
+        yield Hazard(value, Rule.LOSS_HEAD())
     for value in step.region.tainted:
         if value not in step.region.values:
-            yield Hazard(value, "it consumes a finished gradient", spreads=False, beats_matmuls=True)
+            yield Hazard(value, Rule.UPDATE(), covers_matmuls=True)

@@ -16,9 +16,9 @@ from mprewrite.analysis.training.updates import Updates
 from mprewrite.analysis.variables.use import VariableUse
 from mprewrite.ir.calls import callees
 from mprewrite.ir.dtypes import VARIANT
-from mprewrite.ir.frames import Context, Frames, common_context, loops
+from mprewrite.ir.frames import Frames, Nesting, common_nesting, loops
 from mprewrite.ir.graph import Graph, Node, Use, Value
-from mprewrite.ir.model import Model, Variable
+from mprewrite.ir.model import Variable
 from mprewrite.ir.reachability import closure
 from mprewrite.ops import CALLERS, NEXT_ITERATIONS
 
@@ -31,7 +31,7 @@ class Step:
     region: Region
     fed_writes: list[Node]
     variables: list[Variable]
-    context: Context  # The v1 loops and branches that hold the whole step.
+    nesting: Nesting  # The v1 loops and branches that hold the whole step.
     back_edges: set[Node]  # Of those loops: across one lies the next step.
     head: list[Value] = field(default_factory=list)  # The gradients ahead of the first backward matmul.
     finished: list[Value] = field(default_factory=list)  # The gradients to test, where they leave the region.
@@ -50,9 +50,8 @@ class Step:
 
 
 class Training:
-    def __init__(self, model: Model) -> None:
-        self.flow = flow = Flow(model)
-        self.use = VariableUse(flow)
+    def __init__(self, flow: Flow, use: VariableUse) -> None:
+        self.flow, self.use = flow, use
         self.writes = {node: written for node, written in self.use.writes().items() if node.graph in flow.live_graphs}
         self.passes, forward = backward_passes(flow, self.writes) if self.writes else ([], [])
         self.updates = Updates(flow, self.use, self.writes, [*(each.region for each in self.passes), *forward])
@@ -110,10 +109,10 @@ class Training:
         ends = [
             node for node in (*(seed.node for seed in region.seeds), *fed) if node.graph in flow.with_callees([home])
         ]
-        context = common_context([frames.of_node(self.in_home(node, home)) for node in ends])
-        back_edges = {n for n in home if n.op in NEXT_ITERATIONS and set(loops(frames.of_node(n))) <= set(context)}
+        nesting = common_nesting([frames.of_node(self.in_home(node, home)) for node in ends])
+        back_edges = {n for n in home if n.op in NEXT_ITERATIONS and set(loops(frames.of_node(n))) <= set(nesting)}
         variables = list(dict.fromkeys(variable for node in fed for variable in self.writes[node]))
-        step = Step(home, region, fed, variables, context, back_edges)
+        step = Step(home, region, fed, variables, nesting, back_edges)
         matmuls = [value for value in region.values if value.node.op in ops.MATMULS]
         late = flow.downstream(matmuls, lambda use: use.value in region.values)
         step.head = [value for value in region.values if value not in late]

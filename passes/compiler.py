@@ -1,0 +1,85 @@
+"""The three stages of a rewrite: prepare the model once, make a plan, and apply the plan to a copy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from copy import deepcopy
+from functools import cached_property
+
+from mprewrite.analysis.analyses import Analyses
+from mprewrite.analysis.endpoints import Endpoint, find_endpoints
+from mprewrite.edit.upgrades import undo_upgrades
+from mprewrite.ir.cloning import clone_model
+from mprewrite.ir.dtypes import HALF_FORMATS
+from mprewrite.ir.model import Model
+from mprewrite.options import Options, chosen_loss_scale
+from mprewrite.passes.context import Context
+from mprewrite.passes.pipeline import CONVERSIONS, PLANNING, dump, run_passes
+from mprewrite.passes.precision.choices import confirm_choices
+from mprewrite.passes.precision.plan import Evidence, Plan, Policy
+from mprewrite.passes.precision.plan_precision import make_plan
+from mprewrite.passes.reference import prepare
+from mprewrite.passes.selection import apply_selection, user_choices
+from mprewrite.passes.swapping import settle_swaps
+from mprewrite.targets.target import Target
+
+
+class Compiler:
+    """Holds one prepared model, and makes as many rewrites of it as verification needs."""
+
+    def __init__(self, read: Callable[[], Model], options: Options, announce: Callable[[str], None]) -> None:
+        self._read, self.options, self._announce = read, options, announce
+        announce("read")
+        self.reference = prepare(self._input(), options, announce)
+        self._holds_input = not self.reference.report.changed
+        self.target = Target(HALF_FORMATS[options.dtype])
+        has_scale = chosen_loss_scale(options) is not None
+        self._policy = Policy(
+            patterns=user_choices(self.reference.model, options),
+            stores_weights=options.weights != "float32" and "store-weights" not in options.skip,
+            scales_loss=has_scale and "loss-scale" not in options.skip,
+            allows_unscaled_gradients=not has_scale,
+        )
+        self._latest: tuple[Evidence, Plan] | None = None
+
+    def _input(self) -> Model:
+        model = self._read()
+        apply_selection(model, self.options)
+        return model
+
+    @cached_property
+    def endpoints(self) -> list[Endpoint]:
+        """The unmodified model's endpoints. A pass can leave loose ends, which would be taken for outputs."""
+        analyses = self.reference.analyses if self._holds_input else Analyses(self._input())
+        return find_endpoints(analyses.training, self.options.signature)
+
+    def plan(self, evidence: Evidence) -> Plan:
+        """Return the best plan that respects the evidence."""
+        self._announce(PLANNING)
+        if PLANNING in self.options.skip:
+            return Plan()
+        if self._latest is None or self._latest[0] != evidence:
+            self._latest = evidence, make_plan(self.reference, self.target, self._policy, evidence)
+        return self._latest[1]
+
+    def apply(self, plan: Plan) -> Context:
+        """Return a copy of the reference, rewritten as the plan says."""
+        return self._convert(clone_model(self.reference.model), plan)
+
+    def apply_in_place(self, plan: Plan) -> Context:
+        """Rewrite the reference itself, which saves the memory of a copy. No other plan can follow."""
+        model, self._holds_input = self.reference.model, False
+        context = self._convert(model, plan)
+        del self.reference
+        return context
+
+    def _convert(self, model: Model, plan: Plan) -> Context:
+        context = Context(model, self.options, deepcopy(self.reference.report), plan)
+        context.report.decisions = plan.decisions(self.target.half.name)
+        undo_upgrades(node for node in model.nodes() if not plan.is_half(node))
+        dump(PLANNING, context)
+        run_passes(CONVERSIONS, context, self._announce)
+        if context.report.changed:
+            settle_swaps(context)
+        confirm_choices(context.analyses.flow, self.options, context.report)
+        return context

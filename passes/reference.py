@@ -1,0 +1,56 @@
+"""The model that plans are made for, and that results are compared with: the input, repaired and still float32."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+
+from mprewrite.analysis.numerics.hazards import Hazard, find_hazards
+from mprewrite.analysis.numerics.statistics import Statistics
+from mprewrite.analysis.training.steps import Training
+from mprewrite.edit.specializing import specialize
+from mprewrite.edit.upgrades import upgrade_ops
+from mprewrite.ir.dtypes import HalfFormat
+from mprewrite.ir.graph import NodeKey
+from mprewrite.ir.model import Model, Variable
+from mprewrite.options import Options
+from mprewrite.passes.context import Context
+from mprewrite.passes.pipeline import REPAIRS, run_passes
+from mprewrite.passes.precision.weights import variable_statistics
+
+
+class Reference:
+    """A prepared model and what is known of it. Nothing edits it, so all of that stays true."""
+
+    def __init__(self, context: Context) -> None:
+        self.model, self.analyses = context.model, context.analyses
+        self.report, self.born_half = context.report, frozenset(context.born_half)
+        self._hazards: dict[object, list[Hazard]] = {}
+
+    @property
+    def training(self) -> Training:
+        return self.analyses.training
+
+    @cached_property
+    def _statistics(self) -> dict[Variable, Statistics]:
+        return variable_statistics(self.model, self.analyses.use)
+
+    def hazards(self, half: HalfFormat, sizes: Mapping[NodeKey, float]) -> list[Hazard]:
+        """Return the tensors that half would harm. Most plans of one model share the answer, so it is kept."""
+        question = half, frozenset(sizes.items())
+        if question not in self._hazards:
+            self._hazards[question] = find_hazards(self.training, half, self._statistics, sizes)
+        return self._hazards[question]
+
+
+def prepare(model: Model, options: Options, announce: Callable[[str], None]) -> Reference:
+    """Repair the model in place, bring it into the form that planning expects, and number its nodes."""
+    context = Context(model, options)
+    run_passes(REPAIRS, context, announce)
+    if not {"plan-precision", "loss-scale"} <= set(options.skip):
+        context.analyses = specialize(context.analyses)
+    if upgrade_ops(context.analyses.flow.live_nodes):
+        context.drop_analyses()
+    for serial, node in enumerate(model.nodes(), 1):
+        node.serial = serial
+    return Reference(context)
