@@ -8,7 +8,7 @@ import re
 from mprewrite.analysis.implementations import FAMILY, SWAP_ATTRS, families, is_swappable
 from mprewrite.ir.calls import reachable_functions
 from mprewrite.ir.graph import Graph
-from mprewrite.ir.to_proto import lower_part
+from mprewrite.ir.to_proto import to_graph_def
 from mprewrite.passes.context import Context
 from mprewrite.report import Finding
 
@@ -39,7 +39,7 @@ def _dissolve(family: list[Graph]) -> None:
 
 def _rename(family: list[Graph]) -> None:
     """The swap looks at every model that a process has loaded, so the name must differ whenever the content does."""
-    content = lower_part(family[0].program, (), reachable_functions(family)).SerializeToString(deterministic=True)
+    content = to_graph_def(family[0].program, (), reachable_functions(family)).SerializeToString(deterministic=True)
     suffix = f"_mprewrite_{hashlib.sha256(content).hexdigest()[:12]}".encode()
     for function in filter(None, (graph.function for graph in family)):
         function.attr[FAMILY].s = _OUR_SUFFIX.sub(b"", function.attr[FAMILY].s) + suffix

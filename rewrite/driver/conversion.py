@@ -16,7 +16,7 @@ from mprewrite.formats.writing import HTML_REPORT, JSON_REPORT, has_keras_layers
 from mprewrite.gates import enforce_gates
 from mprewrite.ir.model import Model
 from mprewrite.ir.tensorflow_internals import GraphDef, MetaGraphDef
-from mprewrite.ir.to_proto import lower
+from mprewrite.ir.to_proto import to_meta_graph
 from mprewrite.options import Options
 from mprewrite.passes.compiler import Compiler
 from mprewrite.passes.context import Context
@@ -106,7 +106,7 @@ def convert_proto(proto: Any, options: Options, worker: Worker, announce: Announ
         return model
 
     context = _convert(Compiler(read, options, announce), worker, None, _samples(options), announce)
-    meta = lower(context.model.programs[0])
+    meta = to_meta_graph(context.model.programs[0])
     result, report = meta.graph_def if is_bare else meta, context.report
     report.source_format = "GraphDef" if is_bare else "MetaGraph"
     report.bytes_before, report.bytes_after = proto.ByteSize(), result.ByteSize()

@@ -12,7 +12,7 @@ from mprewrite.formats import protobufs
 from mprewrite.formats.checkpoints import open_checkpoint
 from mprewrite.formats.locating import Kind, Source
 from mprewrite.ir.calls import referenced_functions
-from mprewrite.ir.from_proto import lift
+from mprewrite.ir.from_proto import from_meta_graph
 from mprewrite.ir.graph import Graph
 from mprewrite.ir.model import Checkpoint, Model
 from mprewrite.ir.tensorflow_internals import MetaGraphDef, SavedModel
@@ -42,7 +42,7 @@ def model_of(metas: Iterable[MetaGraphDef], checkpoint: Checkpoint | None = None
     count = sum(len(graph.node) + sum(len(f.node_def) for f in graph.library.function) for graph in graphs)
     if count > MOST_NODES:
         raise ModelError(f"The model has {count} nodes, above the limit of {MOST_NODES}. Export a part of it.")
-    model = Model([lift(meta) for meta in metas], checkpoint)
+    model = Model([from_meta_graph(meta) for meta in metas], checkpoint)
     _check_nesting(model)
     discover_variables(model)
     return model

@@ -12,7 +12,7 @@ from mprewrite.formats.checkpoints import write_checkpoint
 from mprewrite.formats.locating import Kind, Source
 from mprewrite.ir.model import Model
 from mprewrite.ir.tensorflow_internals import CheckpointState, SavedModel
-from mprewrite.ir.to_proto import lower
+from mprewrite.ir.to_proto import to_meta_graph
 
 JSON_REPORT, HTML_REPORT = "mprewrite-report.json", "mprewrite-report.html"
 _KERAS_METADATA = "keras_metadata.pb"
@@ -24,7 +24,7 @@ _OUR_FILES = (JSON_REPORT, HTML_REPORT, "model.onnx", "model.onnx.data")
 def write_model(model: Model, source: Source, folder: Path, is_changed: bool) -> None:
     message = SavedModel(saved_model_schema_version=1)
     for program in model.programs:
-        meta = lower(program, message.meta_graphs.add())
+        meta = to_meta_graph(program, message.meta_graphs.add())
         for item in meta.object_graph_def.nodes if is_changed else []:
             if item.user_object.identifier.startswith("_tf_keras"):
                 item.user_object.ClearField("metadata")  # Where Keras 2.3 and older keep their layer configs.

@@ -14,7 +14,7 @@ from mprewrite.ir.tensorflow_internals import FunctionDef, MetaGraphDef, NodeDef
 _CURE = "The file is damaged or was edited wrongly; export the model again."
 
 
-def lift(meta: MetaGraphDef) -> Program:
+def from_meta_graph(meta: MetaGraphDef) -> Program:
     """Take over `meta`, moving its nodes and functions into graphs."""
     program = Program(meta)
     functions, nodes = list(meta.graph_def.library.function), list(meta.graph_def.node)
@@ -24,8 +24,8 @@ def lift(meta: MetaGraphDef) -> Program:
         if function.signature.attr:
             program.templates.append(function)
         else:
-            program.functions[function.signature.name] = _lift_function(program, function)
-    _lift_nodes(program.main, nodes)
+            program.functions[function.signature.name] = _read_function(program, function)
+    _read_nodes(program.main, nodes)
     _type_unknown_ops(program.main)
     for node in program.main:
         node.is_public = True
@@ -35,7 +35,7 @@ def lift(meta: MetaGraphDef) -> Program:
     return program
 
 
-def _lift_function(program: Program, function: FunctionDef) -> Graph:
+def _read_function(program: Program, function: FunctionDef) -> Graph:
     graph = Graph(program, function, origin=function.signature.name)
     shapes = function.attr["_input_shapes"].list.shape if "_input_shapes" in function.attr else []
     for i, definition in enumerate(function.signature.input_arg):
@@ -49,7 +49,7 @@ def _lift_function(program: Program, function: FunctionDef) -> Graph:
         )
         if i < len(shapes):
             argument.proto.attr["_output_shapes"].list.shape.append(shapes[i])
-    _lift_nodes(graph, list(function.node_def))
+    _read_nodes(graph, list(function.node_def))
     for definition in function.signature.output_arg:
         result = Node(graph, parameter_proto(RESULT, definition.name, definition.type))
         result.add_input(_resolve(result, function.ret.get(definition.name, "")))
@@ -78,7 +78,7 @@ def _register(graph: Graph, proto: NodeDef) -> Node:
     return node
 
 
-def _lift_nodes(graph: Graph, protos: list[NodeDef]) -> None:
+def _read_nodes(graph: Graph, protos: list[NodeDef]) -> None:
     nodes = [_register(graph, proto) for proto in protos]
     seen: set[Node] = set(graph.arguments)
     is_sorted = True

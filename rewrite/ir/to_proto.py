@@ -10,25 +10,25 @@ from mprewrite.ir.model import Program
 from mprewrite.ir.tensorflow_internals import FunctionDef, GraphDef, MetaGraphDef
 
 
-def lower(program: Program, meta: MetaGraphDef | None = None) -> MetaGraphDef:
+def to_meta_graph(program: Program, meta: MetaGraphDef | None = None) -> MetaGraphDef:
     """Write the program into `meta`, or into a new MetaGraphDef."""
     meta = MetaGraphDef() if meta is None else meta
     meta.CopyFrom(program.meta)
-    _lower_nodes(program.main, meta.graph_def.node)
+    _write_nodes(program.main, meta.graph_def.node)
     for graph in program.functions.values():
-        _lower_function(graph, meta.graph_def.library.function.add())
+        _write_function(graph, meta.graph_def.library.function.add())
     for template in program.templates:
         meta.graph_def.library.function.append(template)
     return meta
 
 
-def lower_part(program: Program, nodes: Container[Node], functions: Container[Graph]) -> GraphDef:
+def to_graph_def(program: Program, nodes: Container[Node], functions: Container[Graph]) -> GraphDef:
     """Some of the top-level nodes, which must include all that they depend on, and some of the functions."""
     graph_def = GraphDef(versions=program.meta.graph_def.versions)
-    _lower_nodes(program.main, graph_def.node, nodes)
+    _write_nodes(program.main, graph_def.node, nodes)
     for graph in program.functions.values():
         if graph in functions:
-            _lower_function(graph, graph_def.library.function.add())
+            _write_function(graph, graph_def.library.function.add())
     return graph_def
 
 
@@ -39,7 +39,7 @@ def spell(value: Value) -> str:
     return node.name if node.op == ARGUMENT else f"{node.name}:{value.port.argument}:{value.port.offset}"
 
 
-def _lower_function(graph: Graph, function: FunctionDef) -> None:
+def _write_function(graph: Graph, function: FunctionDef) -> None:
     function.CopyFrom(graph.function)
     signature = function.signature
     for name in ("input_arg", "output_arg", "control_output"):
@@ -67,10 +67,10 @@ def _lower_function(graph: Graph, function: FunctionDef) -> None:
     for node, label in graph.effects.items():
         signature.control_output.append(label)
         function.control_ret[label] = node.name
-    _lower_nodes(graph, function.node_def)
+    _write_nodes(graph, function.node_def)
 
 
-def _lower_nodes(graph: Graph, protos: Any, only: Container[Node] | None = None) -> None:
+def _write_nodes(graph: Graph, protos: Any, only: Container[Node] | None = None) -> None:
     for node in _producers_first(graph):
         if only is not None and node not in only:
             continue

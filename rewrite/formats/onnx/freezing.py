@@ -23,7 +23,7 @@ from mprewrite.ir.frames import Frames
 from mprewrite.ir.graph import Graph, Node, Value
 from mprewrite.ir.model import Model, Variable
 from mprewrite.ir.tensors import constant_array
-from mprewrite.ir.to_proto import lower_part
+from mprewrite.ir.to_proto import to_graph_def
 from mprewrite.ops import BRANCHES, LOOPS
 from mprewrite.ops.schema import Tag
 
@@ -68,7 +68,7 @@ def freeze(model: Model, endpoint: Endpoint, drawn: dict[str, Array]) -> Frozen:
         _simplify(node)
     _set_weights_aside([node for node in executed(ends) if node.graph is main and node.op == "Const"], frozen)
     needed = executed([*ends, *(new.node for new in fed.values() if new)])
-    graph = lower_part(program, needed, {function for node in needed for function in referenced_functions(node)})
+    graph = to_graph_def(program, needed, {function for node in needed for function in referenced_functions(node)})
     frozen.graph = protobufs.serialize(graph)
     return frozen
 
