@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import onnx
@@ -66,7 +67,7 @@ def translate(content: bytes, inputs: list[str], names: dict[str, str], opset: i
         except Exception:
             # Its rules for LSTM and GRU ops need constant weights and no casts; a plain Loop needs neither.
             complaints.ops.clear()
-            with mock.patch.dict(vars(tfonnx), dict.fromkeys(_RECURRENT_RULES, _leave_alone)):
+            with _without_recurrent_rules():
                 converted = _convert(graph_def, **settings, initialized_tables=tables)
         if not complaints.ops:
             # Its Einsum rule swaps one op that ONNX has for dozens, named after memory addresses.
@@ -78,6 +79,17 @@ def translate(content: bytes, inputs: list[str], names: dict[str, str], opset: i
     finally:
         logging.getLogger("tf2onnx").removeHandler(complaints)
     raise refusal(f"there is no ONNX form for {complaints}")
+
+
+@contextmanager
+def _without_recurrent_rules() -> Iterator[None]:
+    """Turn off tf2onnx's rules for LSTM and GRU ops, and restore them afterwards."""
+    rules = {name: getattr(tfonnx, name) for name in _RECURRENT_RULES if hasattr(tfonnx, name)}
+    vars(tfonnx).update(dict.fromkeys(rules, _leave_alone))
+    try:
+        yield
+    finally:
+        vars(tfonnx).update(rules)
 
 
 def _make_repeatable() -> None:
