@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 
 from mprewrite import ops
@@ -13,7 +13,7 @@ from mprewrite.analysis.variables.use import is_write
 from mprewrite.errors import UsageError
 from mprewrite.ir.dtypes import FLOATS, RESOURCE, STRING, VARIANT
 from mprewrite.ir.frames import Frames
-from mprewrite.ir.graph import SCOPE, Node, Shape, Use, Value, shape_of
+from mprewrite.ir.graph import SCOPE, Graph, Node, Shape, Use, Value, shape_of
 from mprewrite.ir.model import Program
 from mprewrite.ir.reachability import closure
 
@@ -128,32 +128,48 @@ def _named(index: int, program: Program) -> list[Endpoint]:
 
 
 def _forward_ends(program: Program, training: Training) -> list[Value]:
-    """The forward pass's tensors that nothing else in it reads."""
+    """Return the forward pass's tensors that nothing else in it reads."""
     main, frames = program.main, Frames(program.main)
-    gradients = [node for node in main if looks_backward(node) and training.trains]
-    gradients += [seed.node for step in training.steps for seed in step.region.seeds]
-    writes = [node for node in main if is_write(node) or node.op.endswith("Summary") or node.op.startswith("Save")]
-    aside = closure([*gradients, *writes], lambda node: [use.node for value in node.outputs for use in value.uses])
-    computing = [
-        node for node in main if node.op in ops.MATMULS or node.op.endswith("Call") or node.op.endswith("While")
+    aside = _outside_forward_pass(main, training)
+    forward = closure(_forward_starts(main, aside), Node.successors)
+    updates = closure(filter(is_write, main), lambda node: [v.node for v in node.inputs if v.node not in aside])
+    return [
+        node.output
+        for node in main
+        if node in forward and node not in aside and node not in updates
+        if node.outputs and not frames.of_value(node.output)
+        if not (_is_plumbing(node) or _is_read(node, aside))
     ]
+
+
+def _outside_forward_pass(main: Graph, training: Training) -> dict[Node, None]:
+    """Return the gradients, writes, summaries and savers, and all that is computed from them."""
+    starts = [node for node in main if looks_backward(node) and training.trains]
+    starts += [seed.node for step in training.steps for seed in step.region.seeds]
+    starts += [node for node in main if is_write(node) or node.op.endswith("Summary") or node.op.startswith("Save")]
+    return closure(starts, lambda node: [use.node for value in node.outputs for use in value.uses])
+
+
+def _forward_starts(main: Graph, aside: Container[Node]) -> list[Node]:
+    """Return the forward pass's matmuls, calls and loops or, if it has none, its inputs other than strings."""
+    computing = [node for node in main if node.op in ops.MATMULS or node.op.endswith(("Call", "While"))]
     inputs = [node for node in main if node.op in ops.PLACEHOLDERS and node.output.dtype != STRING]
-    forward = closure([node for node in computing if node not in aside] or inputs, Node.successors)
-    updates = closure(
-        [node for node in writes if is_write(node)], lambda n: [v.node for v in n.inputs if v.node not in aside]
+    return [node for node in computing if node not in aside] or inputs
+
+
+def _is_plumbing(node: Node) -> bool:
+    """Return whether the node only steers control flow, handles a shape or a container, or was added by a rewrite."""
+    return (
+        node.op in ("Exit", "Switch", "Merge", *ops.SHAPE_READERS, *ops.CONTAINER_OPS)
+        or node.name.startswith(f"{SCOPE}/")
+        or node.output.dtype in (RESOURCE, VARIANT)
     )
-    ends = []
-    for node in main:
-        if node in forward and node not in aside and node.outputs and not frames.of_value(node.output):
-            is_read = any(
-                use.node not in aside and (carries_numbers(use) or use.value.dtype not in FLOATS)
-                for use in _uses_by_name(node)
-            )
-            is_plumbing = node.op in ("Exit", "Switch", "Merge", *ops.SHAPE_READERS, *ops.CONTAINER_OPS)
-            is_plumbing = is_plumbing or node.name.startswith(f"{SCOPE}/")
-            if not (is_read or is_plumbing or node in updates or node.output.dtype in (RESOURCE, VARIANT)):
-                ends.append(node.output)
-    return ends
+
+
+def _is_read(node: Node, aside: Container[Node]) -> bool:
+    """Return whether a node that is not `aside` reads its output. Reading only the shape of floats does not count."""
+    uses = (use for use in _uses_by_name(node) if use.node not in aside)
+    return any(carries_numbers(use) or use.value.dtype not in FLOATS for use in uses)
 
 
 def _uses_by_name(node: Node) -> Iterator[Use]:

@@ -123,33 +123,38 @@ class Pair:
         return replace(judged, updates=[])
 
     def _not_run(self) -> Iterator[tuple[str, str]]:
-        """Every signature and step of either model that was left out, and why."""
-        options, skipped = self._options, self._trials.skipped
-        yield from skipped.items()
-        ran = {(trial.endpoint.program, trial.endpoint.name) for trial in self._expected}
-        found = {(endpoint.program, endpoint.name): endpoint for endpoint in self._endpoints}
+        """Yield the name of every signature and step of either model that was left out, and why."""
+        yield from self._trials.skipped.items()
+        yield from self._never_tried()
+        yield from self._only_in_second()
+        yield from self._unmatched_updates()
+
+    def _never_tried(self) -> Iterator[tuple[str, str]]:
+        """Yield the first model's signatures and steps that got no trial. Tags tell apart two of one name."""
         programs = self._models[0].programs
         stated = [(index, name) for index, program in enumerate(programs) for name in program.signatures()]
-        names = {name for _, name in ran}
-        for key in dict.fromkeys([*stated, *found]):
-            index, name = key
-            if key in ran or name in skipped:
-                continue
-            if key not in found:
-                is_chosen = options.signature is not None or options.outputs
-                reason = (
-                    "--signature or --output leaves it out" if is_chosen else "it has no output that can be fetched"
-                )
-            elif not (found[key].outputs or self._counterparts.endpoint(found[key])):
-                reason = "only the first model has it"
-            else:
-                reason = (
-                    "the samples do not feed it" if found[key].outputs or found[key].updated else "it has no output"
-                )
-            yield f"{name} [{', '.join(programs[index].meta.meta_info_def.tags)}]" if name in names else name, reason
-        only_second = {name for program in self._models[1].programs for name in program.signatures()}
-        for name in sorted(only_second.difference(name for _, name in stated)):
-            yield name, "only the second model has it"
+        found = {(endpoint.program, endpoint.name): endpoint for endpoint in self._endpoints}
+        ran = {(trial.endpoint.program, trial.endpoint.name) for trial in self._expected}
+        names_run = {name for _, name in ran}
+        for index, name in dict.fromkeys([*stated, *found]):
+            if (index, name) not in ran and name not in self._trials.skipped:
+                tags = ", ".join(programs[index].meta.meta_info_def.tags)
+                yield f"{name} [{tags}]" if name in names_run else name, self._why_untried(found.get((index, name)))
+
+    def _why_untried(self, endpoint: Endpoint | None) -> str:
+        """Return why an endpoint got no trial. None stands for a signature from which no endpoint was made."""
+        if endpoint is None:
+            is_chosen = self._options.signature is not None or self._options.outputs
+            return "--signature or --output leaves it out" if is_chosen else "it has no output that can be fetched"
+        if not (endpoint.outputs or self._counterparts.endpoint(endpoint)):
+            return "only the first model has it"
+        return "the samples do not feed it" if endpoint.outputs or endpoint.updated else "it has no output"
+
+    def _only_in_second(self) -> Iterator[tuple[str, str]]:
+        first, second = ({name for p in model.programs for name in p.signatures()} for model in self._models)
+        return ((name, "only the second model has it") for name in sorted(second - first))
+
+    def _unmatched_updates(self) -> Iterator[tuple[str, str]]:
         for trial, twin in self._twins.items():
             matched = self._counterparts.variables(trial.endpoint, twin.endpoint)
             if missing := [name for name in trial.endpoint.updated if name not in matched]:
