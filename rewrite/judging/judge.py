@@ -41,7 +41,8 @@ class Judgement:
     label: str  # signature/output
     error: float
     fault: str = ""  # What is wrong, to follow the label in a sentence. Empty if it holds.
-    allowance: str = ""  # A flag that would let the fault pass, if one would.
+    needed_tolerance: float | None = None  # The --tolerance that would let the fault pass, if one would.
+    needed_metric: str = ""  # Or the --metric that would, as KIND[:LIMIT].
     is_broken: bool = False  # Whether it is no longer finite.
     has_evidence: bool = True
     metric: Metric | None = None
@@ -87,10 +88,9 @@ class Judge:
         if metric and metric.kind == "error":
             return _at_most(replace(judgement, score=error), metric.limit)
         if stray := next(filter(None, (updates.stray_variable(*pair) for pair in pairs)), None):
-            fault, allowance = f"shows that {' '.join(stray)}", _metric_flag(label, "ignore")
-            return replace(judgement, fault=fault, allowance=allowance, variable=stray[0])
+            return replace(judgement, fault=f"shows that {' '.join(stray)}", needed_metric="ignore", variable=stray[0])
         if error > self.tolerance * UPDATE_ALLOWANCE:
-            return replace(judgement, fault=f"has error {error:.2g}", allowance=_tolerating(error / UPDATE_ALLOWANCE))
+            return replace(judgement, fault=f"has error {error:.2g}", needed_tolerance=error / UPDATE_ALLOWANCE)
         return judgement
 
     def _output(self, name: str, batches: Sequence[Observation], least_error: float = 0.0) -> Judgement:
@@ -116,16 +116,14 @@ class Judge:
     def _by_default(self, judgement: Judgement, pairs: list[Pair]) -> Judgement:
         error = judgement.error
         if math.isinf(error):
-            return replace(
-                judgement, fault="has another shape or type", allowance=_metric_flag(judgement.label, "ignore")
-            )
+            return replace(judgement, fault="has another shape or type", needed_metric="ignore")
         column_error, column = distances.column_error(pairs)
         if column_error / COLUMN_ALLOWANCE > max(error, self.tolerance):
             error = column_error / COLUMN_ALLOWANCE
             fault = f"is off by {column_error:.2g} of its own size or spread in column {column}"
-            return replace(judgement, error=error, fault=fault, allowance=_tolerating(error))
+            return replace(judgement, error=error, fault=fault, needed_tolerance=error)
         if error > self.tolerance:
-            return replace(judgement, fault=f"has error {error:.2g}", allowance=_tolerating(error))
+            return replace(judgement, fault=f"has error {error:.2g}", needed_tolerance=error)
         return judgement
 
     def _forgive(self, batch: Observation) -> tuple[Observation, dict[str, float]]:
@@ -167,9 +165,9 @@ def _by_metric(judgement: Judgement, metric: Metric, pairs: list[Pair], is_ranke
         raise UsageError(f"--metric {metric.kind} says nothing of {judgement.label}, a {shape}. Give another kind.")
     if score is None or score >= metric.limit:
         return replace(judgement, score=score)
-    allowance = _metric_flag(judgement.label, f"{metric.kind}:{max(math.floor(score * 1e4), 0) / 1e4:g}")
+    needed = f"{metric.kind}:{max(math.floor(score * 1e4), 0) / 1e4:g}"
     fault = f"has {metric.kind} {score:.6g}, below {metric.limit:g}"
-    return replace(judgement, score=score, fault=fault, allowance=allowance)
+    return replace(judgement, score=score, fault=fault, needed_metric=needed)
 
 
 def _at_most(judgement: Judgement, limit: float) -> Judgement:
@@ -177,7 +175,7 @@ def _at_most(judgement: Judgement, limit: float) -> Judgement:
         return judgement
     kind = f"error:{_rounded_up(judgement.error):g}" if math.isfinite(judgement.error) else "ignore"
     fault = f"has error {judgement.error:.2g}, above {limit:g}"
-    return replace(judgement, fault=fault, allowance=_metric_flag(judgement.label, kind))
+    return replace(judgement, fault=fault, needed_metric=kind)
 
 
 def _rounded_up(number: float) -> float:
@@ -185,20 +183,14 @@ def _rounded_up(number: float) -> float:
     return (math.floor(number / unit) + 1) * unit
 
 
-def _metric_flag(label: str, metric: str) -> str:
-    return f"--metric {shlex.quote(f'{label}={metric}')}"
-
-
-def _tolerating(error: float) -> str:
-    return f"--tolerance {_rounded_up(error):g}"
-
-
 def allowances(faulty: Sequence[Judgement]) -> str:
-    """The flags under which all these faults would pass. Empty if there are none."""
-    flags = [judgement.allowance for judgement in faulty]
-    tolerances = [flag for flag in flags if flag.startswith("--tolerance")]
-    largest = sorted(tolerances, key=lambda flag: float(flag.split()[1]))[-1:]
-    return " ".join([*largest, *(flag for flag in flags if flag not in tolerances)]) if all(flags) else ""
+    """Return the flags under which all these faults would pass, or "" if no flag excuses one of them."""
+    tolerances = [each.needed_tolerance for each in faulty if each.needed_tolerance is not None]
+    metrics = [f"{each.label}={each.needed_metric}" for each in faulty if each.needed_metric]
+    if len(tolerances) + len(metrics) < len(faulty):
+        return ""
+    flags = [f"--tolerance {_rounded_up(max(tolerances)):g}"] if tolerances else []
+    return " ".join([*flags, *(f"--metric {shlex.quote(metric)}" for metric in metrics)])
 
 
 def proves_something(judgements: Sequence[Judgement]) -> bool:
