@@ -21,6 +21,8 @@ _OTHER_COMMANDS = """other commands:
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that raises UsageError instead of exiting, and omits the flags that were not given."""
+
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **settings)
 
@@ -99,6 +101,7 @@ def _rewrite_parser() -> _Parser:
 
 
 def parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:
+    """Return the command and its flags. Arguments that name no command ask for a rewrite."""
     if not arguments or arguments[0] not in COMMANDS:
         return "rewrite", _rewrite_parser().parse_args(arguments)
     command = arguments[0]

@@ -57,6 +57,7 @@ def _dispatch(command: str, given: argparse.Namespace) -> int:
 
 
 def main(arguments: list[str]) -> int:
+    """Run one command and return its exit status."""
     try:
         return _dispatch(*parse(arguments))
     except mprewrite.MprewriteError as error:
@@ -72,6 +73,7 @@ def main(arguments: list[str]) -> int:
 
 
 def run() -> NoReturn:
+    """Run the command on the command line, and end the process."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # A pipeline's timeout gets the same clean-up.
     open_closed_streams()
     status = main(sys.argv[1:])

@@ -25,7 +25,7 @@ def _size(count: int) -> str:
 
 
 def _percent(share: float) -> str:
-    """Never 100% unless it is all."""
+    """Format a share as a percentage that never rounds up to 100%."""
     return f"{share if share >= 1 else min(share, 0.99):.0%}"
 
 

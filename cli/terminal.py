@@ -1,4 +1,4 @@
-"""Keeping the terminal for our own words: a progress bar, and none of TensorFlow's logging."""
+"""Terminal output: a progress bar and styled lines, without TensorFlow's logging."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ _USUAL_STAGES = 12
 
 @contextmanager
 def working(shows_progress: bool, shows_errors: bool) -> Iterator[Callable[[str], None]]:
-    """TensorFlow writes to descriptor 2 whatever its log level, so the descriptor itself is diverted."""
+    """Silence TensorFlow, and yield a function that shows the current stage on a progress bar.
+
+    TensorFlow writes to descriptor 2 whatever its log level, so the descriptor itself is diverted.
+    """
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     sys.stderr.flush()
     with (
@@ -81,7 +84,7 @@ def _printable(text: str) -> str:
 
 
 def open_closed_streams() -> None:
-    """Otherwise the first file that we open would take the place of a closed standard stream."""
+    """Point each closed standard stream at the null device, so that no file that we open takes its descriptor."""
     for name in ("stdin", "stdout", "stderr"):
         if getattr(sys, name) is None:
             descriptor = os.open(os.devnull, os.O_RDWR)
@@ -90,15 +93,17 @@ def open_closed_streams() -> None:
 
 
 class _Console(Console):
+    """A console that survives a closed pipe."""
+
     def on_broken_pipe(self) -> None:
-        """A reader such as `head` has seen enough, which is no failure of ours."""
+        """Discard all further output. A reader such as `head` has seen enough, which is no failure."""
         self.quiet = True
         with open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), self.file.fileno())
 
 
 def show(lines: Iterator[tuple[str, str]], to_stderr: bool = False) -> None:
-    """Print text with a style. A model's names are never markup, and never control characters."""
+    """Print lines with their styles. Markup and control characters, which a model's names may hold, have no effect."""
     console = _Console(stderr=to_stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
     for text, style in lines:
         try:

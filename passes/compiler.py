@@ -25,7 +25,7 @@ from mprewrite.targets.target import Target
 
 
 class Compiler:
-    """Holds one prepared model, and makes as many rewrites of it as verification needs."""
+    """Holds the reference (the repaired float32 model), and makes as many rewrites of it as verification needs."""
 
     def __init__(self, read: Callable[[], Model], options: Options, announce: Callable[[str], None]) -> None:
         self._read, self.options, self._announce = read, options, announce

@@ -51,6 +51,8 @@ class Context:
 
 
 class Pass(Protocol):
+    """One named edit of a model. The name is what --skip and --dump-after take."""
+
     name: ClassVar[str]
 
     def run(self, context: Context) -> bool:

@@ -15,7 +15,10 @@ from mprewrite.options import Options
 
 
 def _matches(model: Model, pattern: str) -> dict[Node, float]:
-    """Each match with its specificity: a longer name beats a shorter one, which beats an op type, which beats `*`."""
+    """Return the nodes that a pattern selects, each with a number for how specific the match is.
+
+    A longer name beats a shorter one, which beats an op type, which beats `*`.
+    """
     name = re.sub(r":\d+$", "", pattern)
     fits = re.compile(fnmatch.translate(name)).match
     literals = len(re.sub(r"[*?]", "", name))
@@ -30,7 +33,7 @@ def _matches(model: Model, pattern: str) -> dict[Node, float]:
 
 
 def user_choices(model: Model, options: Options) -> dict[Node, tuple[bool, str]]:
-    """For each selected node, whether it must be half, and by which pattern. Keeping wins a draw."""
+    """Return for each selected node whether it must be half, and by which pattern. --keep-float32 wins a draw."""
     best: dict[Node, tuple[float, bool, str]] = {}
     for is_half, patterns in ((True, options.force_half), (False, options.keep_float32)):
         for pattern in patterns:

@@ -1,4 +1,4 @@
-"""Leaving the result's swappable functions in a state in which every swap that TensorFlow makes is valid."""
+"""Keeping valid the function swaps that TensorFlow makes at load time; see `analysis.implementations`."""
 
 from __future__ import annotations
 
@@ -38,7 +38,10 @@ def _dissolve(family: list[Graph]) -> None:
 
 
 def _rename(family: list[Graph]) -> None:
-    """The swap looks at every model that a process has loaded, so the name must differ whenever the content does."""
+    """Add a hash of the family's content to its name.
+
+    TensorFlow swaps among all the models that a process has loaded, so the name must differ whenever the content does.
+    """
     content = to_graph_def(family[0].program, (), reachable_functions(family)).SerializeToString(deterministic=True)
     suffix = f"_mprewrite_{hashlib.sha256(content).hexdigest()[:12]}".encode()
     for function in filter(None, (graph.function for graph in family)):

@@ -48,6 +48,7 @@ _RARE_COLLECTION = _RareCollection()
 
 @contextmanager
 def _working(runs_models: bool) -> Iterator[Worker]:
+    """Yield a worker, with garbage collection slowed meanwhile. It starts at once if a model will be run."""
     with _RARE_COLLECTION, Worker() as worker:
         if runs_models:
             worker.start()

@@ -21,6 +21,7 @@ class GateError(MprewriteError):
 
 
 def enforce_gates(report: Report, options: Options) -> None:
+    """Raise GateError if the report falls short of --require or --min-half-share."""
     unmet = []
     if options.require and _STRENGTHS.index(report.verdict) < _STRENGTHS.index(options.require):
         unmet.append(

@@ -18,7 +18,10 @@ _OWN_CLASS = "mprewrite.LossScale"
 
 @dataclass(frozen=True, kw_only=True)
 class LossScale:
-    """A dynamic scale doubles after `growth_steps` finite steps and halves on overflow; a fixed one stays."""
+    """The settings for loss scaling.
+
+    A dynamic scale doubles after `growth_steps` finite steps and halves on overflow; a fixed one stays.
+    """
 
     dynamic: bool = True
     initial_scale: float = 2.0**15
@@ -38,6 +41,7 @@ class LossScale:
             raise UsageError(f"The initial scale {self.initial_scale:g} is below the minimum. Lower --min-scale.")
 
     def to_config(self) -> dict[str, Any]:
+        """Return a JSON-ready form that `from_config` reads back."""
         return {"class_name": _OWN_CLASS, "config": dict(vars(self))}
 
     @classmethod
@@ -83,7 +87,7 @@ def _is_number(value: object) -> TypeGuard[float]:
 
 
 def _guess_class(fields: Mapping[str, Any]) -> str:
-    """`get_config()` gives the fields without the class."""
+    """Guess a config's class from its fields, since Keras's `get_config()` does not name it."""
     telltales = {
         "inner_optimizer": _WRAPPERS[0],
         "loss_scale": _WRAPPERS[0],
@@ -94,6 +98,7 @@ def _guess_class(fields: Mapping[str, Any]) -> str:
 
 
 def parse_loss_scale(given: object) -> LossScale | None:
+    """Return the scale that a word, a number, a config or a JSON file stands for, or None for "none"."""
     if isinstance(given, LossScale):
         return given
     if isinstance(given, Mapping):

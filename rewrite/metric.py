@@ -17,6 +17,8 @@ _KINDS = ("error", "top1", "cosine", "overlap", "ignore")
 
 @dataclass(frozen=True)
 class Metric:
+    """How one output is judged: a kind of measure with its limit, or the user's own function."""
+
     kind: str
     limit: float = 0.0
     check: Check | None = None
@@ -26,7 +28,10 @@ class Metric:
 
 
 def parse_metric(output: object, given: object, tolerance: float) -> Metric:
-    """Without a limit, an error may reach the tolerance, and an agreement may fall short of 1 by it."""
+    """Parse KIND[:LIMIT], or wrap a function.
+
+    Without a limit, an error may reach the tolerance, and an agreement may fall short of 1 by it.
+    """
     if not isinstance(output, str) or not output or not (isinstance(given, str) or callable(given)):
         raise UsageError(f"--metric {output}={given} is not OUTPUT=KIND[:LIMIT]. Give one such as scores=top1:0.99.")
     if callable(given):

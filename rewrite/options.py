@@ -32,7 +32,7 @@ _OPSETS = range(13, 19)
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Each field is the command-line flag of the same name; docs/cli.md explains them."""
+    """The settings of a rewrite. Each field stands for a command-line flag; docs/cli.md explains them."""
 
     dtype: str = "float16"
     weights: str = "auto"
@@ -97,6 +97,7 @@ def _choose(flag: str, value: object, choices: Sequence[object]) -> None:
 
 
 def chosen_loss_scale(options: Options) -> LossScale | None:
+    """Return the loss scale that the options ask for, or None for no scaling."""
     tuning: dict[str, Any] = {
         name: value
         for name in ("initial_scale", "growth_steps", "min_scale")

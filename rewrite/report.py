@@ -48,6 +48,8 @@ class Range:
 
 @dataclass
 class Report:
+    """The outcome of one rewrite: its verdict, its figures, each op's precision, and what the passes found."""
+
     version: str = ""
     source: str = ""
     source_format: str = ""

@@ -17,6 +17,8 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class SignatureInfo:
+    """One way to call a model, with the tags of its meta graph."""
+
     tags: tuple[str, ...]
     name: str
     inputs: tuple[TensorInfo, ...]
@@ -25,6 +27,8 @@ class SignatureInfo:
 
 @dataclass(frozen=True)
 class Description:
+    """What `inspect` found in a model."""
+
     format: str
     signatures: tuple[SignatureInfo, ...]
     variables: tuple[TensorInfo, ...]
@@ -36,6 +40,8 @@ class Description:
 
 @dataclass(frozen=True)
 class OutputComparison:
+    """How one output, or one step's updates, differs between two models."""
+
     name: str
     error: float
     top1_agreement: float | None
@@ -47,6 +53,8 @@ class OutputComparison:
 
 @dataclass(frozen=True)
 class Comparison:
+    """What `compare` found. `passed` says whether the second model may stand for the first."""
+
     outputs: tuple[OutputComparison, ...]
     tolerance: float
     on_samples: bool
@@ -66,6 +74,8 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Timing:
+    """What `bench` measured: the seconds that each run took, for the first model and for the second."""
+
     device: str
     signature: str
     seconds: tuple[tuple[float, ...], tuple[float, ...]]

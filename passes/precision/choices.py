@@ -20,7 +20,10 @@ _COMPUTES_NOTHING = ops.MOVEMENT | ops.SHAPE_READERS | ops.STORED | ops.PLACEHOL
 
 
 def confirm_choices(flow: Flow, options: Options, report: Report) -> None:
-    """Raise UsageError for a pattern that does not hold. A glob may cover lesser ops that cannot follow it."""
+    """Raise UsageError for a pattern that the finished model does not obey.
+
+    If --force-half misses only ops that it does not name exactly and that are no matmuls, add a warning instead.
+    """
     if not (options.keep_float32 or options.force_half):
         return
     model = flow.model

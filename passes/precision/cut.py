@@ -13,7 +13,10 @@ SINGLE, HALF = 0, 1
 
 
 class Cut:
-    """An edge from a to b is paid when a is float32 and b is half."""
+    """A cost graph whose vertices are to be labelled float32 or half.
+
+    An edge from a to b is paid when a is float32 and b is half.
+    """
 
     def __init__(self) -> None:
         self._costs: Counter[tuple[int, int]] = Counter()
@@ -24,11 +27,11 @@ class Cut:
         return self._count - 1
 
     def add_saving(self, vertex: int, saving: int) -> None:
-        """What the vertex saves by being half."""
+        """Record what the vertex saves by being half."""
         self._pay(vertex, HALF, saving)
 
     def add_tensor(self, producer: int, consumers: Iterable[int], narrowing: int, widening: int) -> None:
-        """A tensor is cast once, however many consumers differ from its producer."""
+        """Record what casting a tensor costs. It is cast once, however many consumers differ from its producer."""
         others = [vertex for vertex in dict.fromkeys(consumers) if vertex != producer]
         if len(others) == 1:
             self._pay(producer, others[0], narrowing)
@@ -46,7 +49,7 @@ class Cut:
             self._costs[single, half] += cost
 
     def half_vertices(self) -> set[int]:
-        """Of the cheapest labellings, the one with fewest half vertices."""
+        """Return the half vertices of the cheapest labelling. Of equally cheap ones, that with the fewest wins."""
         free: nx.Graph[int] = nx.Graph()
         free.add_nodes_from(range(2, self._count))
         free.add_edges_from(edge for edge in self._costs if min(edge) > HALF)

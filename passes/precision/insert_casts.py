@@ -13,7 +13,7 @@ from mprewrite.passes.precision.weights import is_stored
 
 
 class InsertCasts:
-    """Weights stay float32 behind a cast, which store-weights then removes."""
+    """The pass that applies the plan to everything but the weights."""
 
     name: ClassVar[str] = "insert-casts"
 

@@ -47,7 +47,7 @@ class Choice(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """Which dtypes become half, and why. Nodes are known by serial number, so it fits any copy of its model."""
+    """Which dtypes become half, and why. It knows nodes by serial number, so it fits any copy of the reference."""
 
     choices: Mapping[int, Choice] = field(default_factory=dict)
 

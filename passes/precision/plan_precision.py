@@ -76,6 +76,7 @@ class _Problem:
         return self._vertices.get(slot, SINGLE) if slot else SINGLE
 
     def solve(self) -> list[Slot]:
+        """Return the dtype slots that become half."""
         for variable in self._reference.model.variables:
             for handle in variable.handles[:1]:
                 elements = abs(math.prod(variable.shape or ()))

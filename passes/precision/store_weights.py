@@ -15,6 +15,8 @@ from mprewrite.passes.context import Context
 
 
 class StoreWeights:
+    """The pass that applies the plan to variables and constant weights."""
+
     name: ClassVar[str] = "store-weights"
 
     def run(self, context: Context) -> bool:
@@ -38,7 +40,10 @@ class StoreWeights:
 
 
 def _initial_values(variables: list[Variable], use: VariableUse) -> list[Slot]:
-    """A TF1 variable that was made from an array has a second copy of it in the graph."""
+    """Return the dtype slots of the constants that only initialize these variables.
+
+    A TF1 variable that was made from an array has a second copy of it in the graph.
+    """
     loads = dict.fromkeys(load.node for variable in variables for load in use.of[variable].loads)
     sources = dict.fromkeys(load.inputs[1].node for load in loads)
     private = (node for node in sources if is_weight(node) and all(user in loads for user, _ in node.output.uses))

@@ -21,7 +21,7 @@ _EPSILON = 1e-7
 
 
 class MasterWeights:
-    """Everything becomes float32, and plan-precision then lowers the matmuls and what is safe around them."""
+    """The pass that widens a model that trains half variables to float32."""
 
     name: ClassVar[str] = "master-weights"
 
@@ -54,17 +54,18 @@ class MasterWeights:
 
 
 def _vanished_epsilons(flow: Flow) -> Iterator[Use]:
+    """Yield each use of an epsilon that was rounded to zero when it was made half."""
     for node in flow.live_nodes:
-        is_guard = _is_guard(node)
-        for use in node.reads() if is_guard or is_write(node) else []:
+        adds_epsilon = _adds_epsilon(node)
+        for use in node.reads() if adds_epsilon or is_write(node) else []:
             source = source_of(use.value, flow)
-            is_epsilon = (is_guard and source.shape in ((), (1,))) or use.port.argument == "epsilon"
+            is_epsilon = (adds_epsilon and source.shape in ((), (1,))) or use.port.argument == "epsilon"
             if is_epsilon and source.dtype in HALVES and uniform_value(source, flow) == 0:
                 yield use
 
 
-def _is_guard(node: Node) -> bool:
-    """Whether it keeps a root, a divisor or a logarithm's argument off zero."""
+def _adds_epsilon(node: Node) -> bool:
+    """Return whether the node keeps a root, a divisor or a logarithm's argument off zero."""
     if node.op not in ("Add", "AddV2", "Maximum"):
         return False
     uses = node.output.uses

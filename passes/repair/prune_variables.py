@@ -21,6 +21,8 @@ _PLAIN_READS = RESOURCE_READS | {"Identity"}
 
 
 class PruneVariables:
+    """The pass that removes unused variables from the graph and the checkpoint."""
+
     name: ClassVar[str] = "prune-variables"
 
     def run(self, context: Context) -> bool:
@@ -52,6 +54,7 @@ class PruneVariables:
 
 
 def _leftover_slots(model: Model) -> list[str]:
+    """Return the keys of the optimizer slots that a TF1 checkpoint holds but no variable restores."""
     if model.checkpoint is None or model.checkpoint.object_graph is not None:
         return []
     weights = {variable.key: variable for variable in model.variables if variable.trainable and variable.key}
@@ -84,6 +87,7 @@ def _unused(candidates: list[Variable], model: Model, use: VariableUse) -> dict[
 
 
 def _is_only_bookkept(variable: Variable, use: VariableUse, dead_loads: Container[Node], named: set[Node]) -> bool:
+    """Return whether the variable's value goes only to savers, summaries and the initializers of dead variables."""
     accesses = use.of[variable]
     saving = {entry.op.graph for entry in accesses.entries}
     if any(handle.node.op == ARGUMENT and handle.node.graph not in saving for handle in accesses.handles):

@@ -19,7 +19,7 @@ from mprewrite.passes.context import Context
 
 
 class RepairDtypes:
-    """Only the faulty edge is cast, so a step counter keeps its dtype for its other consumers."""
+    """The pass that casts the ill-typed edges of schedules, and widens half schedules."""
 
     name: ClassVar[str] = "repair-dtypes"
 

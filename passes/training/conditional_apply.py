@@ -28,6 +28,8 @@ from mprewrite.passes.training.step_state import StepState
 
 
 class ConditionalApply:
+    """The pass that makes each step's writes wait for its flag, and updates the loss scale."""
+
     name: ClassVar[str] = "conditional-apply"
 
     def run(self, context: Context) -> bool:
@@ -63,7 +65,10 @@ class ConditionalApply:
         return True
 
     def _protect_callers(self, callers: StepCallers, context: Context) -> None:
-        """With one step of several skipped, a caller's writes still run, and may be given that step's loss."""
+        """Make the writes that a caller computes from its steps' results take finite values only.
+
+        With one step of several skipped, a caller's writes still run, and may be given that step's loss.
+        """
         for graph, writers in callers.writers.items():
             fed = closure(callers.calls_in(graph), lambda node: [u.node for value in node.outputs for u in value.uses])
             for write in _writes_of(node for node in writers if node in fed):
@@ -89,7 +94,10 @@ def _belongs_to_inner_step(write: Node, home: Graph, by_home: dict[Graph, dict[S
 
 
 def _update_state(state: StepState, flag: Value, rule: LossScale, flow: Flow) -> Value:
-    """Return the flag as of after the update, so that whatever waits for it also updates the scale."""
+    """Add the ops that update the scale and its counters, and return a copy of the flag that waits for them.
+
+    So whatever waits for the returned flag also updates the scale.
+    """
     builder = state.builder
     handles = {
         role: state.enter(handle_in(builder.graph, variable, flow)) for role, variable in state.variables.items()
@@ -106,8 +114,8 @@ def _update_state(state: StepState, flag: Value, rule: LossScale, flow: Flow) ->
             doubled = builder.value("Mul", scale, builder.constant(2, FLOAT32))
             grows = builder.value("LogicalAnd", is_due, builder.value("IsFinite", doubled))
             halved = builder.value("Mul", scale, builder.constant(0.5, FLOAT32))
-            lowered = builder.value("Maximum", halved, builder.constant(rule.min_scale, FLOAT32))
-            new_scale = builder.value("Select", flag, builder.value("Select", grows, doubled, scale), lowered)
+            shrunk = builder.value("Maximum", halved, builder.constant(rule.min_scale, FLOAT32))
+            new_scale = builder.value("Select", flag, builder.value("Select", grows, doubled, scale), shrunk)
             updates.append(builder.node("AssignVariableOp", handles["loss_scale"], new_scale))
         new_count = builder.value("Select", goes_on, count, builder.constant(0, INT64))
         updates.append(builder.node("AssignVariableOp", handles["good_steps"], new_count))
@@ -117,7 +125,7 @@ def _update_state(state: StepState, flag: Value, rule: LossScale, flow: Flow) ->
 
 
 def _order_updates(states: list[StepState], gates: dict[Step, Value]) -> None:
-    """A function's second step on the same variables reads the scale that its first step left."""
+    """Make a function's later step read the scale that its earlier steps on the same variables left."""
     for i, state in enumerate(states):
         for earlier in states[:i] if state.scale and not state.step.home.is_top_level else []:
             if state.scale and earlier.variables == state.variables:

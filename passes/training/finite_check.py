@@ -15,7 +15,7 @@ from mprewrite.passes.training.step_state import StepState
 
 
 class FiniteCheck:
-    """Gradients are tested where they are unscaled, before clipping can turn an inf into a number."""
+    """The pass that gives each step state its flag."""
 
     name: ClassVar[str] = "finite-check"
 
@@ -27,7 +27,10 @@ class FiniteCheck:
 
 
 def _all_finite(state: StepState, values: list[Value]) -> Value:
-    """A sum is finite only if every term is, and costs one pass with no mask."""
+    """Return a flag that is true if every element of the tensors is finite.
+
+    It tests their sum, which is finite only if every term is, and which needs no mask.
+    """
     sums: dict[tuple[Graph, Nesting], list[Value]] = defaultdict(list)
     for value in values:
         graph = value.node.graph
@@ -44,7 +47,10 @@ def _all_finite(state: StepState, values: list[Value]) -> Value:
 
 
 def _share_local_overflows(state: StepState) -> None:
-    """What one replica alone sees ahead of an all-reduce, as before local clipping, must make all of them skip."""
+    """Make a replica that overflows ahead of an all-reduce send NaN, so that every replica skips the step.
+
+    Local clipping could otherwise hide the overflow from the others.
+    """
     collectives = [value.node for value in state.step.region.values if value.node.op in COLLECTIVES]
     home = state.step.home
     ends = [state.training.in_home(node, home) for node in collectives]

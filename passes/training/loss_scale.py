@@ -23,6 +23,8 @@ from mprewrite.passes.training.step_state import StepState
 
 
 class ScaleLoss:
+    """The pass that scales each training step, and makes the step states for the two passes after it."""
+
     name: ClassVar[str] = "loss-scale"
 
     def run(self, context: Context) -> bool:
@@ -91,7 +93,7 @@ def _unscaled(gradients: Iterable[Value], plan: Plan) -> str:
 
 
 def _add_state(context: Context, scale: LossScale) -> None:
-    """Steps that train the same variables share one set."""
+    """Add the variables for the scale and its counters. Steps that train the same variables share one set."""
     same: UnionFind[object] = UnionFind()
     for state in context.steps:
         counters = [variable for variable in state.step.variables if variable.shape == () and not variable.trainable]
@@ -113,12 +115,17 @@ def _add_state(context: Context, scale: LossScale) -> None:
 
 
 class _Scaler:
+    """Adds one step's multiplications and divisions by the scale."""
+
     def __init__(self, state: StepState, scale: Value) -> None:
         self._state, self._scale, self._region = state, scale, state.step.region
         self._unscaled: dict[Value, Value] = {}
 
     def _combine(self, op: str, value: Value) -> Value:
-        """Never in half, whose range holds neither the scale nor the unscaled gradient."""
+        """Multiply or divide a tensor by the scale, in at least float32.
+
+        Half's range holds neither the scale nor the unscaled gradient.
+        """
         builder = Builder.beside(value.node)
         dtype = FLOAT64 if value.dtype == FLOAT64 else FLOAT32
         return builder.value(op, builder.cast(value, dtype), builder.cast(self._state.bring(self._scale, value), dtype))
@@ -147,6 +154,8 @@ class _Scaler:
         self._keep_fetches({*scaled.values(), *rescaled.values()})
 
     def _keep_fetches(self, scaled: set[Value]) -> None:
+        """Give the name of each scaled tensor to an unscaled stand-in, so that fetching it gives what it did."""
+
         def restore(builder: Builder, value: Value) -> Value:
             is_scaled = value in scaled and value.dtype in FLOATS
             return builder.cast(self._unscale(value), value.dtype) if is_scaled else value

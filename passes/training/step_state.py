@@ -15,6 +15,11 @@ from mprewrite.ir.model import Variable
 
 @dataclass(eq=False)
 class StepState:
+    """What the three training passes have added to one step: its variables, its scale and its flag.
+
+    It also moves tensors between the step's own level and the calls, loops and branches within it.
+    """
+
     step: Step
     training: Training
     variables: dict[str, Variable] = field(default_factory=dict)  # By role: loss_scale, good_steps, skipped_steps.

@@ -20,12 +20,15 @@ _FORWARDERS = ops.VIEWS | ops.CONTAINER_OPS | {"AddN", "ZerosLike", "Snapshot"}
 
 @dataclass
 class Container:
+    """One tensor list, array, stack or optional: its handles, and the dtype slots that state its element type."""
+
     handles: list[Value] = field(default_factory=list)
     elements: dict[int, list[Slot]] = field(default_factory=lambda: defaultdict(list))  # An optional has several.
     escapes: bool = False  # Whether something that cannot be retyped sees it.
 
 
 def element_slots(node: Node) -> list[Slot]:
+    """Return the dtype slots in which a container op states the type of its elements."""
     if node.op in _LIST_ATTRS:
         attr = _LIST_ATTRS[node.op]
         return [Slot(node, attr, i) for i in range(len(node.attr(attr).list.type))]
@@ -44,6 +47,7 @@ def _own_handles(node: Node) -> list[Value]:
 
 
 def find_containers(flow: Flow) -> list[Container]:
+    """Return the model's containers, following each handle through copies, calls and loops."""
     users = [node for node in flow.live_nodes if node.op in ops.CONTAINER_OPS]
     same: UnionFind[Value] = UnionFind()
     escaping = set()

@@ -9,6 +9,8 @@ from mprewrite.ir.model import Model
 
 
 class Counterparts:
+    """Matches the first model's endpoints and variables with the second's."""
+
     def __init__(self, first: Model, second: Model, second_endpoints: list[Endpoint]) -> None:
         self._first, self._second = first, second
         self._signatures = [program.signatures().keys() for program in first.programs]
@@ -20,7 +22,10 @@ class Counterparts:
         self._by_name = {variable.name: variable for variable in second.variables}
 
     def endpoint(self, endpoint: Endpoint) -> Endpoint | None:
-        """A signature may name other tensors in the second model; without signatures the names must match."""
+        """Return the second model's version of an endpoint, or None.
+
+        A signature may name other tensors in the second model; without signatures the names must match.
+        """
         if endpoint.name in self._signatures[endpoint.program]:
             fitting = [
                 other
@@ -35,7 +40,7 @@ class Counterparts:
         return endpoint if all(name.partition(":")[0] in nodes for name in names) else None
 
     def variables(self, endpoint: Endpoint, twin: Endpoint) -> dict[str, str]:
-        """From the handle of each variable that `endpoint` trains to that of the same variable in the second model."""
+        """Map the handle name of each variable that `endpoint` trains to its name in the second model."""
         main, other_main = self._first.programs[endpoint.program].main, self._second.programs[twin.program].main
         found = {}
         for name in endpoint.updated:

@@ -22,6 +22,8 @@ NAME_AN_ENDPOINT = "save it with a signature, or name tensors with --input and -
 
 @dataclass(frozen=True)
 class Input:
+    """A tensor that an endpoint is fed."""
+
     tensor: str
     dtype: int
     shape: Shape | None
@@ -29,7 +31,10 @@ class Input:
 
 @dataclass(eq=False)
 class Endpoint:
-    """Holds names and not nodes, so that it applies to the model both before and after the rewrite."""
+    """One way to call a model: what to feed, what to fetch and what to run.
+
+    It holds names and not nodes, so that it applies to the model both before and after the rewrite.
+    """
 
     program: int
     name: str
@@ -40,12 +45,14 @@ class Endpoint:
     ranked: frozenset[str] = frozenset()  # The outputs whose items come in the order of their scores.
 
     def nodes(self, program: Program) -> dict[Node, None]:
+        """Return the nodes that a call can execute."""
         main = program.main
         ends = [main.nodes[name.partition(":")[0]] for name in (*self.outputs.values(), *self.targets)]
         return executed(ends, filter(None, (main.find(given.tensor) for given in self.inputs.values())))
 
 
 def find_endpoints(training: Training, signature: str | None) -> list[Endpoint]:
+    """Return the model's endpoints, those that serve before those that train. `signature` picks one by name."""
     found = []
     for index, program in enumerate(training.flow.model.programs):
         signatures = list(_signatures(index, program))
@@ -69,7 +76,7 @@ def find_endpoints(training: Training, signature: str | None) -> list[Endpoint]:
 
 
 def _ranked_values(flow: Flow) -> dict[Value, None]:
-    """What a sort or a box suppression gives, and what is picked or computed from that item by item."""
+    """Return the outputs of sorts and box suppressions, and what is computed from them item by item."""
 
     def keeps_items(use: Use) -> bool:
         return not (use.node.op in ops.MATMULS or use.node.op in ops.REDUCTIONS)
@@ -173,7 +180,10 @@ def _is_read(node: Node, aside: Container[Node]) -> bool:
 
 
 def _uses_by_name(node: Node) -> Iterator[Use]:
-    """In a rewritten graph a name may belong to a stand-in, while the model reads the renamed node behind it."""
+    """Yield the uses of a node, looking through the nodes that an earlier rewrite added.
+
+    In a rewritten graph a name may belong to a stand-in, while the model reads the renamed node behind it.
+    """
 
     def users(other: Node) -> list[Node]:
         return [use.node for value in other.outputs for use in value.uses if use.node.name.startswith(f"{SCOPE}/")]
@@ -184,12 +194,16 @@ def _uses_by_name(node: Node) -> Iterator[Use]:
 
 
 def _loose_ends(index: int, program: Program, training: Training) -> list[Endpoint]:
-    """The top level of a saved object holds nothing but its saver and its signatures."""
+    """Return one endpoint that fetches the forward pass's unread tensors, if there are any.
+
+    A saved object gets none: its top level holds nothing but its saver and its signatures.
+    """
     ends = [] if program.meta.HasField("object_graph_def") else _forward_ends(program, training)
     return [_with_inputs(index, program, "outputs", ends, [])] if ends else []
 
 
 def _train_ops(index: int, program: Program, training: Training) -> Iterator[Endpoint]:
+    """Yield an endpoint for each top-level training step, which runs the step and fetches its losses."""
     for step in training.steps:
         if step.home is program.main and not program.meta.HasField("object_graph_def"):
             frames = Frames(step.home)

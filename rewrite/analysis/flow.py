@@ -29,7 +29,10 @@ def carries_numbers(use: Use) -> bool:
 
 
 class Flow:
-    """A function with several callers mixes their flows, which errs on the side of finding a path."""
+    """Follows tensors through a whole model, into and out of functions, loops and stacks.
+
+    A function with several callers mixes their flows, which errs on the side of finding a path.
+    """
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -81,14 +84,17 @@ class Flow:
         return [node.outputs[use.position]] if node.op == "IdentityN" else node.outputs
 
     def sources(self, value: Value) -> Iterable[Use]:
+        """Return the uses that a value is computed from directly."""
         if value in self.crossed_from:
             return self.crossed_from[value]
         return [Use(value.node, value.index)] if value.node.op == "IdentityN" else value.node.reads()
 
     def downstream(self, starts: Iterable[Value], through: Filter = carries_numbers) -> dict[Value, None]:
+        """Return the starts and all that is computed from them, following the uses that `through` accepts."""
         return closure(starts, lambda value: [v for use in value.uses if through(use) for v in self.targets(use)])
 
     def upstream(self, starts: Iterable[Value], through: Filter = carries_numbers) -> dict[Value, None]:
+        """Return the starts and all that they are computed from, following the uses that `through` accepts."""
         return closure(starts, lambda value: [use.value for use in self.sources(value) if through(use)])
 
     def copies(self, starts: Iterable[Value]) -> dict[Value, None]:
@@ -100,6 +106,7 @@ class Flow:
         return graph.is_top_level or graph.name in graph.program.meta.object_graph_def.concrete_functions
 
     def has_fixed_interface(self, graph: Graph) -> bool:
+        """Return whether the dtypes of the graph's arguments and results must stay as they are."""
         return self.has_unseen_callers(graph) or is_swappable(graph)
 
     def has_unseen_callers(self, graph: Graph) -> bool:
@@ -108,7 +115,7 @@ class Flow:
 
     @cached_property
     def live_graphs(self) -> dict[Graph, None]:
-        """What users can run, leaving out input pipelines and gradient rules, which only other ops name."""
+        """The graphs that users can run, without input pipelines and gradient rules, which only other ops name."""
         return self.with_callees(
             graph
             for graph in self.model.graphs()
@@ -128,9 +135,11 @@ class Flow:
         return called
 
     def with_callees(self, graphs: Iterable[Graph]) -> dict[Graph, None]:
+        """Return the graphs and every function that they call, however deep."""
         return closure(graphs, lambda graph: self._calls_in.get(graph, []))
 
     def with_callers(self, graphs: Iterable[Graph]) -> dict[Graph, None]:
+        """Return the graphs and every graph that calls them, however far up."""
         return closure(graphs, lambda graph: [site.graph for site in self.sites.get(graph, [])])
 
 

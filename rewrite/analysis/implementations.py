@@ -30,6 +30,7 @@ def prefers_gpu(graph: Graph) -> bool:
 
 
 def families(model: Model) -> list[list[Graph]]:
+    """Return the groups of functions that TensorFlow may swap for one another."""
     found: dict[object, list[Graph]] = defaultdict(list)
     for graph in filter(is_swappable, model.graphs()):
         found[graph.program, _text(graph, FAMILY)].append(graph)

@@ -16,8 +16,10 @@ _POOLS = ops.tagged(Tag.POOL)
 
 
 class MultiplyAdds(Sizes):
+    """Estimates how many multiply-adds each heavy op does."""
+
     def _estimate(self, value: Value) -> int:
-        """Where the file states no shape, a layer's size follows from its input, its weight and its strides."""
+        """Estimate a tensor's size. With no stated shape, a layer's follows from its input, weight and strides."""
         node, estimate = value.node, super()._estimate(value)
         if value in self._shapes or value.index or not node.inputs:
             return estimate
@@ -32,6 +34,7 @@ class MultiplyAdds(Sizes):
         return max(incoming * given // (1 if "Depthwise" in node.op else taken), 1)
 
     def of(self, node: Node) -> int:
+        """Return the node's multiply-adds for one run of the model."""
         if node.op in ops.RECURRENT_LAYERS:
             work = self._recurrent_work(node)
         elif node.op in ops.RECURRENT_CELLS:
@@ -71,7 +74,7 @@ class MultiplyAdds(Sizes):
         return self.elements(image) * self.elements(kernel) // channels
 
     def _recurrent_work(self, node: Node) -> int:
-        """Each step of each sequence meets every parameter once."""
+        """Estimate a fused RNN layer, in which each step of each sequence meets every parameter once."""
         sequence, state, _, parameters = node.inputs[:4]
         units = self._extent(state, -1)
         step = _GATES.get(node.attr("rnn_mode").s, 1) * units * (self._extent(sequence, -1) + units)
@@ -84,7 +87,7 @@ class MultiplyAdds(Sizes):
         return self._flow.copies(node.output for node in self._flow.live_nodes if node.op in ops.STORED)
 
     def _module_work(self, node: Node) -> int:
-        """Take it that the operand with the most rows meets every element of the others, and every constant."""
+        """Estimate an XLA module, as if its operand with the most rows met every other element and constant."""
         elements = sum(map(self.elements, node.inputs)) + len(node.attr("module").s) // 4
         activations = [value for value in node.inputs if value not in self._stored] or node.inputs
         longest = max(activations, key=self._rows, default=None)

@@ -19,6 +19,8 @@ _MOST_ELEMENTS = 2**40
 
 
 class Sizes:
+    """Estimates each tensor's number of elements, and how often each node runs. Unknowns get nominal values."""
+
     def __init__(self, flow: Flow, use: VariableUse, more_graphs: Iterable[Graph] = ()) -> None:
         self._flow = flow
         self._elements: dict[Value, int] = {}

@@ -24,6 +24,8 @@ _ONE_DTYPE_KERNELS = ops.tagged(Tag.ONE_FLOAT_TYPE)
 
 
 class Ties:
+    """Groups the dtype slots that must be equal, such as a call's operand and the function's argument."""
+
     def __init__(self, flow: Flow) -> None:
         self._same: UnionFind[Slot] = UnionFind()
         self.fixed: dict[Slot, Reason] = {}  # Slots whose dtype cannot change, with the reason.
@@ -38,7 +40,7 @@ class Ties:
         self._same.union(*slots)
 
     def leader(self, slot: Slot) -> Slot:
-        """One slot that stands for all that are tied to it."""
+        """Return the one dtype slot that stands for all that are tied to this one."""
         return self._same[slot] if slot in self._same.parents else slot
 
     def tied_slots(self) -> list[Slot]:
@@ -65,6 +67,7 @@ def _ties(flow: Flow) -> Iterator[Tie]:
 
 
 def _partners(node: Node) -> list[Node]:
+    """Return the producers whose dtype the node must share, as within one v1 loop variable."""
     producers = [value.node for value in node.inputs]
     if node.op in MERGES and any(producer.op in NEXT_ITERATIONS for producer in producers):
         return [producer for producer in producers if producer.op.endswith(("Enter", "NextIteration"))]

@@ -35,7 +35,10 @@ def is_half(node: Node) -> bool:
 
 
 def hides_layers(node: Node) -> bool:
-    """AutoGraph puts the body of `for batch in dataset` into a dataset's function, where no pass goes."""
+    """Return whether a dataset op's function multiplies matrices and reads variables.
+
+    AutoGraph puts the body of `for batch in dataset` into such a function, where no pass goes.
+    """
     if "Dataset" not in node.op:
         return False
     held = {inner.op for function in reachable_functions(referenced_functions(node)) for inner in function}
@@ -68,6 +71,8 @@ def _taken_on_gpu(node: Node) -> list[Graph]:
 
 
 class Work:
+    """The heavy ops that a GPU runs for a model, and how the arithmetic divides among them."""
+
     def __init__(self, flow: Flow) -> None:
         self._flow, self._graphs = flow, gpu_path(flow)
         self.heavy = [node for graph in self._graphs for node in graph if is_heavy(node)]
@@ -80,6 +85,7 @@ class Work:
         return {node: amount / total for node, amount in amounts.items()}
 
     def half_share(self) -> float:
+        """Return the share of all multiply-adds that is done in half, from 0 to 1."""
         half = list(filter(is_half, self.heavy))
         if len(half) in (0, len(self.heavy)):
             return float(bool(half))

@@ -28,6 +28,8 @@ from mprewrite.runtime.worker import CannotRun, NoKernel, RunFailed, Worker
 
 
 class Pair:
+    """Two models to compare or to time. Making one runs the first model, to settle on inputs."""
+
     def __init__(self, first: Source, second: Source, options: Options, worker: Worker) -> None:
         self._sources, self._options, self._worker = (first, second), options, worker
         self._models = read_model(first), read_model(second)
@@ -114,7 +116,7 @@ class Pair:
         return results
 
     def _excusing_skipped_steps(self, judged: Judged) -> Judged:
-        """A model's own loss scaler may rightly skip a step, which leaves no update to compare."""
+        """Drop the judgement of updates if either model changed no weight, as its own loss scaler may skip a step."""
         sides = [side for seen in judged.observations for side in (seen.expected, seen.actual)]
         is_skipped = any(not any(c.sketch.size > 1 and c.sketch.any() for c in side.changes.values()) for side in sides)
         if not (judged.updates and is_skipped) or judged.updates[0].is_broken:

@@ -53,6 +53,7 @@ def _samples(options: Options) -> list[Batch]:
 
 
 def convert_files(source: Source, out_dir: Path, options: Options, worker: Worker, announce: Announce) -> Report:
+    """Rewrite a model on disk, write it to `out_dir` unless this is a dry run, and return the report."""
     samples = _samples(options)
     compiler = Compiler(lambda: read_model(source), options, announce)
     context = _convert(compiler, worker, source.folder, samples, announce)
@@ -86,6 +87,7 @@ def convert_files(source: Source, out_dir: Path, options: Options, worker: Worke
 
 
 def convert_proto(proto: Any, options: Options, worker: Worker, announce: Announce) -> tuple[Any, Report]:
+    """Return a rewritten copy of a GraphDef or MetaGraphDef, and the report."""
     if not isinstance(proto, GraphDef | MetaGraphDef):
         raise UsageError(f"Cannot rewrite a {type(proto).__name__} in memory. Give a GraphDef or a MetaGraphDef.")
     if options.onnx:

@@ -37,6 +37,8 @@ _ALLOWED_ON_SAMPLES, _ALLOWED_ON_PROBES = 0.02, 0.1
 
 
 class OnnxExport:
+    """Exports one serving endpoint of the written model to model.onnx beside it."""
+
     def __init__(self, written: Path, compiler: Compiler, samples: list[Batch], worker: Worker) -> None:
         self._file, self._options, self._worker = written.parent / ONNX_FILE, compiler.options, worker
         self._model = read_model(locate(written))
@@ -52,7 +54,7 @@ class OnnxExport:
         self._is_bfloat16 = any(value.dtype == BFLOAT16 for node in self._nodes for value in node.outputs)
 
     def run(self, errors: Mapping[str, float]) -> list[Finding]:
-        """`errors` are those of the TensorFlow output against float32."""
+        """Write and check the file, and return findings. `errors` are the TensorFlow result's against float32."""
         guessed = {name: array.ndim for t in self._trials.trials for name, array in t.batch.items() if array.ndim}
         expected = self._run_tensorflow() if self._options.verify else {}
         ranks = guessed | {name: array.ndim for trial in expected for name, array in trial.batch.items()}
@@ -149,12 +151,12 @@ def _with_ranks(endpoint: Endpoint, ranks: dict[str, int]) -> Endpoint:
 
 
 def _output_name(name: str, endpoint: Endpoint) -> str:
-    """ONNX has one namespace for inputs and outputs."""
+    """Return an output's ONNX name, with a suffix if an input has it too: ONNX has one namespace for both."""
     return f"{name}_output" if name in endpoint.inputs else name
 
 
 def _tables(model: Model, endpoint: Endpoint, trials: Trials) -> dict[bytes, tuple[Array, Array]]:
-    """A lookup table's content exists only once its initializer has run."""
+    """Return each lookup table's keys and values. They exist only once its initializer has run, so this runs it."""
     program = model.programs[endpoint.program]
     tables = [node for node in endpoint.nodes(program) if node.op == "HashTableV2" and node.graph is program.main]
     outputs: dict[str, str] = {}

@@ -30,6 +30,7 @@ class Builder:
 
     @classmethod
     def beside(cls, node: Node) -> Builder:
+        """Return a builder for the node's graph and device, with a scope named after it."""
         return cls(node.graph, f"{SCOPE}/{node.origin.removeprefix(f'{SCOPE}/')}", node.device)
 
     def within(self, value: Value) -> Builder:
@@ -37,10 +38,14 @@ class Builder:
         return replace(self, anchor=self.control_for(value))
 
     def control_for(self, value: Value) -> Node:
-        """A control edge from a Switch does not tell its outputs apart, so it needs an Identity."""
+        """Return a node from which a control edge waits for `value`.
+
+        An edge from a Switch does not tell its outputs apart, so a Switch gets an Identity.
+        """
         return self.node("Identity", value) if value.node.op.endswith("Switch") else value.node
 
     def node(self, op: str, *inputs: Value | Sequence[Value], name: str = "", **attrs: Any) -> Node:
+        """Add a node. Give one value, or one list of values, for each input in the op's definition."""
         proto = NodeDef(name=name or f"{self.scope}/{op}", op=op, device=self.device)
         definition, flat = registered_op_def(op), []
         for arg, given in zip(definition.input_arg, inputs, strict=True):
@@ -119,6 +124,7 @@ def set_constant(node: Node, content: Any, dtype: int) -> None:
 
 
 def retype_constant(node: Node, dtype: int) -> None:
+    """Convert a Const's elements to another dtype, keeping a repeated element short."""
     shape = node.attr("value").tensor.tensor_shape.SerializeToString()
     elements = stored_elements(node).astype(numpy_dtype(dtype))
     tensor = node.proto.attr["value"].tensor

@@ -21,7 +21,7 @@ def _enter(builder: Builder, value: Value, loop: Loop, is_constant: bool) -> Val
 
 
 def carry_in(value: Value, levels: Nesting) -> Value:
-    """`value` as seen within the given further levels, outermost first."""
+    """Return `value` as seen within the given further loops and branches, outermost first."""
     builder = Builder(value.node.graph)
     for level in levels:
         if isinstance(level, Loop):
@@ -32,7 +32,7 @@ def carry_in(value: Value, levels: Nesting) -> Value:
 
 
 def carry_out(flag: Value, levels: Nesting, frames: Frames) -> Value:
-    """True outside the levels unless `flag` was false in some iteration, or in the branch if it was taken."""
+    """Return a flag outside the levels that is true unless `flag` was false in some iteration or taken branch."""
     builder = Builder(flag.node.graph)
     for level in reversed(levels):
         if isinstance(level, Loop):

@@ -26,6 +26,7 @@ _LINKS_TO_OTHER_FUNCTIONS = (*SWAP_ATTRS, "_implements")
 
 
 def new_function(program: Program, stem: str, like: FunctionDef | None = None) -> Graph:
+    """Add a function without nodes, under an unused name. `like` gives its attributes and signature."""
     function = FunctionDef()
     if like is not None:
         function.CopyFrom(like)
@@ -55,7 +56,7 @@ def add_result(graph: Graph, value: Value) -> None:
 
 
 def always_run(node: Node) -> None:
-    """Without this a function prunes a side effect that no result needs."""
+    """Make a function run the node even if no result needs it."""
     graph = node.graph
     if graph.function is not None and node not in graph.effects:
         graph.effects[node] = graph.unique_name(f"{node.name}/effect")
@@ -93,7 +94,7 @@ def _extend_outputs(call: Node, attr: str, dtype: int) -> Value:
 
 
 def pass_into(call: Node, value: Value, name: str) -> dict[Graph, Value]:
-    """Hand `value` to the call's functions, which must have no other caller."""
+    """Hand `value` to the call's functions, which must have no other caller. Return its argument in each."""
     functions = callees(call)
     inside = {function: add_argument(function, name, value.dtype) for function in functions}
     if call.op in LOOPS:
@@ -129,7 +130,7 @@ def remove_argument(call_sites: Sequence[Node], argument: Node) -> None:
 
 
 def copy_node(node: Node, graph: Graph) -> Node:
-    """A copy without edges."""
+    """Add a copy of the node to `graph`, without edges."""
     proto = NodeDef()
     proto.CopyFrom(node.proto)
     proto.name, proto.op = node.name, node.op
@@ -154,7 +155,7 @@ def copy_nodes(nodes: Iterable[Node], graph: Graph, values: dict[Value, Value]) 
 
 
 def clone_function(graph: Graph, kept_links: Container[str] = ()) -> Graph:
-    """A copy under a new name. Of the attributes that tie it to other functions, it has only `kept_links`."""
+    """Add a copy under a new name. Of the attributes that tie it to other functions, it has only `kept_links`."""
     clone = new_function(graph.program, re.sub(r"_\d+$", "", graph.name), graph.function)
     clone.origin = graph.origin
     for name in _LINKS_TO_OTHER_FUNCTIONS:

@@ -39,11 +39,12 @@ def hand_over_name(node: Node, suffix: str, restore: Callable[[Builder, Value], 
 
 
 def is_stand_in(node: Node) -> bool:
+    """Return whether a pass added the node under a name that users may fetch; see `hand_over_name`."""
     return node.is_added and node.is_public
 
 
 def retype(slots: Iterable[Slot], dtype: int) -> None:
-    """Give the slots a dtype. Edges may then disagree until `reconcile` runs."""
+    """Give the dtype slots a new dtype. Edges may then disagree until `reconcile` runs."""
     slots = list(slots)
     frames: dict[Graph, Frames] = {}
     for slot in slots:
@@ -61,7 +62,7 @@ def retype(slots: Iterable[Slot], dtype: int) -> None:
 
 
 def reconcile(graph: Graph) -> None:
-    """Cast each tensor once for all the consumers that expect another dtype, and drop casts that do nothing."""
+    """Cast each tensor once for all the consumers that expect another dtype."""
     casts: dict[tuple[Value, int], Value] = {}
     wrong = sorted(mismatches(graph), key=lambda use: not is_stand_in(use.node))
     writes = [node for node in graph if node.input_ports and node.input_ports[0].is_ref] if wrong else []
@@ -113,6 +114,7 @@ def viewed_ref(value: Value) -> Value | None:
 
 
 def retype_ops(flow: Flow, slots: list[Slot], dtype: int) -> None:
+    """Give the dtype slots a new dtype, add the casts that this needs, and drop those that it makes idle."""
     if any(slot.node.op in ops.CONTAINER_OPS for slot in slots):
         _forget_element_types(flow, set(slots))
     retype(slots, dtype)
@@ -122,7 +124,10 @@ def retype_ops(flow: Flow, slots: list[Slot], dtype: int) -> None:
 
 
 def _forget_element_types(flow: Flow, retyped: set[Slot]) -> None:
-    """Importers check a list's recorded element type against its ops, and infer it again if there is none."""
+    """Clear the recorded element type of each retyped list.
+
+    Importers check it against the list's ops, and infer it again if there is none.
+    """
     for container in find_containers(flow):
         if any(slot in retyped for slots in container.elements.values() for slot in slots):
             for handle in container.handles:

@@ -40,12 +40,13 @@ def _sites_crossed_by_gradients(training: Training) -> list[Node]:
 
 
 def _sites_crossed_by_flags(training: Training) -> list[Node]:
-    """A caller with writes of its own learns from its steps whether they were skipped."""
+    """Return the calls through which a caller with writes of its own learns whether its steps were skipped."""
     callers = StepCallers(training, (step.home for step in training.steps if not step.own_scaler))
     return [site for graph in training.flow.with_callees(callers.writers) for site in callers.calls_in(graph)]
 
 
 def is_shared(site: Node, flow: Flow) -> bool:
+    """Return whether anything else may call one of this call's functions, so that editing them is unsafe."""
     functions = callees(site)
     is_repeated = len(set(functions)) < len(functions)
     return is_repeated or any(len(flow.sites[f]) > 1 or flow.has_unseen_callers(f) for f in functions)

@@ -1,4 +1,4 @@
-"""Recording statistics of inner tensors, within functions and loops too, without keeping the tensors."""
+"""Taps: added ops that record statistics of inner tensors, within functions and loops too, as a model runs."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ Statistic = Callable[[Builder, Value], Value]
 
 
 def extremes(builder: Builder, flat: Value) -> Value:
-    """The largest finite magnitude, and 1 if any element is NaN. An inf that float32 holds is an inf in half too."""
+    """Build a row of two: the largest finite magnitude, and 1 if any element is NaN.
+
+    Infinities are left out, because one that float32 holds is the same in half.
+    """
     axis, zero = builder.constant(0, INT32), builder.constant(0, FLOAT32)
     finite = builder.value("SelectV2", builder.value("IsFinite", flat), builder.value("Abs", flat), zero)
     has_nan = builder.cast(builder.value("Any", builder.value("IsNan", flat), axis), FLOAT32)
@@ -28,6 +31,7 @@ def extremes(builder: Builder, flat: Value) -> Value:
 
 
 def some_elements(builder: Builder, flat: Value) -> Value:
+    """Build a row of elements from pseudo-random places, which are the same in every run."""
     padded = builder.value("ConcatV2", [flat, builder.constant([0], FLOAT32)], builder.constant(0, INT32))
     draws = builder.constant(np.random.default_rng(0).integers(0, 2**31, SAMPLED_ELEMENTS), INT32)
     return builder.value(
@@ -36,7 +40,7 @@ def some_elements(builder: Builder, flat: Value) -> Value:
 
 
 def add_taps(values: Iterable[tuple[int, Value]], rows: int, statistic: Statistic) -> tuple[int, int]:
-    """Each value's statistic goes to its row of a shared variable. Return the variable's shape."""
+    """Record each value's statistic in its row of a shared variable. Return the variable's shape."""
     is_range = statistic is extremes
     shape = (max(rows, 1), 2 if is_range else SAMPLED_ELEMENTS)
     frames: dict[Graph, Frames] = {}

@@ -22,6 +22,7 @@ _FORMAT_BOUND = ("Placeholder", "Bitcast", "Decode", "Parse", "Serialize", "Ref"
 
 
 def half_slots(node: Node) -> list[Slot]:
+    """Return the node's dtype slots that are half now."""
     return [slot for slot in dict.fromkeys((*node.slots(), *element_slots(node))) if slot.dtype in HALVES]
 
 
@@ -36,7 +37,7 @@ def _can_widen(slot: Slot) -> bool:
 
 
 def widen(flow: Flow, wanted: Iterable[Slot]) -> list[Node]:
-    """Widen the slots and those tied to them, where the interface allows. Return the nodes changed."""
+    """Make the dtype slots and those tied to them float32, where the interface allows. Return the nodes changed."""
     ties = Ties(flow)
     wanted = list(wanted)
     fed = [value.slot for program in flow.model.programs for value in program.fed_values() if value.slot]
@@ -57,7 +58,10 @@ def widen(flow: Flow, wanted: Iterable[Slot]) -> list[Node]:
 
 
 def _as_typed(constant: Node) -> float | None:
-    """The shortest decimal that rounds to a half scalar is what its author wrote: 0.999, not 0.99902."""
+    """Return the number that a half scalar's author probably wrote, such as 0.999 for 0.99902.
+
+    That is the shortest decimal that rounds to it. Return None if the constant is better widened as it is.
+    """
     if constant.output.shape != ():
         return None
     number = stored_elements(constant)[0]

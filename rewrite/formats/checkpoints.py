@@ -24,6 +24,8 @@ _SMALLEST_BATCH = 64 * 2**20
 
 
 class _Piece(NamedTuple):
+    """One stored tensor, or one slice of a partitioned one."""
+
     key: str
     slice_spec: str
     dtype: int
@@ -53,6 +55,7 @@ def private_session() -> Iterator[Any]:
 
 
 def open_checkpoint(prefix: Path) -> Checkpoint:
+    """Read a checkpoint's index and object graph, but none of its numeric tensors."""
     if set("[*?") & set(str(prefix)):
         raise UsageError(f"TensorFlow cannot read {prefix}, as it takes [, * and ? for wildcards. Rename the folder.")
     for file in checkpoint_files(prefix):
@@ -84,13 +87,14 @@ def read_tensors(checkpoint: Checkpoint, keys: Iterable[str]) -> Iterator[tuple[
 
 
 def check_integrity(checkpoint: Checkpoint) -> None:
-    """Reading a tensor checks its stored checksum."""
+    """Raise ModelError if a tensor is damaged. It reads them all, which checks their stored checksums."""
     with private_session() as session, _reading(checkpoint.prefix):
         for batch in _batches(checkpoint, checkpoint.stored):
             session.run(_restore(checkpoint, batch)[0].op)
 
 
 def write_checkpoint(checkpoint: Checkpoint, prefix: Path) -> None:
+    """Write the checkpoint with its edits applied, or copy its files if it has none."""
     prefix.parent.mkdir(exist_ok=True)
     if not checkpoint.is_edited:
         check_integrity(checkpoint)

@@ -69,7 +69,7 @@ def refuse_irreplaceable(out_dir: PathLike, out: Path) -> None:
 
 
 def _exists(path: Path) -> bool:
-    """Unlike Path.exists, this raises if the path cannot be examined, as with a link that leads to itself."""
+    """Return whether the path exists. Unlike Path.exists, raise if it cannot be examined, as with a link loop."""
     try:
         path.stat()
     except FileNotFoundError:

@@ -18,6 +18,8 @@ _EXPORT_SOURCE = "Give the SavedModel that it was made from, or export one with 
 
 
 class Kind(enum.Enum):
+    """The file format of a model."""
+
     SAVED_MODEL = "SavedModel"
     META_GRAPH = "MetaGraph"
     GRAPH_DEF = "GraphDef"
@@ -25,6 +27,8 @@ class Kind(enum.Enum):
 
 @dataclass(frozen=True)
 class Source:
+    """Where a model lies: its graph file, and the prefix of its checkpoint if it has one."""
+
     kind: Kind
     file: Path
     checkpoint: Path | None = None
@@ -62,6 +66,7 @@ def checkpoint_files(prefix: Path) -> list[Path]:
 
 
 def locate(path: Path) -> Source:
+    """Return the model that a file, a folder or a checkpoint prefix stands for."""
     try:
         file = _in_folder(path) if path.is_dir() else _beside(path)
         refuse_foreign(file)
@@ -76,7 +81,7 @@ def locate(path: Path) -> Source:
 
 
 def _checkpoint_of(meta: Path) -> Path | None:
-    """Its namesake, or else the folder's latest one, if that was saved without a graph of its own."""
+    """Return a meta graph's checkpoint: its namesake, or else the folder's latest if that has no graph of its own."""
     if _has_checkpoint(prefix := meta.with_suffix("")):
         return prefix
     latest = _latest_name(meta.parent)
@@ -89,7 +94,7 @@ def _has_checkpoint(prefix: Path) -> bool:
 
 
 def _beside(path: Path) -> Path:
-    """A checkpoint's prefix, index or shard stands for its meta graph."""
+    """Return the graph file for a path. A checkpoint's prefix, index or shard stands for its meta graph."""
     prefix = path.with_name(_CHECKPOINT_SUFFIX.sub("", path.name))
     meta = prefix.with_name(f"{prefix.name}.meta")
     if path.suffix not in _GRAPH_SUFFIXES and meta.is_file():
@@ -122,7 +127,7 @@ def _in_folder(folder: Path) -> Path:
 
 
 def _latest_name(folder: Path) -> str:
-    """Only the base name in the `checkpoint` file counts, so that it cannot lead out of the folder."""
+    """Return the name that the `checkpoint` file gives, without folders so that it cannot lead elsewhere."""
     state = folder / "checkpoint"
     text = state.read_text(errors="replace") if state.is_file() else ""
     stated = re.search(r'^\ufeff?model_checkpoint_path:\s*"(?:.*[/\\])?(.*)"', text, re.MULTILINE)
@@ -130,6 +135,7 @@ def _latest_name(folder: Path) -> str:
 
 
 def refuse_foreign(file: Path, allow_empty: bool = False) -> None:
+    """Raise ModelError if the file is empty, a Git LFS pointer, or a Keras, TFLite or ONNX model."""
     with file.open("rb") as stream:
         head = stream.read(64)
     if not head and not allow_empty:

@@ -21,6 +21,7 @@ def is_text(file: Path) -> bool:
 
 
 def read(file: Path, message: Any) -> Any:
+    """Parse a binary or text file into `message`, and return that."""
     kind = type(message).__name__
     if file.stat().st_size > MOST_BYTES:
         raise ModelError(f"{file} is over protobuf's 2 GiB limit. Export a SavedModel with its weights as variables.")
@@ -40,7 +41,7 @@ def read(file: Path, message: Any) -> Any:
 
 
 def serialize(message: Any) -> bytes:
-    """Protobuf writes a message above its limit without complaint, and then cannot read it."""
+    """Return the message's bytes, or raise ModelError above 2 GiB, which protobuf may write but cannot read."""
     too_large = ModelError(
         "The result is over protobuf's 2 GiB limit. Use --weights auto, or export the weights as variables."
     )

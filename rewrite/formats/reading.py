@@ -36,7 +36,7 @@ def read_model(source: Source) -> Model:
 
 
 def model_of(metas: Iterable[MetaGraphDef], checkpoint: Checkpoint | None = None) -> Model:
-    """Takes the protobufs over; they are of no use afterwards."""
+    """Build a Model from meta graphs. It takes the protobufs over, so they are of no use afterwards."""
     metas = list(metas)
     graphs = [meta.graph_def for meta in metas]
     count = sum(len(graph.node) + sum(len(f.node_def) for f in graph.library.function) for graph in graphs)

@@ -81,7 +81,7 @@ def _fill(out: Path, stage: Path, model_file: str) -> bool:
 
 
 def _flush(folder: Path) -> None:
-    """Some file systems report a full disk only now."""
+    """Sync every file to disk, because some file systems report a full disk only then."""
     for path in folder.rglob("*"):
         if path.is_file():
             with path.open("rb+") as stream:

@@ -54,7 +54,10 @@ def _copy_other_files(source: Source, folder: Path, left_out: tuple[str, ...]) -
 
 
 def has_keras_layers(model: Model, source: Source) -> bool:
-    """Keras 2 rebuilds these from their configs, and would run them in float32 whatever the graph says."""
+    """Return whether the model holds Keras 2 layer configs.
+
+    Keras would rebuild the layers from those, and run them in float32 whatever the graph says.
+    """
     objects = (item.user_object for program in model.programs for item in program.meta.object_graph_def.nodes)
     in_file = source.kind is Kind.SAVED_MODEL and (source.folder / _KERAS_METADATA).exists()
     return in_file or any(item.identifier.startswith("_tf_keras") and item.metadata for item in objects)

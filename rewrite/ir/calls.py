@@ -18,6 +18,7 @@ def function_references(node: Node) -> Iterator[Any]:
 
 
 def referenced_functions(node: Node) -> list[Graph]:
+    """Return every function that the node names, whether or not it is understood as a call."""
     functions = node.graph.program.functions
     names = [node.op, *(reference.name for reference in function_references(node))]
     return [functions[name] for name in names if name in functions]

@@ -10,11 +10,15 @@ from mprewrite.ops import ENTERS, EXITS, MERGES, NEXT_ITERATIONS, SWITCHES, V1_C
 
 
 class Loop(NamedTuple):
+    """One level of nesting: a v1 while loop."""
+
     frame: bytes
     parallel_iterations: int
 
 
 class Branch(NamedTuple):
+    """One level of nesting: one side of the Switch ops on a predicate."""
+
     predicate: Value
     side: int
 
@@ -64,6 +68,7 @@ def loops(nesting: Nesting) -> list[Loop]:
 
 
 def common_nesting(nestings: list[Nesting]) -> Nesting:
+    """Return the outer levels that all the nestings share."""
     shortest = min(nestings, key=len, default=())
     for depth, level in enumerate(shortest):
         if any(nesting[depth] != level for nesting in nestings):

@@ -15,7 +15,7 @@ _CURE = "The file is damaged or was edited wrongly; export the model again."
 
 
 def from_meta_graph(meta: MetaGraphDef) -> Program:
-    """Take over `meta`, moving its nodes and functions into graphs."""
+    """Return the program that `meta` describes. Its nodes and functions are moved out of it, not copied."""
     program = Program(meta)
     functions, nodes = list(meta.graph_def.library.function), list(meta.graph_def.node)
     for definition in (*meta.meta_info_def.stripped_op_list.op, *(function.signature for function in functions)):
@@ -66,6 +66,7 @@ def _read_function(program: Program, function: FunctionDef) -> Graph:
 
 
 def parameter_proto(op: str, name: str, dtype: int) -> NodeDef:
+    """Return the NodeDef for a function's argument or result."""
     proto = NodeDef(name=name, op=op)
     proto.attr["T"].type = dtype
     return proto
@@ -102,7 +103,7 @@ def _read_nodes(graph: Graph, protos: list[NodeDef]) -> None:
 
 
 def _type_unknown_ops(graph: Graph) -> None:
-    """An op without a definition takes and gives what its neighbours do now, whatever becomes of them."""
+    """Fix the dtypes of each op without a definition to those that its neighbours have now."""
     unknown = [node for node in graph if node.signature is None]
     for value in (value for node in unknown for value in node.outputs):
         value.dtype = next((use.dtype for use in value.uses if use.dtype != UNKNOWN), UNKNOWN)

@@ -22,7 +22,7 @@ NodeKey = tuple[str, str]  # A node's function and name in the input, which ever
 
 
 class Slot(NamedTuple):
-    """One dtype that a node's attributes hold: the unit in which precision is chosen."""
+    """A dtype slot: one dtype that a node's attributes hold, and the unit in which precision is chosen."""
 
     node: Node
     attr: str
@@ -34,6 +34,8 @@ class Slot(NamedTuple):
 
 
 class Use(NamedTuple):
+    """One input of one node: the consumer's end of an edge."""
+
     node: Node
     position: int
 
@@ -58,6 +60,8 @@ class Use(NamedTuple):
 
 
 class Value:
+    """A tensor: one output of a node, with its dtype and its uses."""
+
     __slots__ = ("dtype", "index", "node", "port", "uses")
 
     def __init__(self, node: Node, index: int, port: Port) -> None:
@@ -139,7 +143,7 @@ class Node:
         self.outputs += [Value(self, i, ports[i]) for i in range(len(self.outputs), len(ports))]
 
     def attr(self, name: str) -> AttrValue:
-        """An attribute or its default, read-only. Indexing the proto would insert an empty one."""
+        """Return an attribute or its default, read-only. Indexing the proto would insert an empty one."""
         if name in self.proto.attr:
             return self.proto.attr[name]
         return self.signature.defaults.get(name, _EMPTY_ATTR) if self.signature else _EMPTY_ATTR
@@ -194,9 +198,11 @@ class Node:
         return self.signature is None or self.signature.is_stateful
 
     def reads(self) -> Iterator[Use]:
+        """Yield a Use for each of the node's data inputs."""
         return (Use(self, i) for i in range(len(self.inputs)))
 
     def slots(self) -> list[Slot]:
+        """Return the dtype slots of the node's inputs and outputs."""
         ports = (*self.input_ports, *(value.port for value in self.outputs))
         return list({Slot(self, port.attr, port.position): None for port in ports if port.attr})
 
@@ -274,7 +280,7 @@ class Graph:
         return self.function is None
 
     def __iter__(self) -> Iterator[Node]:
-        """Over a snapshot, so that the graph may be edited meanwhile."""
+        """Iterate over a snapshot of the nodes, so that the graph may be edited meanwhile."""
         return iter([*self.nodes.values(), *self.results])
 
     def __repr__(self) -> str:
@@ -288,6 +294,7 @@ class Graph:
         return name
 
     def adopt(self, proto: NodeDef) -> Node:
+        """Add a node without edges, renaming it if its name is taken."""
         proto.name = self.unique_name(proto.name)
         node = self.nodes[proto.name] = Node(self, proto)
         node.is_added = True
@@ -327,7 +334,7 @@ _MOST_UNKNOWN_OUTPUTS = 100_000
 
 
 def output_at(node: Node, index: int) -> Value | None:
-    """An op without a definition has whatever outputs the graph says that it has."""
+    """Return a node's output, or None. An op without a definition gains outputs as they are asked for."""
     while node.signature is None and len(node.outputs) <= index < _MOST_UNKNOWN_OUTPUTS:
         node.outputs.append(Value(node, len(node.outputs), Port("", fixed=UNKNOWN)))
     return node.outputs[index] if index < len(node.outputs) else None

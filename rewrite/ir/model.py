@@ -64,6 +64,8 @@ def _tensor_names(infos: dict[str, MetaGraphDef]) -> dict[str, str]:
 
 @dataclass(eq=False)
 class Variable:
+    """One variable, with every place that records it: handles, saved objects and a checkpoint key."""
+
     name: str
     dtype: int
     shape: Shape | None
@@ -97,6 +99,8 @@ class Checkpoint:
 
 @dataclass
 class Model:
+    """All the meta graphs of one file, with the checkpoint and the variables that they share."""
+
     programs: list[Program]
     checkpoint: Checkpoint | None = None
     variables: list[Variable] = field(default_factory=list)
@@ -108,5 +112,5 @@ class Model:
         return (node for graph in self.graphs() for node in graph)
 
     def named_nodes(self) -> set[Node]:
-        """Those that a signature or the user feeds or fetches."""
+        """Return the nodes that a signature or the user feeds or fetches."""
         return {value.node for program in self.programs for value in (*program.fed_values(), *program.fetched_values())}

@@ -9,7 +9,7 @@ Item = TypeVar("Item")
 
 
 def closure(starts: Iterable[Item], neighbours: Callable[[Item], Iterable[Item]]) -> dict[Item, None]:
-    """All that the starts reach, as an ordered set so that results do not depend on memory addresses."""
+    """Return the starts and all that they reach, as an ordered set so that no result depends on memory addresses."""
     found = dict.fromkeys(starts)
     pending = list(found)
     for item in pending:

@@ -27,6 +27,8 @@ UNKNOWN_PORT = Port("")
 
 
 class Signature:
+    """An op's definition in a form that is quick to query: its ports, defaults and allowed dtypes."""
+
     def __init__(self, definition: OpDef) -> None:
         self.is_stateful: bool = definition.is_stateful
         self.defaults: dict[str, AttrValue] = {

@@ -23,7 +23,7 @@ def to_meta_graph(program: Program, meta: MetaGraphDef | None = None) -> MetaGra
 
 
 def to_graph_def(program: Program, nodes: Container[Node], functions: Container[Graph]) -> GraphDef:
-    """Some of the top-level nodes, which must include all that they depend on, and some of the functions."""
+    """Return a GraphDef of some top-level nodes and some functions. `nodes` must include all that they depend on."""
     graph_def = GraphDef(versions=program.meta.graph_def.versions)
     _write_nodes(program.main, graph_def.node, nodes)
     for graph in program.functions.values():
@@ -33,6 +33,7 @@ def to_graph_def(program: Program, nodes: Container[Node], functions: Container[
 
 
 def spell(value: Value) -> str:
+    """Return the name by which a NodeDef in the same graph reads the value."""
     node = value.node
     if node.graph.is_top_level:
         return value.name if value.index else node.name
@@ -107,7 +108,7 @@ def _is_out_of_place(node: Node) -> bool:
 
 
 def _producers_first(graph: Graph) -> Iterator[Node]:
-    """The input's order, with each added node ahead of its first consumer, for readers that need that."""
+    """Yield nodes in the input's order, with each added one ahead of its first consumer, as some readers need."""
     started = set(graph.arguments)
     for root in graph.nodes.values():
         if root in started:

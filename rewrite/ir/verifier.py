@@ -13,6 +13,7 @@ from mprewrite.ops import CALLERS, LOOPS
 
 
 def mismatches(graph: Graph) -> Iterator[Use]:
+    """Yield each use that expects another dtype than its tensor has."""
     for node in graph:
         for position, (value, port) in enumerate(zip(node.inputs, node.input_ports, strict=False)):
             if value.dtype != (expected := node.port_dtype(port)) and UNKNOWN not in (value.dtype, expected):
@@ -29,6 +30,7 @@ def describe_mismatch(use: Use) -> str:
 
 
 def faults(model: Model) -> Iterator[str]:
+    """Yield a description of each wrong dtype, dangling edge, ill-fitting call or cycle in the model."""
     for graph in model.graphs():
         yield from map(describe_mismatch, mismatches(graph))
         yield from _wiring_faults(graph)

@@ -29,6 +29,7 @@ def widened(array: Array) -> Array:
 
 
 def non_finite(array: Array) -> int:
+    """Return how many elements are NaN or infinite."""
     return int(np.count_nonzero(~np.isfinite(array))) if is_float(array) else 0
 
 

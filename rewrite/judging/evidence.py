@@ -1,4 +1,4 @@
-"""Telling results that show something from those that float32 itself computed out of NaN."""
+"""Finding the results that prove nothing, because float32 itself computed them from NaN."""
 
 from __future__ import annotations
 

@@ -38,6 +38,8 @@ class Observation:
 
 @dataclass(frozen=True)
 class Judgement:
+    """How far one output, or one step's updates, lies from what was expected, and whether that is a fault."""
+
     label: str  # signature/output
     error: float
     fault: str = ""  # What is wrong, to follow the label in a sentence. Empty if it holds.
@@ -64,6 +66,7 @@ class Judge:
     ranked: frozenset[str] = frozenset()
 
     def outputs(self, batches: Sequence[Observation]) -> list[Judgement]:
+        """Judge each output. One that fails without a metric is judged again with its near-ties put back in order."""
         batches = [replace(b, expected=_widened(b.expected), actual=_widened(b.actual)) for b in batches]
         found = {name: self._output(name, batches) for name in batches[0].expected.outputs}
         unmet = [name for name, judgement in found.items() if judgement.fault and judgement.metric is None]
@@ -76,6 +79,7 @@ class Judge:
         return list(found.values())
 
     def updates(self, batches: Sequence[Observation]) -> Judgement:
+        """Judge what a training step wrote to its variables."""
         label, metric = f"{self.signature}/{UPDATES}", self.metrics.get((self.signature, UPDATES))
         pairs = [(batch.expected.changes, batch.actual.changes) for batch in batches]
         error = max(updates.update_error(*pair) for pair in pairs)
@@ -194,7 +198,10 @@ def allowances(faulty: Sequence[Judgement]) -> str:
 
 
 def proves_something(judgements: Sequence[Judgement]) -> bool:
-    """Beside an output that is all NaN, one that did not move at all may be a mere copy of an input."""
+    """Return whether the judged outputs are evidence that the models agree.
+
+    Beside an output that is all NaN, one with no error at all does not count: it may be a mere copy of an input.
+    """
     judged = [judgement for judgement in judgements if not judgement.is_ignored]
     shown = [judgement for judgement in judged if judgement.has_evidence]
     return bool(shown) and (len(shown) == len(judged) or any(judgement.error > 0 for judgement in shown))

@@ -18,7 +18,10 @@ _WIDEST_RECORD = 32  # A box, its score, its class and some landmarks, packed al
 
 
 def _tie_margin(scores: Array, tolerance: float) -> float:
-    """Scores that all lie close together, as on a large offset, are not thereby all ties."""
+    """Return the gap within which two scores count as tied.
+
+    The scores' spread bounds it, so that scores on a large offset are not all ties.
+    """
     ordinary = scores[np.abs(scores) < sentinel_floor([scores])]
     if not ordinary.size:
         return 0.0
@@ -52,7 +55,7 @@ def _names_classes(expected: Array, actual: Array, was: Array, now: Array) -> bo
 
 
 def forgive_ranking(expected: Outputs, actual: Outputs, tolerance: float) -> Iterator[tuple[dict[str, Array], float]]:
-    """For each way to read outputs as ranked lists: them in the expected order, and the error that this leaves."""
+    """Yield, for each way to read the outputs as ranked lists, those lists reordered and the error that remains."""
     usable = {
         name: array
         for name, array in expected.items()
@@ -87,7 +90,10 @@ def _sorted_scores(expected: Outputs, actual: Outputs) -> Iterator[Pair]:
 
 
 class _Lists:
-    """Outputs whose leading axes have `shape` hold one list per row, and together describe each of its items."""
+    """Outputs read as ranked lists, one list to a row.
+
+    Their leading axes have `shape`, and together they describe each item.
+    """
 
     def __init__(
         self,
@@ -122,7 +128,7 @@ class _Lists:
         return same
 
     def _are_near(self, row: int, place: int, others: Array) -> Array:
-        """Without scores, only a short move can be taken for a tie."""
+        """Return which of the other places tie with `place`. Without scores, those a short move away do."""
         if not self._scores:
             return np.asarray(np.abs(others - place) <= 1 + self._length // 10 + (self._length > 3))
         expected, actual = self._scores
@@ -131,6 +137,7 @@ class _Lists:
         return np.asarray((gaps <= self._margin).all(0))
 
     def reordered(self) -> tuple[dict[str, Array], float]:
+        """Return the actual outputs with near-ties in the expected order, and the error that the moves count as."""
         result = {name: array.copy() for name, array in self._actual.items()}
         places, cost = np.arange(self._length), 0.0
         for row in range(self._rows):

@@ -38,7 +38,10 @@ class Change:
         return cls(change, _RESOLUTION_MARGIN * float(resolution))
 
     def given(self, repeat: Change) -> Change:
-        """The same, knowing how it came out under other rounding. A gradient that is truly zero comes out anew."""
+        """Return this change with its noise raised to fit `repeat`, the same step under other rounding.
+
+        Where the true gradient is zero, the two differ entirely.
+        """
         with np.errstate(all="ignore"):
             distance = float(np.linalg.norm(self.sketch - repeat.sketch))
         return Change(self.sketch, max(self.noise, _REPEAT_MARGIN * distance))
@@ -49,6 +52,7 @@ class Change:
 
 
 def comparable(expected: Mapping[str, Change], actual: Mapping[str, Change]) -> dict[str, tuple[Change, Array]]:
+    """Return the expected change and the actual sketch of each variable for which the two can be compared."""
     return {
         name: (change, actual[name].sketch)
         for name, change in expected.items()
@@ -69,7 +73,7 @@ def update_error(expected: Mapping[str, Change], actual: Mapping[str, Change]) -
 
 
 def stray_variable(expected: Mapping[str, Change], actual: Mapping[str, Change]) -> tuple[str, str] | None:
-    """A variable that stops learning or learns at another rate, and which it does."""
+    """Return the first variable that stops learning or learns at another rate, with words for which it does."""
     for name, (change, other) in comparable(expected, actual).items():
         size, other_size = float(np.linalg.norm(change.sketch)), float(np.linalg.norm(other))
         if size <= change.noise or not math.isfinite(other_size):

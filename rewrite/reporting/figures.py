@@ -15,6 +15,7 @@ from mprewrite.report import Finding, Report
 
 
 def add_figures(flow: Flow, report: Report) -> None:
+    """Count the rewritten model's matmuls, casts and half share into the report, and warn of what no pass reached."""
     model = flow.model
     nodes, work = flow.live_nodes, Work(flow)
     matmuls = [node for node in nodes if node.op in ops.MATMULS and node.output.dtype in HALVES | {FLOAT32}]

@@ -39,11 +39,11 @@ function showVerdict() {
   $("#verdict p").textContent = `${report.source} (${report.source_format}) to ${report.dtype}: ${report.verdict_detail}.`
     + (report.device ? ` Checked on ${report.device}.` : "")
     + (report.given_up_share > 0.1 ? ` The search gave up ${percent(report.given_up_share)} of the work.` : "");
-  const lowered = report.decisions.filter((d) => d.is_matmul && d.dtype !== "float32").length;
+  const madeHalf = report.decisions.filter((d) => d.is_matmul && d.dtype !== "float32").length;
   const errors = Object.entries(report.errors).filter(([name]) => !name.endsWith("/updates"));
   const figures = [
     ["Size", `${size(report.bytes_before)} → ${size(report.bytes_after)}`, `${report.half_weights} weights stored in half`],
-    ["Matmuls in half", `${Math.max(report.half_matmuls - lowered, 0)} → ${report.half_matmuls} of ${report.matmuls}`,
+    ["Matmuls in half", `${Math.max(report.half_matmuls - madeHalf, 0)} → ${report.half_matmuls} of ${report.matmuls}`,
       `${percent(report.half_work_share)} of the work on a GPU`],
     ["Casts added", `${report.casts}`, `${report.decisions.filter((d) => d.dtype !== "float32").length} ops lowered`],
     ["Largest error", errors.length ? Math.max(...errors.map(([, e]) => e ?? Infinity)).toExponential(1) : "not measured",

@@ -36,12 +36,15 @@ _MOST_RUN_APART = 8  # Each new set of fetches costs a session a pass over the w
 
 
 class Mode(enum.Enum):
+    """How a job's graph is run."""
+
     TAPPED = "op by op, as taps need"
     SERVED = "as the default loader runs it, but repeatably"
     TIMED = "as the default loader runs it"
 
 
 def initializers(program: Program) -> list[Node]:
+    """Return the nodes that a loader runs once after restoring, such as table initializers."""
     meta = program.meta
     signature = meta.signature_def.get("__saved_model_init_op")
     lists = [[info.name for info in signature.outputs.values()]] if signature else []
@@ -65,6 +68,8 @@ def assets(program: Program, folder: Path | None) -> dict[str, str]:
 
 
 class JobMaker:
+    """Packs jobs for one model, and refuses what is unsafe to run."""
+
     def __init__(self, model: Model, folder: Path | None) -> None:
         self._model = model
         self._flow = Flow(model)
@@ -112,7 +117,7 @@ class JobMaker:
         return stored
 
     def job(self, runs: Iterable[tuple[Endpoint, Batch]], drawn: Mapping[str, Array], mode: Mode) -> Job:
-        """All the endpoints belong to one meta graph."""
+        """Return a job that runs each endpoint on its batch. All the endpoints must belong to one meta graph."""
         runs = list(runs)
         program = self._model.programs[runs[0][0].program]
         needed = {endpoint: endpoint.nodes(program) for endpoint in dict.fromkeys(endpoint for endpoint, _ in runs)}

@@ -17,7 +17,10 @@ def memory_limit(root: Path = Path("/")) -> int:
 
 
 def _group_limits(root: Path) -> Iterator[int]:
-    """A group's parents limit it too, and in a container the group itself is mounted as the top."""
+    """Yield the memory limits of this process's control groups and of their parents.
+
+    In a container the group itself is mounted as the top.
+    """
     groups = {"": "/", "memory": "/"}  # Version 2 names no controller.
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():

@@ -18,6 +18,8 @@ Metrics = Mapping[tuple[str, str], Metric]
 
 @dataclass(frozen=True)
 class Judged:
+    """One endpoint's results under two models, with the judgements of them."""
+
     endpoint: Endpoint
     on_samples: bool
     observations: list[Observation]
@@ -30,7 +32,7 @@ class Judged:
 
     @property
     def lacks_evidence(self) -> str:
-        """Why passing says nothing, if it does not."""
+        """Why a pass would prove nothing, or "" if it would prove something."""
         if all(judgement.is_ignored for judgement in self.judgements):
             return "no output is left to judge, which leaves nothing to compare"
         if proves_something(self.judgements):
@@ -58,7 +60,11 @@ def judge_endpoints(
     metrics: Metrics,
     met_nan: Container[Trial] = (),
 ) -> list[Judged]:
-    """`tolerance` is told whether an endpoint's inputs are samples. `met_nan` are trials with a NaN on their way."""
+    """Judge each endpoint over all its trials.
+
+    `tolerance` is told whether the inputs are samples. `met_nan` holds the trials in which float32 passed through a
+    NaN.
+    """
     trials: dict[Endpoint, list[Trial]] = defaultdict(list)
     for trial in expected:
         trials[trial.endpoint].append(trial)

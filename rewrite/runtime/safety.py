@@ -32,6 +32,7 @@ _ASSET_READERS = {"ReadFile": 0, "InitializeTableFromTextFile": 1, "InitializeTa
 
 
 def refuse_unsafe(nodes: Iterable[Node], flow: Flow, use: VariableUse, assets: Container[str]) -> None:
+    """Raise CannotRun if a node is a custom op, or may touch anything but the model and its assets."""
     for node in nodes:
         if node.op in node.graph.program.functions:
             continue

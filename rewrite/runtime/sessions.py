@@ -46,6 +46,8 @@ class Stored:
 
 @dataclass
 class Run:
+    """One call of a session: what to feed, fetch and run, by name."""
+
     feeds: dict[str, Array]
     fetches: dict[str, str]
     targets: list[str] = field(default_factory=list)
@@ -55,6 +57,8 @@ class Run:
 
 @dataclass
 class Job:
+    """All that the worker needs to load one graph and make some runs of it."""
+
     graph: bytes
     checkpoint: str
     variables: dict[str, Stored]
@@ -68,12 +72,15 @@ class Job:
 
 @dataclass(frozen=True)
 class Outcome(Results):
+    """The results of one run, with what its taps recorded."""
+
     taps: Array | None = None
     is_stalled: bool = False  # Whether a training step was skipped however often it was tried.
 
 
 @contextmanager
 def failures() -> Iterator[None]:
+    """Turn TensorFlow's errors into RunFailed or NoKernel, with a one-line cause."""
     try:
         yield
     except (tf.errors.OpError, ValueError, TypeError, KeyError, MemoryError) as error:
@@ -92,6 +99,8 @@ def failures() -> Iterator[None]:
 
 
 class LoadedJob:
+    """A session with a job's graph imported and its variables set. `stack` closes it."""
+
     def __init__(self, job: Job, stack: ExitStack) -> None:
         config = tf.compat.v1.ConfigProto(allow_soft_placement=True)
         config.gpu_options.allow_growth = True
@@ -147,7 +156,10 @@ class LoadedJob:
         self.session.run([self._resets[name] for name in names], self._feeds)
 
     def run(self, run: Run) -> Outcome:
-        """A training step is repeated from the same start until the loss scale has fallen far enough."""
+        """Make one run, and put the trained variables back.
+
+        A skipped training step is repeated from the same start, until the loss scale has fallen far enough.
+        """
         watched = {name: self._reads[name] for name in run.updated}
         for _ in range(_MOST_SKIPS):
             if self._nudges and watched:
@@ -172,7 +184,7 @@ class LoadedJob:
         return state
 
     def run_together(self, runs: list[Run]) -> list[Outcome | RunFailed]:
-        """One call for all the runs. If that fails, they are halved until those at fault stand alone."""
+        """Make all the runs in one call. If that fails, halve them until those at fault stand alone."""
         fetches = {f"{i}/{name}": tensor for i, run in enumerate(runs) for name, tensor in run.fetches.items()}
         feeds = {tensor: array for run in runs for tensor, array in run.feeds.items()}
         try:

@@ -37,7 +37,10 @@ def time_alternately(jobs: list[Job], rounds: int) -> tuple[str, list[list[float
 
 
 def _warm_up(runs: list[Run]) -> Iterator[Run]:
-    """XLA compiles and cuDNN tunes once per shape, and values can decide the shapes inside, so every batch runs."""
+    """Yield the untimed runs, which cover every batch.
+
+    XLA compiles and cuDNN tunes once per shape, and values can decide the shapes inside.
+    """
     for i in range(max(_WARM_UP_RUNS, _WARM_UP_RUNS_PER_BATCH * len(runs))):
         yield runs[i % len(runs)]
 

@@ -26,6 +26,8 @@ _MOST_ENDPOINTS_PER_JOB = 64  # A session's every call takes time in proportion 
 
 @dataclass(eq=False)
 class Trial:
+    """One endpoint with one batch of inputs, real or made up."""
+
     endpoint: Endpoint
     batch: Batch
     is_sample: bool
@@ -33,6 +35,8 @@ class Trial:
 
 
 class Trials:
+    """The trials of a model's endpoints: its samples where they fit, and made-up inputs elsewhere."""
+
     def __init__(
         self, worker: Worker, folder: Path | None, training: Training, endpoints: list[Endpoint], samples: list[Batch]
     ) -> None:
@@ -122,7 +126,7 @@ class Trials:
         return {trial: accepted[trial] for trial in self.trials}
 
     def with_noise(self, model: Model, expected: dict[Trial, Outcome]) -> dict[Trial, Outcome]:
-        """The model's outcomes, knowing from a second run how much of each variable's change is mere rounding."""
+        """Return `expected` with the rounding noise of each variable's change, which a second, nudged run shows."""
         if not any(outcome.changes for outcome in expected.values()):
             return expected
         known = dict(expected)

@@ -27,7 +27,7 @@ _ENVIRONMENT = {"TF_CPP_MIN_LOG_LEVEL": "2", "PYTHONHASHSEED": "0"}  # tf2onnx w
 
 
 class CannotRun(Exception):
-    """The message says why the model was not run, or did not finish."""
+    """The model was not run, or did not finish. The message says why."""
 
 
 class RunFailed(CannotRun):
@@ -39,12 +39,14 @@ class NoKernel(RunFailed):
 
 
 class Worker:
+    """A subprocess that runs functions under time and memory limits. After it dies, the next call starts another."""
+
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._relay: threading.Thread | None = None
 
     def start(self) -> subprocess.Popen[bytes]:
-        """Calling this early lets the subprocess import TensorFlow while we do."""
+        """Start the subprocess unless it is running. An early call lets it import TensorFlow while we do."""
         if self._process is None:
             is_logged = _LOG.isEnabledFor(logging.DEBUG)
             self._process = subprocess.Popen(
@@ -60,6 +62,7 @@ class Worker:
         return self._process
 
     def call(self, seconds: float, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Return `function(*arguments)` from the subprocess. Raise CannotRun if it crashes or passes a limit."""
         process = self.start()
         replies: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
 

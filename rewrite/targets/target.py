@@ -24,7 +24,7 @@ def _kernel_table() -> dict[str, dict[str, list[str]]]:
 
 @dataclass(frozen=True)
 class Target:
-    """A GPU, with the condition that a CPU can run the result too. Costs are in bytes written."""
+    """The hardware to plan for: a GPU, provided that a CPU can run the result too. Costs are in bytes written."""
 
     half: HalfFormat
 

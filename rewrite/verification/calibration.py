@@ -41,6 +41,7 @@ def values_meeting_half(values: list[Value], plan: Plan, flow: Flow) -> list[Val
 
 
 def largest_magnitudes(values: list[Value], records: Iterable[Array]) -> dict[Value, float]:
+    """Return the largest magnitude that the taps recorded for each value whose op ran."""
     rows = np.max([np.full(max(len(values), 1), UNSEEN), *(record[:, 0] for record in records)], axis=0)
     return {value: float(row) for value, row in zip(values, rows, strict=False) if row != UNSEEN}
 

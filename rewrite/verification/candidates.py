@@ -17,6 +17,8 @@ from mprewrite.runtime.worker import RunFailed
 
 @dataclass
 class Candidate:
+    """A rewrite that verification has tried, with its judgements or its failure."""
+
     context: Context
     evidence: Evidence  # What its plan was made from.
     judged: list[Judged] = field(default_factory=list)
@@ -37,7 +39,10 @@ class Candidate:
 
     @property
     def on_probes(self) -> list[Judgement]:
-        """The judgements on made-up inputs, on which a detector may well find one box more."""
+        """The judgements on made-up inputs that have a finite error.
+
+        That leaves out a change of shape, as when a detector finds one box more.
+        """
         probed = (each for each in self.judged if not each.on_samples)
         found = (
             j for each in probed for j in (each.outputs if each.endpoint.name in self.stalled else each.judgements)

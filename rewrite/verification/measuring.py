@@ -34,6 +34,8 @@ Tapped = tuple[Model, tuple[int, int]]
 
 @dataclass
 class Calibration:
+    """What measuring the reference showed: its ranges, and the evidence that they give for planning."""
+
     evidence: Evidence = field(default_factory=Evidence)
     ranges: list[Range] = field(default_factory=list)
     faults: dict[Value, str] = field(default_factory=dict)  # The tensors at which half's range is first left, and how.
@@ -42,6 +44,8 @@ class Calibration:
 
 
 class Measurer:
+    """Runs tapped copies of a model, to measure ranges and to find the ops that cause an error."""
+
     def __init__(self, reference: Reference, trials: Trials) -> None:
         self._reference, self._trials = reference, trials
         # What cannot run as served may still run op by op, and show its ranges.
@@ -137,7 +141,7 @@ class Measurer:
         return blame.suspects(errors, self._reference.training.flow, half)
 
     def _suspects_of_updates(self, half: list[NodeKey], handles: set[str]) -> list[list[NodeKey]]:
-        """Taps do not see gradients, so go by nearness to the variables' updates."""
+        """Rank the half ops by nearness to these variables' updates, since taps do not see gradients."""
         training, is_half = self._reference.training, set(half)
         writes = [
             node

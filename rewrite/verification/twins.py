@@ -14,7 +14,10 @@ from mprewrite.ops import CALLERS
 
 
 class Twins:
-    """Names differ from trace to trace, so an op is known by its kind and by the weights nearest before it."""
+    """Finds an op's twins: the same op in other traces of the same layer.
+
+    Names differ from trace to trace, so an op is known by its kind and by the weights nearest before it.
+    """
 
     def __init__(self, training: Training, observed: Iterable[Node]) -> None:
         self._flow, self._use = flow, use = training.flow, training.use
@@ -31,7 +34,7 @@ class Twins:
         self.certain = {node.key for node in self._weights}  # A matmul's weight leaves no doubt which op it is.
 
     def of(self, pinned: Container[NodeKey]) -> dict[NodeKey, NodeKey]:
-        """From each op in another trace to a pinned op that it may stand for."""
+        """Map each twin of a pinned op, and each op that copies a twin's output, to that pinned op."""
         by_kind: dict[object, list[Node]] = defaultdict(list)
         for node in self._observed:
             if node.key in pinned:

@@ -24,6 +24,8 @@ def _warning(subject: str, detail: str) -> Finding:
 
 
 class Verdict:
+    """Writes verification's conclusion, findings and warnings into a report."""
+
     def __init__(self, options: Options, trials: Trials) -> None:
         self._options, self._trials = options, trials
         self._searches: list[Finding] = []

@@ -32,6 +32,8 @@ _MOST_WORK_FOR_A_DOUBT = 0.1 + 1e-9
 
 
 class Verifier:
+    """Tries rewrites of the reference until one agrees with it."""
+
     def __init__(
         self,
         compiler: Compiler,
@@ -49,6 +51,7 @@ class Verifier:
         self._verdict = Verdict(self._options, self.trials)
 
     def run(self) -> Context:
+        """Return the rewrite to keep, with the verdict in its report. Raise ModelError if none holds."""
         try:
             first = self._first_candidate()
         except CannotRun as reason:
@@ -113,7 +116,7 @@ class Verifier:
         return attempt
 
     def _repaired(self, failed: Candidate) -> Candidate:
-        """A candidate that holds, whatever it costs."""
+        """Return a candidate without faults, however many ops that keeps in float32."""
         self._announce("find the ops at fault")
         if failed.failure:
             groups = self._measurer.suspects_of_failure(failed.half, failed.fault)
@@ -131,7 +134,7 @@ class Verifier:
         return best
 
     def _reassured(self, doubted: Candidate) -> Candidate:
-        """A candidate without large errors on made-up inputs, if one costs little. Otherwise `doubted` itself."""
+        """Return a candidate without large errors on made-up inputs if one costs little, or else `doubted`."""
         self._announce("find the ops at fault")
         groups = affordable(
             self._measurer.suspects(doubted.context, doubted.doubts), self._costs(), _MOST_WORK_FOR_A_DOUBT

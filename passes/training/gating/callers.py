@@ -19,21 +19,21 @@ from mprewrite.passes.training.gating.writes import gate_with_if
 
 
 class _Outcome(NamedTuple):
-    """Both hold where no step runs, as in a loop that never turns."""
+    """Two flags that sum up the steps under a function. Both are true if no step ran, as in an empty loop."""
 
     all_applied: Value
     all_skipped: Value
 
 
 class CallerGates:
-    """A caller's writes are skipped if every step under it was. If any was applied, they belong to that one."""
+    """Makes a function skip its own writes if every step that it calls was skipped."""
 
     def __init__(self, callers: StepCallers, flags: Mapping[Graph, list[Value]], flow: Flow) -> None:
         self._callers, self._flags, self._flow = callers, flags, flow
         self._outcomes: dict[Graph, _Outcome] = {}
 
     def apply(self) -> Iterator[tuple[Graph, int]]:
-        """Yield each function with the number of its writes that now wait."""
+        """Gate the writes. Yield each function with the number of its writes that now wait."""
         reporting = [graph for graph in self._callers.writers if self._can_report(graph)]
         for graph, outcome in [(graph, self._outcome(graph)) for graph in reporting]:
             ahead = closure(self._callers.calls_in(graph), Node.predecessors)
@@ -47,6 +47,7 @@ class CallerGates:
         return [function for function in callees(call) if function in self._callers.holding]
 
     def _can_report(self, graph: Graph) -> bool:
+        """Return whether the flags of all the steps under a function can be brought up to it."""
         if Frames(graph).has_control_flow:
             return False
         return graph in self._flags or all(

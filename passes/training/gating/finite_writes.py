@@ -11,7 +11,7 @@ _SLICE_MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shr
 
 
 def take_finite_values_only(write: Node, variables: list[Variable]) -> bool:
-    """Where an element is not finite, the variable keeps its own. Return whether this kind of write allows that."""
+    """Make a write leave an element as it is where the new value is not finite. Return whether that was possible."""
     op = write.op.removeprefix("Resource").removesuffix("VariableOp")
     if not op.startswith(("Assign", "Scatter", "StridedSliceAssign")):
         return False

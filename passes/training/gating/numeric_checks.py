@@ -1,4 +1,4 @@
-"""An overflow is routine under loss scaling, so the ops that raise on one must not see it."""
+"""Keeping a gradient's overflow, which is routine under loss scaling, from the ops that would raise on it."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ _SOLVERS = ops.tagged(Tag.SOLVER)
 
 
 def hold_back_numeric_checks(state: StepState, flag: Value, flow: Flow) -> None:
+    """Keep asserts, numeric checks, histograms and solvers from raising on a step that is skipped."""
     gradients = tainted_by(state.step.region.seeds, flow)
     checks = _checks_behind(state, flow)
     for use in [use for value in gradients for use in value.uses if _raises_on_overflow(use)]:
@@ -41,7 +42,7 @@ def _checks_behind(state: StepState, flow: Flow) -> dict[Node, None]:
 
 
 def _wait_for_flag(checks: Iterable[Node], state: StepState, flag: Value, flow: Flow) -> None:
-    """A check on a gradient may fire only on a step that is applied."""
+    """Make the checks on gradients fire only on a step that is applied."""
     home, training, ahead = state.step.home, state.training, state.step.ahead_of([flag.node])
     for check in checks:
         operand = check.inputs[0]
@@ -63,7 +64,10 @@ def _pass_unless(check: Node, is_applied: Value) -> None:
 
 
 def _replace_what_is_not_finite(use: Use) -> None:
-    """By zero; for a solver by the identity matrix, as it refuses a singular one too."""
+    """Replace the operand's non-finite elements by zero, or for a solver by those of the identity matrix.
+
+    A solver refuses a singular matrix too.
+    """
     builder, value = Builder.beside(use.node), use.value
     if use.node.op in _SOLVERS:
         width = builder.within(value).constant(0, INT64)

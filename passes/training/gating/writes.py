@@ -17,7 +17,10 @@ from mprewrite.ops import CALLERS
 
 
 def gate_in_place(write: Node, switch: Node) -> None:
-    """The write's name goes to a node that runs either way, and has the variable's value if the write had one."""
+    """Make a write run only on the true side of `switch`.
+
+    Its name goes to a stand-in that runs either way, and that outputs the variable if the write did.
+    """
     graph, name = write.graph, write.name
     users = [(use, value.index) for value in write.outputs for use in value.uses]
     graph.rename(write, f"{name}/{SCOPE}_gated")
@@ -66,7 +69,7 @@ def gate_with_if(writes: list[Node], flag: Value, flow: Flow) -> Node:
         else_branch=skipping.name,
     )
     is_compiled = any(g.function and g.function.attr.get("_XlaMustCompile") for g in flow.with_callers([graph]))
-    if not is_compiled:  # Lowered, the branch may span devices; XLA cannot compile the lowered form.
+    if not is_compiled:  # As Switch and Merge, the branch may span devices; XLA cannot compile that form.
         choice.proto.attr["_lower_using_switch_merge"].b = True
     for value, replacement in zip(outputs, choice.outputs, strict=True):
         value.replace_uses(replacement, lambda use: use.node not in members)
@@ -87,6 +90,7 @@ def gate_with_if(writes: list[Node], flag: Value, flow: Flow) -> Node:
 
 
 def _region(writes: list[Node], flag: Value) -> list[Node]:
+    """Return the nodes that move into the If with the writes, producers first."""
     after, before = closure(writes, Node.successors), closure([*writes, flag.node], Node.predecessors)
     members = after.keys() & before.keys()
     order = topological_order(flag.node.graph)
@@ -131,12 +135,13 @@ def _remove_writes(graph: Graph) -> None:
 
 
 def writes_under(functions: Iterable[Graph]) -> list[Node]:
+    """Return the writes in these functions and in all that they call."""
     graphs = closure(functions, lambda graph: [function for node in graph for function in callees(node)])
     return [node for graph in graphs for node in graph if is_write(node)]
 
 
 def _prune(graph: Graph) -> None:
-    """A call is here for its results or its writes, so one whose results nothing needs can go."""
+    """Remove from a skipping branch what no result needs, calls included, as their writes are gone."""
     roots = [*graph.results, *graph.arguments, *(node for node in graph.effects if node.op not in CALLERS)]
     needed = closure(roots, lambda node: [value.node for value in node.inputs])
     orphaned = [f for node in graph if node not in needed for f in callees(node) if f.origin != f.name]

@@ -13,6 +13,10 @@ from mprewrite.reasons import Rule
 
 
 def training_hazards(training: Training, is_scaled: bool, allows_unscaled: bool) -> Iterator[Hazard]:
+    """Yield the tensors that training needs in float32.
+
+    Unless `allows_unscaled`, these include every gradient that no loss scale protects.
+    """
     if not training.writes:
         return
     flow = training.flow

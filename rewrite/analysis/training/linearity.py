@@ -11,6 +11,8 @@ from mprewrite.ir.graph import Node
 
 
 class Linearity(NamedTuple):
+    """The operands in which a node is linear: each on its own for a product, and otherwise all together."""
+
     positions: tuple[int, ...]
     is_product: bool
 

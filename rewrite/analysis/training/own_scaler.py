@@ -26,12 +26,17 @@ Factor = Variable | Value | float
 
 @dataclass(frozen=True)
 class OwnScaler:
+    """A loss scaler that the input model has, and whether it skips the steps that overflow."""
+
     description: str
     skips_bad_steps: bool
 
 
 def find_own_scaler(region: Region, head: list[Value], flow: Flow, use: VariableUse) -> OwnScaler | None:
-    """A graph is scaled already if a factor on the seed's path is divided out again after the last matmul."""
+    """Return the step's own loss scaler, or None.
+
+    A step has one if a factor on the seed's path is divided out again after the last matmul.
+    """
     factors = [
         _factor(coefficient, flow, use)
         for coefficient in (*region.seeds, *region.coefficients(value for value in head if value.node.op == "Mul"))
@@ -62,7 +67,10 @@ def find_own_scaler(region: Region, head: list[Value], flow: Flow, use: Variable
 
 
 def _is_rate(node: Node) -> bool:
-    """A loss weight of 10 meets a learning rate or a decay of 0.1 by chance. Their product is added to the state."""
+    """Return whether the node looks like a learning rate or a decay: a product that is added to something.
+
+    A loss weight of 10 and a rate of 0.1 cancel by chance.
+    """
     return node.op == "Mul" and any(_SUM.match(user.op) for user, _ in node.output.uses)
 
 

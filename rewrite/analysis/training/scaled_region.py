@@ -26,6 +26,7 @@ def has_backward_scope(node: Node) -> bool:
 
 
 def looks_backward(node: Node) -> bool:
+    """Return whether the node's op or name scope marks it as part of a backward pass."""
     return bool(re.search(r"Grad(V\d)?$|BackpropFilter", node.op)) or has_backward_scope(node)
 
 
@@ -56,17 +57,24 @@ def is_zero(value: Value, flow: Flow) -> bool:
 
 
 def _is_zero_factor(value: Value, flow: Flow) -> bool:
-    """A second-order gradient multiplies by zeros for each output that nothing uses."""
+    """Return whether a factor is all zeros, as in a second-order gradient for an output that nothing uses."""
     return uniform_value(value, flow) == 0
 
 
 class Region:
-    """Any set of linear tensors is sound: an operand is scaled on its way in, and unscaled on its way out."""
+    """The tensors of a backward pass that carry the loss scale (`values`), among all that its seeds reach (`tainted`).
+
+    Any set of linear tensors is sound, because an operand is scaled on its way in and unscaled on its way out.
+    """
 
     def __init__(
         self, seeds: list[Value], flow: Flow, outermost: Container[Graph] = (), optimizers: Container[Value] = ()
     ) -> None:
-        """The region does not leave the `outermost` functions through their results, nor seek the `optimizers`' ops."""
+        """Grow the region from the seeds.
+
+        It does not leave the `outermost` functions through their results, and does not grow toward the matmuls among
+        `optimizers`.
+        """
         self.seeds, self._flow, self._outermost = seeds, flow, outermost
         self.tainted = tainted_by(seeds, flow)
         self._linear: dict[Value, list[Use] | None] = {}
@@ -116,7 +124,7 @@ class Region:
             yield from (v for v in self._flow.targets(use) if v.dtype in FLOATS or v.dtype == VARIANT)
 
     def _tail(self, value: Value) -> Iterator[Value]:
-        """Copies and sums of finished gradients, so that each is unscaled once, and outside loops."""
+        """Yield the copies and sums of a gradient. With them in the region it is unscaled once, and outside loops."""
         for use in filter(carries_numbers, value.uses):
             node = use.node
             if node.op == RESULT or (node.op in _TAIL and not self._flow.crosses(use)):
@@ -125,28 +133,32 @@ class Region:
                         yield target
 
     def expects_scaled(self, use: Use) -> bool:
+        """Return whether the reader passes the scale on to a tensor of the region."""
         targets = [target for target in self._flow.targets(use) if target in self.values]
         return bool(targets) and use in (self._operands(targets[0]) or [])
 
     def exits(self) -> list[Use]:
-        """Where a scaled tensor meets something that must see it unscaled."""
+        """Return the uses at which a scaled tensor must be unscaled."""
         uses = (use for value in self.values for use in value.uses)
         return [use for use in uses if carries_numbers(use) and not self.expects_scaled(use)]
 
     def entries(self) -> list[Use]:
-        """Where an unscaled tensor joins scaled ones."""
+        """Return the uses at which an unscaled tensor joins scaled ones, and so must be scaled."""
         uses = dict.fromkeys(use for value in self.values for use in self._operands(value) or [])
         foreign = (use for use in uses if use.value not in self.values)
         return [use for use in foreign if not (is_zero(use.value, self._flow) or self._only_orders(use))]
 
     def _only_orders(self, use: Use) -> bool:
-        """A gradient array starts as zeros; the forward array's flow merely says when it may be written."""
+        """Return whether the use is a gradient array's flow input, which carries no gradient.
+
+        Such an array starts as zeros; the forward array's flow merely says when it may be written.
+        """
         if use.port.argument != "flow_in":
             return False
         return source_of(use.node.inputs[0], self._flow).node.op.startswith("TensorArrayGrad")
 
     def coefficients(self, values: Iterable[Value]) -> list[Value]:
-        """The operands that these scaled values are not scaled through."""
+        """Return the unscaled operands of these scaled values, such as the activation that multiplies a gradient."""
         return [
             use.value
             for value in values

@@ -1,4 +1,4 @@
-"""Telling the tensors of ones that start backward passes from all the other ones in a graph."""
+"""Finding seeds: the tensors of ones that start backward passes, among all the other ones in a graph."""
 
 from __future__ import annotations
 
@@ -23,13 +23,18 @@ _INNER_SCOPE = re.compile(r"(^|/)gradient_tape/|_grad(_\d+)?/")
 
 @dataclass
 class BackwardPass:
+    """One seed, the gradients that are computed from it, and the writes that they reach."""
+
     seed: Value
     region: Region
     fed_writes: list[Node]
 
 
 def backward_passes(flow: Flow, writes: Mapping[Node, list[Variable]]) -> tuple[list[BackwardPass], list[Region]]:
-    """Those that end in updates, and those that feed a loss or an output and so count as forward."""
+    """Return the backward passes that end in updates, and the regions of those that do not.
+
+    The latter feed a loss or an output, as a gradient penalty does, and so count as forward.
+    """
     candidates = [node.output for node in _in_build_order(flow) if _is_ones(node, flow)]
     named = [seed for seed in reversed(candidates) if _is_named_seed(seed.node)]
     others = [seed for seed in reversed(candidates) if not _is_named_seed(seed.node)]
@@ -63,7 +68,10 @@ def backward_passes(flow: Flow, writes: Mapping[Node, list[Variable]]) -> tuple[
 
 
 def _in_build_order(flow: Flow) -> Iterator[Node]:
-    """A function's nodes come where it is first called, so that ones in a forward loop precede the seed."""
+    """Yield the nodes, with a function's own where it is first called.
+
+    So the ones in a forward loop come before the seed.
+    """
     seen: set[Graph] = set()
 
     def walk(graph: Graph) -> Iterator[Node]:
@@ -84,7 +92,10 @@ def _is_ones(node: Node, flow: Flow) -> bool:
 
 
 def _is_given_seed(node: Node) -> bool:
-    """TF1 passes a gradient that the user gives through an Identity. The pass is linear in it as it is in ones."""
+    """Return whether the node is the Identity through which TF1 passes a gradient that the user gives.
+
+    The backward pass is linear in it, as it is in ones.
+    """
     is_float = node.op == "Identity" and node.output.dtype in FLOATS
     return is_float and node.graph.is_top_level and bool(_GIVEN_SEED_NAME.search(node.origin))
 
@@ -94,7 +105,10 @@ def _is_named_seed(node: Node) -> bool:
 
 
 def _is_bare(region: Region) -> bool:
-    """Where the loss is a variable itself, the seed is the whole gradient. Ones that a Select offers are a guard."""
+    """Return whether the seed is the whole gradient, as where the loss is a variable itself.
+
+    Ones that a Select offers are a fallback value, and no seed.
+    """
     seed, *others = region.values
     return (
         _is_named_seed(seed.node)
@@ -105,7 +119,10 @@ def _is_bare(region: Region) -> bool:
 
 
 def _may_start(seed: Value, flow: Flow, scaled: set[Value]) -> bool:
-    """A quick test that spares tracing the 1 of each `1 - x`, and the ones within known passes."""
+    """Return whether a tensor of ones could be a seed.
+
+    This quick test spares tracing the 1 of each `1 - x`, and the ones within known passes.
+    """
 
     def is_linear(use: Use) -> bool:
         rule = linearity(use.node)

@@ -10,6 +10,8 @@ from mprewrite.ir.graph import Graph, Node
 
 
 class StepCallers:
+    """The graphs that hold or call a training step (`holding`), and the callers' own writes (`writers`)."""
+
     def __init__(self, training: Training, homes: Iterable[Graph]) -> None:
         self._homes = dict.fromkeys(homes)
         self.holding = training.flow.with_callers(self._homes)

@@ -17,12 +17,14 @@ _INPUT_OPS = ("IteratorGetNext", "QueueDequeue", "ReaderRead", "PyFunc", "Unstag
 
 @dataclass
 class StepWrites:
+    """A graph's writes, split into those that wait for a step's flag and those that cannot."""
+
     waiting: dict[Node, list[Step]] = field(default_factory=lambda: defaultdict(list))  # Writes, or calls that write.
     early: list[Node] = field(default_factory=list)  # These run with a step but cannot wait for it.
 
 
 def step_writes(home: Graph, flags: Mapping[Step, Value], training: Training) -> StepWrites:
-    """`flags` holds the steps that live in `home`, in the order in which they run."""
+    """Assign the writes in `home` to its steps. `flags` holds those steps, in the order in which they run."""
     writers = training.writers_in(home)
     ahead = {step: step.ahead_of([flag.node]) for step, flag in flags.items()}
     fed = {step: [training.in_home(node, home) for node in step.fed_writes] for step in flags}
@@ -36,7 +38,7 @@ def _data_predecessors(node: Node) -> list[Node]:
 
 
 def _in_function(writers: list[Node], ahead: dict[Step, dict[Node, None]], fed: dict[Step, list[Node]]) -> StepWrites:
-    """Every write of a function belongs to a step; where one step follows another, to the one it serves."""
+    """Assign every write of a function to a step; where one step follows another, to the one that it serves."""
     result, steps = StepWrites(), list(fed)
     behind = {step: step.behind(fed[step]) for step in steps}
     inputs = {
@@ -60,9 +62,9 @@ def _in_function(writers: list[Node], ahead: dict[Step, dict[Node, None]], fed: 
 def _at_top_level(
     writers: dict[Node, list[Variable]], ahead: dict[Step, dict[Node, None]], fed: dict[Step, list[Node]]
 ) -> StepWrites:
-    """A step is the writes downstream of its gradients, and the unfed writes that are grouped with them.
+    """Assign to each step the writes downstream of its gradients, and the unfed writes that are grouped with them.
 
-    A grouped write to a trained variable belongs to it even if fed, as sparse weight decay is by its indices.
+    A grouped write to a trained variable belongs to the step even if fed, as sparse weight decay is by its indices.
     """
     result = StepWrites()
     graph = next(iter(writers)).graph

@@ -43,13 +43,17 @@ class Step:
         return f"{self.home.origin}: " * (not self.home.is_top_level) + self.region.seeds[0].node.origin
 
     def ahead_of(self, nodes: Iterable[Node]) -> dict[Node, None]:
+        """Return the nodes and all that must run before them within one step."""
         return closure(nodes, lambda node: [other for other in node.predecessors() if other not in self.back_edges])
 
     def behind(self, nodes: Iterable[Node]) -> dict[Node, None]:
+        """Return the nodes and all that waits for them within one step."""
         return closure(nodes, lambda node: [other for other in node.successors() if other not in self.back_edges])
 
 
 class Training:
+    """A model's training steps, and its strays: backward passes that end in updates but cannot be scaled."""
+
     def __init__(self, flow: Flow, use: VariableUse) -> None:
         self.flow, self.use = flow, use
         self.writes = {node: written for node, written in self.use.writes().items() if node.graph in flow.live_graphs}
@@ -70,7 +74,7 @@ class Training:
         return bool(self.steps or self.strays)
 
     def writers_in(self, graph: Graph) -> list[Node]:
-        """Its writes, and its calls under which something is written."""
+        """Return the graph's writes, and its calls under which something is written."""
         writing = self.flow.with_callers(node.graph for node in self.writes)
         return [node for node in graph if node in self.writes or any(f in writing for f in callees(node))]
 
@@ -122,9 +126,10 @@ class Training:
         return step
 
     def _finished(self, step: Step) -> list[Value]:
-        """A gradient that is only fetched has no say in whether the step is applied.
+        """Return the gradients to test for overflow: those that leave the region toward an update.
 
-        One that picks elements or a branch has: the model's own `where(is_finite(g), g, 0)` would hide an overflow.
+        One that is only fetched does not count. One that picks elements or a branch does, because the model's own
+        `where(is_finite(g), g, 0)` would hide an overflow.
         """
         flow, writes = self.flow, set(step.fed_writes)
         operands = (use.value for node in step.fed_writes for use in node.reads() if carries_numbers(use))
@@ -133,7 +138,10 @@ class Training:
         return list(dict.fromkeys(use.value for use in feeding))
 
     def _groups(self, home: Graph, passes: list[BackwardPass]) -> list[list[BackwardPass]]:
-        """Passes that feed one write are one step. In a function so are all that wait for the same updates."""
+        """Group backward passes into steps.
+
+        Passes that feed one write are one step. In a function so are all that wait for the same updates.
+        """
         same: UnionFind[object] = UnionFind()
         for i, backward in enumerate(passes):
             same.union(i, *backward.fed_writes)
@@ -152,6 +160,7 @@ class Training:
         return list(groups.values())
 
     def _obstacle(self, step: Step) -> str:
+        """Return why the step cannot be scaled, or "" if it can."""
         region, home = step.region, step.home
         below = self.flow.with_callees([home])
         edges: list[Use] = [*region.exits(), *region.entries()]

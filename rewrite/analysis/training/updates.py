@@ -18,6 +18,8 @@ _HOLDS_NO_DATA = CALLERS | ops.VARIABLES | ops.RESOURCE_READS | ops.CONTAINER_OP
 
 
 class Updates:
+    """Finds the tensors that the optimizer computes, between the finished gradients and the writes."""
+
     def __init__(
         self, flow: Flow, use: VariableUse, writes: Mapping[Node, list[Variable]], regions: list[Region]
     ) -> None:
@@ -26,7 +28,7 @@ class Updates:
 
     @cached_property
     def from_slots(self) -> dict[Value, None]:
-        """What is computed from the variables that gradients write and no forward pass reads."""
+        """The tensors computed from optimizer slots: variables that gradients write and no forward pass reads."""
 
         def onward(value: Value) -> Iterator[Value]:
             for use in filter(carries_numbers, value.uses):
@@ -58,7 +60,7 @@ class Updates:
         return closure((value for variable in weights for value in operands(variable)), sources)
 
     def take_outside_gradients(self) -> bool:
-        """Whether more than a scalar reaches them from a feed, a queue or an accumulator."""
+        """Return whether more than a scalar reaches the updates from a feed, a queue or an accumulator."""
         return any(value.shape != () and self._comes_from_outside(value) for value in self.values)
 
     def _comes_from_outside(self, value: Value) -> bool:

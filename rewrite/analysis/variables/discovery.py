@@ -30,6 +30,7 @@ Fact = tuple[Any, ...]
 
 
 def discover_variables(model: Model) -> None:
+    """Fill `model.variables`, merging the handles, saved objects and checkpoint keys that are one variable."""
     handles = [node for program in model.programs for node in program.main if node.op in VARIABLES]
     model.variables = [Variable(node.name, node.type_of("dtype"), None, handles=[node]) for node in handles]
     if not handles and not any(program.meta.HasField("object_graph_def") for program in model.programs):
@@ -52,6 +53,7 @@ def discover_variables(model: Model) -> None:
 
 
 def _links(model: Model) -> Iterator[list[Fact]]:
+    """Yield lists of facts that describe the same variable."""
     use = VariableUse(Flow(model))
     stored = model.checkpoint.stored if model.checkpoint else {}
     for program in model.programs:

@@ -1,4 +1,4 @@
-"""Telling an optimizer's slots from the user's own data."""
+"""Telling optimizer slots, such as Adam's moments, from the user's own data."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ _POWER = re.compile(r"(^|/)beta\d_power(_\d+)?$")
 
 
 def optimizer_state(model: Model) -> set[Variable]:
+    """Return the float variables that only an optimizer needs. Moving averages of weights are not among them."""
     weights = {variable.name: variable for variable in model.variables if variable.trainable}
     owned = {program: _owned_by_optimizers(program) for program in model.programs}
     users_own = {
@@ -40,7 +41,10 @@ def optimizer_state(model: Model) -> set[Variable]:
 
 
 def is_slot_name(name: str, shape: Shape | None, weights: dict[str, Variable]) -> bool:
-    """TF1 names a slot after its weight and its optimizer, as in dense/kernel/Adam_1 or Adam/dense/kernel/m."""
+    """Return whether a name and shape are those of an optimizer slot of one of the weights.
+
+    TF1 names such a slot after its weight and its optimizer, as in dense/kernel/Adam_1 or Adam/dense/kernel/m.
+    """
     *scopes, last = name.split("/")
     owners = (weights.get("/".join(scopes[start:])) for start in range(len(scopes)))
     is_optimizers = last[:1].isupper() or last in (
@@ -63,7 +67,7 @@ def _is_colocated(variable: Variable, weights: dict[str, Variable]) -> bool:
 
 
 def variables_with_slots(model: Model) -> set[Variable]:
-    """The object loader gives a legacy optimizer's slots the dtype of their variable."""
+    """Return the variables that have a legacy optimizer's slots, to which the object loader gives their dtype."""
     owners = {
         (program, slot.original_variable_node_id)
         for program in model.programs

@@ -33,11 +33,13 @@ class Entry:
 
     @property
     def slots(self) -> list[Slot]:
+        """The dtype slots that must change with the variable's dtype."""
         copied = [slot for node in self.copies for slot in node.slots()]
         return [Slot(self.op, "dtypes", self.position), *copied, *(use.slot for use in self.passed if use.slot)]
 
 
 def listed_strings(op: Node, position: int) -> list[str]:
+    """Return a save or restore op's keys (position 1) or slices (2), or [] if they are not constant."""
     node = op.inputs[position].node
     if node.op != "Const" or node.output.shape != (len(op.attr("dtypes").list.type),):
         return []
@@ -45,7 +47,7 @@ def listed_strings(op: Node, position: int) -> list[str]:
 
 
 def entries(op: Node, flow: Flow) -> Iterator[Entry]:
-    """The entries that may belong to a variable; the caller knows whether `access` is one's handle."""
+    """Yield the op's entries that may belong to a variable. The caller checks whether `access` reads a handle."""
     for position, (key, spec) in enumerate(zip(listed_strings(op, 1), listed_strings(op, 2), strict=False)):
         path = _saved(Use(op, FIRST_SAVED_INPUT + position), flow) if op.op == SAVE else _restored(op.outputs[position])
         if path is not None:

@@ -14,6 +14,8 @@ from mprewrite.ops import CALLERS
 
 
 class Schedules:
+    """Tells schedules, such as a decaying learning rate, from data. `stepping` lists those that read a counter."""
+
     def __init__(self, flow: Flow, use: VariableUse) -> None:
         self._flow = flow
         writes = use.writes()
@@ -45,6 +47,7 @@ class Schedules:
         return (is_argument and node.output.dtype != RESOURCE) or node.op in ("Placeholder", "PlaceholderV2")
 
     def holds(self, value: Value) -> bool:
+        """Return whether the tensor is part of a schedule: a write needs it, and it depends on no data."""
         return value not in self._data and value.node in self._needed
 
     def feeds_update(self, node: Node) -> bool:

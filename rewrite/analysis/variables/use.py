@@ -25,6 +25,7 @@ _WRITER_PREFIXES = ("Assign", "Apply", "SparseApply", "Scatter", "StridedSliceAs
 
 
 def is_write(node: Node) -> bool:
+    """Return whether the node changes a variable."""
     if not node.op.removeprefix("Resource").startswith(_WRITER_PREFIXES) or not node.input_ports:
         return False
     return node.input_ports[0].is_ref or node.input_ports[0].fixed == RESOURCE
@@ -32,6 +33,8 @@ def is_write(node: Node) -> bool:
 
 @dataclass
 class Accesses:
+    """The tensors that hold one variable's handle, and their uses by kind."""
+
     handles: list[Value] = field(default_factory=list)
     reads: list[Use] = field(default_factory=list)
     writes: list[Use] = field(default_factory=list)
@@ -42,6 +45,8 @@ class Accesses:
 
 
 class VariableUse:
+    """Finds each variable's accesses (`of`), and the variables that each handle may stand for (`variables_at`)."""
+
     def __init__(self, flow: Flow) -> None:
         self._flow = flow
         model = flow.model

@@ -90,7 +90,7 @@ def _grouped_initializers(model: Model, program: Program) -> list[Node]:
 
 
 def handle_in(graph: Graph, variable: Variable, flow: Flow) -> Value:
-    """The variable's handle within any graph, passed down through every caller if need be."""
+    """Return the variable's handle within any graph, passing it down through every caller if need be."""
     if graph.is_top_level:
         return next(node.output for node in variable.handles if node.graph is graph)
     label = variable.name.replace("/", "_").lower()
@@ -114,7 +114,10 @@ def handle_in(graph: Graph, variable: Variable, flow: Flow) -> Value:
 
 
 def retype_variables(model: Model, use: VariableUse, variables: Iterable[Variable], dtype: int) -> None:
-    """Reads and writes change dtype under their own names, unless a signature or the user names them."""
+    """Change the variables' dtype in the graphs, the object graph and the checkpoint.
+
+    Reads and writes change dtype under their own names, unless a signature or the user names them.
+    """
     named = model.named_nodes()
     edited: dict[Graph, None] = {}
     for variable in variables:

@@ -24,6 +24,7 @@ _LISTINGS = ("variables", "trainable_variables", "weights", "trainable_weights")
 
 
 def key_for(name: str) -> str:
+    """Return the checkpoint key of a variable that `add_objects` adds."""
     return f"{name}/.ATTRIBUTES/{VALUE_ATTRIBUTE}"
 
 
@@ -53,7 +54,7 @@ def _make_plain(item: Any) -> None:
 
 
 def add_objects(model: Model, program: Program, variables: list[Variable]) -> None:
-    """A variable named "a/b" becomes the attribute root.a.b."""
+    """Add the variables to every copy of the object graph. One named "a/b" becomes the attribute root.a.b."""
     objects = program.meta.object_graph_def.nodes
     with _checkpoint_copies(model, program) as copies:
 

@@ -23,7 +23,7 @@ _STATUS_CHECKS = ("VarIsInitializedOp", "IsVariableInitialized")
 
 
 def remove_variables(model: Model, variables: list[Variable]) -> None:
-    """What is computed from them goes too, so the caller makes sure that it is only bookkeeping."""
+    """Remove the variables and all that is computed from them, which the caller knows to be only bookkeeping."""
     flow = Flow(model)
     use = VariableUse(flow)
     entries = [entry for variable in variables for entry in use.of[variable].entries]
@@ -73,7 +73,10 @@ def _drop_summaries(merge: Node, doomed: dict[Node, None]) -> None:
 
 
 def _only_feeding(doomed: dict[Node, None], model: Model) -> dict[Node, None]:
-    """Initial values, which may be as large as the variable: they lie under its name, and serve nothing else."""
+    """Return the doomed nodes plus their initial values, which may be as large as the variables.
+
+    Those lie under a variable's name, and serve nothing else.
+    """
     scopes = tuple(f"{node.name}/" for node in doomed if node.op in VARIABLES)
     named = model.named_nodes()
     found = dict(doomed)
@@ -89,7 +92,7 @@ def _only_feeding(doomed: dict[Node, None], model: Model) -> dict[Node, None]:
 
 
 def _remove_passed_handles(nodes: list[Node], flow: Flow) -> None:
-    """Innermost first: a handle is free only once the calls that it feeds no longer take it."""
+    """Remove handles and the arguments that pass them on, innermost first, so that none is still in use."""
     while nodes:
         free = [node for node in nodes if not node.output.uses]
         if not free:

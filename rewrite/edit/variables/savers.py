@@ -24,6 +24,8 @@ def _set_strings(op: Node, position: int, strings: list[str]) -> None:
 
 
 def join_saver(program: Program, variable: Variable, handle_in: Callable[[Graph], Value]) -> None:
+    """Make the model's own saver save and restore the variable. `handle_in` gives its handle in any graph."""
+
     def ops_behind(name: str, op: str) -> tuple[Node | None, list[Node]]:
         target = program.main.nodes.get(name.partition(":")[0])
         return target, [node for node in executed([target] if target else []) if node.op == op]
@@ -51,7 +53,7 @@ def join_saver(program: Program, variable: Variable, handle_in: Callable[[Graph]
 
 
 def drop_entries(entries: Iterable[Entry]) -> None:
-    """Shorten the ops' lists. Whatever read a dropped restore output must be gone already."""
+    """Remove entries from their save and restore ops. Whatever read a dropped output must be gone already."""
     by_op: dict[Node, set[int]] = defaultdict(set)
     for entry in entries:
         by_op[entry.op].add(entry.position)

@@ -18,7 +18,10 @@ def accommodate_onnxruntime(graph: Any) -> None:
 
 
 def _part_transposes_from_matmuls(graph: Any) -> None:
-    """Version 1.32 crashes as it fuses a half matmul with a transpose of batch axes, as after a time-major RNN."""
+    """Put a Reshape that changes nothing between a transpose of batch axes and its matmul.
+
+    onnxruntime 1.32 crashes as it fuses the two in half, as after a time-major RNN.
+    """
     operands = {name for node in graph.node if node.op_type == "MatMul" for name in node.input}
     operands |= {node.input[0] for node in graph.node if node.op_type == "Cast" and node.output[0] in operands}
     for position, node in reversed(list(enumerate(graph.node))):

@@ -44,7 +44,7 @@ def _fold_into_weights(graph: Any, weights: dict[str, Array]) -> None:
 
 
 def _bypass_cast_pairs(model: Any) -> None:
-    """half -> float32 -> half changes no value. The other way round it rounds, and stays."""
+    """Remove the casts that change no value, such as half -> float32 -> half. The reverse rounds, and stays."""
     graph = model.graph
     inferred = onnx.shape_inference.infer_shapes(model).graph
     types = {item.name: item.type.tensor_type.elem_type for item in (*inferred.value_info, *inferred.input)}
@@ -77,7 +77,10 @@ def _names_read(graph: Any) -> set[str]:
 
 
 def write_onnx(content: bytes, weights: dict[str, Array], ranks: dict[str, int], file: Path) -> None:
-    """Uses `weights` up. `ranks` serves the outputs whose rank tf2onnx could not infer."""
+    """Write tf2onnx's model with the weights put back, and check it.
+
+    This consumes `weights`. `ranks` serves the inputs and outputs whose rank tf2onnx could not infer.
+    """
     model = onnx.ModelProto.FromString(content)
     graph = model.graph
     _bypass_cast_pairs(model)

@@ -35,6 +35,8 @@ _PASS_THROUGH = ops.tagged(Tag.CHECK)
 
 @dataclass
 class Frozen:
+    """A serialized GraphDef for tf2onnx, with its inputs, its outputs and the weights that were set aside."""
+
     graph: bytes = b""
     inputs: dict[str, str] = field(default_factory=dict)  # From the tensor's name to the endpoint's name for it.
     outputs: dict[str, str] = field(default_factory=dict)
@@ -42,7 +44,10 @@ class Frozen:
 
 
 def freeze(model: Model, endpoint: Endpoint, drawn: dict[str, Array]) -> Frozen:
-    """Uses the model up. `drawn` holds values for the variables that its checkpoint lacks."""
+    """Turn one endpoint into a graph without calls or variables, ruining the model in doing so.
+
+    `drawn` holds values for the variables that its checkpoint lacks.
+    """
     program = model.programs[endpoint.program]
     main, frozen = program.main, Frozen()
     for node in endpoint.nodes(program):
@@ -74,7 +79,10 @@ def freeze(model: Model, endpoint: Endpoint, drawn: dict[str, Array]) -> Frozen:
 
 
 def _inline_calls(graph: Graph, ends: list[Node], done: set[Graph]) -> None:
-    """Nothing here has side effects, so only v1 control flow still needs its control edges."""
+    """Replace plain calls by their functions' bodies, and drop the control edges outside v1 control flow.
+
+    Nothing here has side effects, so those edges order nothing.
+    """
     done.add(graph)
     graph.effects.clear()
     frames = Frames(graph)
@@ -114,7 +122,7 @@ def _values(model: Model, variables: list[Variable], drawn: dict[str, Array]) ->
 
 
 def _embed_variables(model: Model, main: Graph, needed: dict[Node, None], drawn: dict[str, Array]) -> None:
-    """A handle becomes the value itself, within loops and branches too."""
+    """Replace each variable's handle by a constant of its value, within loops and branches too."""
     use = VariableUse(Flow(model))
     variables = [variable for variable in model.variables if any(node in needed for node in variable.handles)]
     for variable, array in _values(model, variables, drawn):

@@ -10,6 +10,7 @@ _NEAR_ZERO = 2e-3  # Below this, two terms of the series beat the plain formula,
 
 
 def respelled(node: Node) -> Value | None:
+    """Return the node's result built from ops that tf2onnx knows, or None if there is no rule for it here."""
     builder = Builder.beside(node)
 
     def number(content: float) -> Value:

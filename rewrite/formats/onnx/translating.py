@@ -30,7 +30,7 @@ _RECURRENT_RULES = (
 
 
 class _Complaints(logging.Handler):
-    """tf2onnx only logs an op that it cannot convert, and leaves it in the model."""
+    """Collects from tf2onnx's log the ops that it cannot convert, which it would otherwise leave in the model."""
 
     def __init__(self, ops_by_name: dict[str, str]) -> None:
         super().__init__(logging.ERROR)
@@ -47,7 +47,10 @@ class _Complaints(logging.Handler):
 
 
 def translate(content: bytes, inputs: list[str], names: dict[str, str], opset: int, tables: dict[bytes, Any]) -> bytes:
-    """`names` gives the ONNX name of each endpoint input and output; `inputs` also lists the weights set aside."""
+    """Convert a serialized GraphDef to a serialized ONNX model.
+
+    `names` gives the ONNX name of each endpoint input and output; `inputs` also lists the weights set aside.
+    """
     tf_utils.TF_TO_ONNX_DTYPE[BFLOAT16] = onnx.TensorProto.BFLOAT16  # It would write float16.
     utils.ONNX_TO_NUMPY_DTYPE[onnx.TensorProto.BFLOAT16] = numpy_dtype(BFLOAT16)
     _make_repeatable()
@@ -93,7 +96,7 @@ def _without_recurrent_rules() -> Iterator[None]:
 
 
 def _make_repeatable() -> None:
-    """Generated names start afresh, and sets of nodes are ordered by age rather than by memory address."""
+    """Make tf2onnx deterministic: restart its generated names, and hash nodes by age and not by address."""
     utils.INTERNAL_NAME = 1
     ages = itertools.count()
 
@@ -112,7 +115,10 @@ def _convert(graph_def: GraphDef, **settings: Any) -> Any:
 
 
 def _select_with_where(onnx_graph: Any, nodes: Any) -> Any:
-    """tf2onnx would multiply both sides by masks, and so let through the NaN or inf that a Select is there to hide."""
+    """Make each float Select become a Where.
+
+    tf2onnx would multiply both sides by masks, and so let through the NaN or inf that a Select is there to hide.
+    """
     for node in nodes:
         if node.type in ("Select", "SelectV2") and onnx_graph.get_dtype(node.output[0]) in _FLOATS:
             node.set_attr("handles_nan", True)
@@ -120,7 +126,7 @@ def _select_with_where(onnx_graph: Any, nodes: Any) -> Any:
 
 
 def _pad_in_half(onnx_graph: Any, nodes: Any) -> Any:
-    """tf2onnx would widen a half tensor to pad it, and forget to widen the padding."""
+    """Convert half Pad ops without casts. tf2onnx would widen the tensor, and forget to widen the padding."""
     for node in [node for node in nodes if node.type in ("Pad", "PadV2") and not node.skip_conversion]:
         if (dtype := onnx_graph.get_dtype(node.output[0])) in HALVES:
             onnx_graph.set_dtype(node.output[0], onnx.TensorProto.FLOAT)
@@ -135,13 +141,13 @@ def _leave_alone(onnx_graph: Any, nodes: Any) -> Any:
 
 
 def _likely_culprits(nodes: list[Any]) -> str:
-    """What fails outside an op's own handler is the rewriting of control flow."""
+    """Name the graph's control flow ops, since their rewriting is what fails outside an op's own handler."""
     flow = sorted({node.op for node in nodes if node.op.startswith(_CONTROL_FLOW)})
     return ", ".join(flow) or "this graph"
 
 
 def run_onnx(file: str, batches: list[dict[str, Array]], is_bfloat16: bool) -> list[dict[str, Array]]:
-    """onnxruntime has no bfloat16 kernels for the CPU, so ONNX's own evaluator runs those models."""
+    """Run an ONNX model on each batch. ONNX's own evaluator runs bfloat16, for which onnxruntime lacks CPU kernels."""
     import onnxruntime
     from onnx.reference import ReferenceEvaluator
 

@@ -31,6 +31,8 @@ _AUDIO_RATE = 16_000
 
 
 class _Feature(NamedTuple):
+    """One feature that a tf.Example parser expects, and the tensor that it becomes."""
+
     key: bytes
     dtype: int
     shape: Shape
@@ -38,7 +40,7 @@ class _Feature(NamedTuple):
 
 
 def made_up_string(value: Value, flow: Flow, side: int, random: np.random.Generator) -> bytes:
-    """`side` is the height and width, should it be an image."""
+    """Return bytes that the tensor's reader can decode. `side` is the height and width, should it be an image."""
     for node in _readers(value, flow):
         if node.op in _PARSERS:
             return _example(node, flow, side, random)
@@ -86,7 +88,7 @@ def _features(parser: Node, flow: Flow) -> Iterator[_Feature]:
 
 
 def _png(side: int, random: np.random.Generator) -> bytes:
-    """Written here, because TensorFlow's encoder would start its runtime in the caller's process."""
+    """Return a random PNG. TensorFlow's own encoder would start its runtime in the caller's process."""
 
     def chunk(content: bytes) -> bytes:
         return struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))

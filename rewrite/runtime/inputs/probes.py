@@ -31,7 +31,7 @@ _KEEPS_CHANNELS = ops.ARITHMETIC | ops.tagged(Tag.KEEPS_CHANNELS, Tag.ALIAS)
 
 
 class Prober:
-    """A tensor that several endpoints take gets the same values in each."""
+    """Makes up inputs for endpoints. A tensor that several endpoints take gets the same values in each."""
 
     def __init__(self, flow: Flow, use: VariableUse) -> None:
         self._flow, self._use = flow, use
@@ -53,7 +53,10 @@ class Prober:
         return batches
 
     def _shapes(self, endpoint: Endpoint, values: dict[str, Value | None], guess: int) -> Iterator[dict[str, Shape]]:
-        """An input whose rank nothing shows is a scalar flag, or a mask over another input's leading axes."""
+        """Yield the input shapes to try.
+
+        An input whose rank nothing shows is taken for a single value, or for a mask over another input's leading axes.
+        """
         batch_size, other_size, _ = _GUESSES[guess]
         known: dict[str, Shape] = {}
         for name, given in endpoint.inputs.items():
@@ -100,7 +103,10 @@ def _is_mask(name: str, given: Input) -> bool:
 
 
 def other_ids(endpoint: Endpoint, sample: Batch, flow: Flow, use: VariableUse) -> list[Batch]:
-    """The sample with made-up table indices. One special token that the samples lack can reach 100 times further."""
+    """Return copies of the sample with made-up table indices.
+
+    One special token that the samples lack can give activations 100 times as large.
+    """
     main, random = flow.model.programs[endpoint.program].main, np.random.default_rng(0)
     values = {name: main.find(given.tensor) for name, given in endpoint.inputs.items() if given.dtype in WIDE_INTEGERS}
     bounds = {name: rows for name, value in values.items() if value and (rows := _table_rows(value, flow, use))}
@@ -151,10 +157,10 @@ def _table_rows(value: Value, flow: Flow, use: VariableUse) -> int | None:
 
 
 def _shape_from_use(value: Value, use: VariableUse) -> Shape | None:
-    """An input of unknown rank must still fit the weight that it meets."""
+    """Infer the shape of an input of unknown rank from the weight or the Reshape that it meets."""
 
     def results(given: Value) -> list[Value]:
-        """A rate or a mask enters arithmetic too, but rarely as its first operand."""
+        """Return the results of the ops that take it first; a rate or a mask is rarely the first operand."""
         nodes = [node for node, position in given.uses if position == 0 and node.op in _KEEPS_CHANNELS]
         return [result for node in nodes for result in node.outputs[: 2 if node.op in SWITCHES else 1]]
 

@@ -21,6 +21,7 @@ _LONE = "arr_0"  # What numpy.savez calls an array that has no name.
 
 
 def read_samples(samples: Samples) -> list[Batch]:
+    """Return the batches in a file, a folder, a dict of arrays, or several such dicts."""
     if isinstance(samples, str | os.PathLike):
         path = Path(samples)
         files = sorted(file for file in path.iterdir() if file.suffix in (".npz", ".npy")) if path.is_dir() else [path]
@@ -60,7 +61,7 @@ def _as_array(item: Any) -> Array:
 
 
 def match_samples(batches: list[Batch], endpoints: list[Endpoint]) -> dict[Endpoint, list[Batch]]:
-    """Each batch goes to every endpoint that it can feed. Every array in it must feed at least one."""
+    """Return the batches that can feed each endpoint. Raise UsageError if a batch holds an array that feeds none."""
     matched: dict[Endpoint, list[Batch]] = {}
     for batch in batches:
         used: set[str] = set()
