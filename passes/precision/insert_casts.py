@@ -1,4 +1,21 @@
-"""insert-casts: give ops their planned dtypes, and cast where half meets float32."""
+"""insert-casts: give ops the dtypes that the plan chose, and cast where half meets float32.
+
+Before:
+    a = MatMul(x, w)               float32, planned half
+    r = Relu(a)                    float32, planned half
+    b = MatMul(r, v)               float32, planned half
+    y = Softmax(b)                 float32
+
+After:
+    a = MatMul(Cast(x), Cast(w))   half
+    r = Relu(a)                    half
+    b = MatMul(r, Cast(v))         half
+    y = Softmax(Cast(b))           float32
+
+The readers of a tensor share one cast. A name that users may fetch goes to a stand-in with the old dtype.
+
+It leaves alone the weights, which stay float32 behind a cast until store-weights runs.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,18 @@
-"""plan-precision: decide every dtype, and edit none."""
+"""plan-precision: make the plan, which says which float32 dtypes become half and why.
+
+The graph:               The labels it gets:
+    x = Placeholder()        float32   pinned: it is fed
+    w, v = variables         half      only half ops read them, and nothing writes them
+    a = MatMul(x, w)         half      pinned: a matmul
+    r = Relu(a)              half      by cost: float32 would need two more casts
+    b = MatMul(r, v)         half      pinned: a matmul
+    y = Softmax(b)           float32   pinned: a softmax
+
+`pinning` fixes the dtype slots that a rule decides. A minimum cut labels the rest, so that the fewest bytes are
+written, casts included.
+
+It leaves the model alone: insert-casts and store-weights carry the plan out. Dtypes other than float32 get no label.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,18 @@
-"""store-weights: keep in half the weights that nothing writes, so that none is cast at run time."""
+"""store-weights: store in half the weights that the plan chose, so that they are not cast on every run.
+
+Before:
+    variable w                     float32, planned half
+    a = MatMul(Cast(x), Cast(w))   half
+
+After:
+    variable w                     half, in the checkpoint too
+    a = MatMul(Cast(x), w)         half
+
+Weights that are constants in the graph are converted likewise.
+
+It leaves alone the weights that the plan keeps in float32: among them every variable that the model writes, and with
+--weights float32 all of them.
+"""
 
 from __future__ import annotations
 

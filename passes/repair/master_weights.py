@@ -1,4 +1,23 @@
-"""master-weights: give a graph that trains half variables float32 ones."""
+"""master-weights: turn a model that trains half variables into a float32 one, so that small updates count.
+
+Before:
+    x, w                                    float16
+    y      = MatMul(x, w)                   float16
+    update = ApplyGradientDescent(w, ...)   float16
+
+After:
+    x                                       float16
+    w                                       float32, in the checkpoint too
+    wide   = MatMul(Cast(x), w)             float32
+    y      = Cast(wide)                     float16, for whoever fetches y by name
+    update = ApplyGradientDescent(w, ...)   float32
+
+plan-precision then makes the matmuls half again, with what is safe around them. An epsilon that half had rounded to
+zero becomes 1e-7.
+
+It leaves alone the dtypes of inputs and outputs, variables that nothing writes, and models that do not train. If one
+of the written half variables cannot be widened, it warns and changes nothing.
+"""
 
 from __future__ import annotations
 

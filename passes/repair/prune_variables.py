@@ -1,4 +1,20 @@
-"""prune-variables: remove the weights and optimizer state that nothing uses."""
+"""prune-variables: remove the weights and optimizer state that nothing uses.
+
+Before:
+    variables w, old
+    y    = MatMul(x, w)
+    init = NoOp(^w/Assign, ^old/Assign)
+    save = SaveV2(w, old)
+
+After:
+    variable w                           old is gone from the checkpoint too
+    y    = MatMul(x, w)
+    init = NoOp(^w/Assign)
+    save = SaveV2(w)
+
+It leaves alone a variable that is written, or read by more than savers and summaries, or that is neither a trainable
+float nor optimizer state. If every variable is unused it keeps them all: such a model exists for their sake.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,18 @@
-"""repair-dtypes: make schedules well typed, and at least float32."""
+"""repair-dtypes: make schedules, such as a decaying learning rate, well typed and at least float32.
+
+Before:
+    step = ReadVariableOp(global_step)   int64
+    rate = Mul(step, 0.1)                expects float32, so TensorFlow refuses the graph
+
+After:
+    step = ReadVariableOp(global_step)   int64
+    rate = Mul(Cast(step), 0.1)          float32
+
+A schedule that is computed in half is widened to float32 as well.
+
+It leaves alone the step counter and its other readers: only the faulty edge is cast. A mismatch outside a schedule
+raises ModelError, because its intent is unknown.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,21 @@
-"""conditional-apply: a step whose gradients are not finite changes nothing but the scale."""
+"""conditional-apply: skip a training step whose gradients are not finite, and keep the loss scale up to date.
+
+Before:
+    flag   = gradients_are_finite
+    update = ApplyGradientDescent(w, rate, grad)
+
+After:
+    skipped_steps += 0 if flag else 1
+    loss_scale     = doubled after enough good_steps if flag, else halved
+    skip, go       = Switch(flag, flag)   waits for the two lines above
+    gated          = ApplyGradientDescent(w, rate, grad, ^go)
+    update         = NoOp(^Merge(skip, Identity(go, ^gated)))
+
+That is the form at the top level. In a function the writes move into an If.
+
+It leaves alone the writes that belong to no step. A write that runs with a step but cannot wait for its flag still
+runs, and takes finite values only if its op allows that.
+"""
 
 from __future__ import annotations
 

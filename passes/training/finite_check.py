@@ -1,4 +1,18 @@
-"""finite-check: one flag for each step, true if all its gradients are finite."""
+"""finite-check: give each training step one flag, which is true if all its gradients are finite.
+
+Before:
+    g1 = RealDiv(scaled1, loss_scale)
+    g2 = RealDiv(scaled2, loss_scale)
+
+After:
+    g1 = RealDiv(scaled1, loss_scale)
+    g2 = RealDiv(scaled2, loss_scale)
+    gradients_are_finite = IsFinite(AddN(Sum(g1), Sum(g2)))
+
+Gradients are tested where they are unscaled, before clipping can turn an inf into a number.
+
+It leaves alone the updates, which conditional-apply gates, and does not test a gradient that is only fetched.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,20 @@
-"""loss-scale: multiply each seed by the scale, and divide wherever a gradient is finished."""
+"""loss-scale: multiply each backward pass by a scale, so that small gradients survive in half, and divide it out again.
+
+Before:
+    seed   = Fill(1.0)
+    grad   = MatMul(x, Mul(y, seed))
+    update = ApplyGradientDescent(w, rate, grad)
+
+After:
+    variables loss_scale, good_steps, skipped_steps
+    seed   = Fill(1.0)
+    scaled = MatMul(x, Mul(y, Mul(seed, loss_scale)))
+    update = ApplyGradientDescent(w, rate, RealDiv(scaled, loss_scale))
+    grad   = Identity(RealDiv(scaled, loss_scale))   for whoever fetches grad by name
+
+It leaves alone the loss and the rest of the forward pass. A step with a scaler of its own is not scaled again, and a
+backward pass that cannot be scaled gets a warning.
+"""
 
 from __future__ import annotations
 
