@@ -39,7 +39,7 @@ class Rule(enum.Enum):
     UNRELATED = "its value flows neither to nor from a half matmul"
 
     # Its numbers.
-    MAGNITUDE = "its values reach about {:.3g} because of {}, which is too {} for half"
+    MAGNITUDE = "it involves {} (about {:.3g}), which is too {} for half"
     WIDE_RANGE = "it holds squares, exponentials, inverses or sums that may leave half's range"
     GUARD_TERM = "it holds a tiny term, such as an epsilon, that half would round away"
     NEAR_ZERO = "it reaches a logarithm or a divisor, and half would flush small values to zero"

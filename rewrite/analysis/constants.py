@@ -1,26 +1,22 @@
-"""What is known of constants and stored weights without running anything."""
+"""What a graph's constants hold, and which tensors merely repeat one."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-
-import numpy as np
 
 from mprewrite import ops
 from mprewrite.analysis.flow import Flow
-from mprewrite.ir.dtypes import FLOATS, Array, HalfFormat, numpy_dtype
-from mprewrite.ir.graph import Node, Value
-from mprewrite.ir.tensors import stored_elements
+from mprewrite.ir.dtypes import FLOATS, WIDE_INTEGERS
+from mprewrite.ir.graph import ARGUMENT, Node, Value
+from mprewrite.ir.tensors import constant_array, stored_elements
 from mprewrite.ops.schema import Math
 
 _CARRIERS = ops.computing(Math.COPY, Math.CAST)
-_CHUNK = 2**20
-_MOST_LOSS = 0.005  # Ten times the rounding error of a normal half.
+_MOST_AXES = 32
 
 
 def source_of(value: Value, flow: Flow) -> Value:
-    """The tensor that `value` merely copies, casts or spreads."""
+    """Return the tensor that `value` merely copies, casts or repeats."""
     for _ in range(1000):  # Bounded, because a loop variable can be its own source.
         node = value.node
         if value in flow.crossed_from:
@@ -37,7 +33,7 @@ def source_of(value: Value, flow: Flow) -> Value:
 
 
 def uniform_value(value: Value, flow: Flow) -> float | None:
-    """The number that every element of `value` holds, if the graph says so."""
+    """Return the number that every element of `value` holds, if the graph says so."""
     node = source_of(value, flow).node
     if node.op in ("ZerosLike", "OnesLike"):
         return float(node.op == "OnesLike")
@@ -50,7 +46,7 @@ def uniform_value(value: Value, flow: Flow) -> float | None:
 
 
 def is_weight(node: Node) -> bool:
-    """Whether it is a Const that holds more than one float."""
+    """Return whether it is a Const that holds more than one float."""
     if node.op != "Const" or node.output.dtype not in FLOATS:
         return False
     tensor = node.attr("value").tensor
@@ -58,33 +54,11 @@ def is_weight(node: Node) -> bool:
     return is_listed or (not tensor.float_val and math.prod(node.output.shape or ()) > 1)
 
 
-@dataclass(frozen=True)
-class Spread:
-    """Statistics of a tensor's finite elements."""
-
-    extreme: float  # The element of largest magnitude, with its sign.
-    gain: float  # What a matmul with it does to the size of its other operand, roughly.
-    vanishes: bool  # Whether rounding to half loses a real share of its norm.
-    span: float = 0.0  # From its least element to its greatest.
-
-
-def spread_of(array: Array, half: HalfFormat) -> Spread:
-    flat = array.ravel()
-    extreme = squares = span = 0.0
-    for start in range(0, flat.size, _CHUNK):
-        chunk = flat[start : start + _CHUNK]
-        low, high = float(chunk.min()), float(chunk.max())
-        if not math.isfinite(high - low):
-            chunk = chunk[np.isfinite(chunk)]
-            low, high = float(chunk.min(initial=0)), float(chunk.max(initial=0))
-        peak, span = max(-low, high), max(span, high - low)
-        extreme = max(extreme, low, high, key=abs)
-        if peak:
-            squares += float(np.square(chunk / peak).sum()) * peak * peak
-    vanishes = False
-    if 0 < math.sqrt(squares / max(flat.size, 1)) < half.smallest_normal:
-        sample = flat[:_CHUNK].astype(np.float64)
-        sample = sample[np.isfinite(sample)]
-        lost = np.linalg.norm(sample - sample.astype(numpy_dtype(half.dtype)).astype(np.float64))
-        vanishes = flat.size == 1 or bool(lost > _MOST_LOSS * np.linalg.norm(sample))
-    return Spread(extreme, math.sqrt(squares / max(array.shape[-1:] or (1,))) if flat.size else 0.0, vanishes, span)
+def constant_integers(value: Value, flow: Flow) -> list[int] | None:
+    """Return the elements of a short list of axes or sizes, if the graph states them."""
+    while value.node.op == "Identity" or (value.node.op == ARGUMENT and len(flow.crossed_from.get(value, ())) == 1):
+        value = next(iter(flow.sources(value))).value
+    count = math.prod(value.shape or ()) if value.node.op == "Const" and value.dtype in WIDE_INTEGERS else -1
+    if not 0 <= count <= _MOST_AXES:
+        return None
+    return [int(element) for element in constant_array(value.node).ravel()]

@@ -25,6 +25,9 @@ VARIANT: int = tf.variant.as_datatype_enum
 HALVES = frozenset({FLOAT16, BFLOAT16})
 FLOATS = HALVES | {FLOAT32, FLOAT64}
 WIDE_INTEGERS = frozenset({INT32, INT64, tf.uint32.as_datatype_enum, tf.uint64.as_datatype_enum})
+BYTES = frozenset({tf.int8.as_datatype_enum, tf.uint8.as_datatype_enum})
+INTEGERS = WIDE_INTEGERS | BYTES | {tf.int16.as_datatype_enum, tf.uint16.as_datatype_enum}
+COMPLEXES = frozenset({tf.complex64.as_datatype_enum, tf.complex128.as_datatype_enum})
 
 _REF_OFFSET = 100
 
@@ -52,10 +55,9 @@ class HalfFormat:
     dtype: int
     largest: float
     smallest_normal: float
-    exact_integers: int
 
 
 HALF_FORMATS = {
-    "float16": HalfFormat("float16", FLOAT16, 65504.0, 2.0**-14, 2048),
-    "bfloat16": HalfFormat("bfloat16", BFLOAT16, 3.3895e38, 2.0**-126, 256),
+    "float16": HalfFormat("float16", FLOAT16, 65504.0, 2.0**-14),
+    "bfloat16": HalfFormat("bfloat16", BFLOAT16, 3.3895e38, 2.0**-126),
 }

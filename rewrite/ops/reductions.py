@@ -33,8 +33,9 @@ RECORDS = [
         Rule.REDUCTION,
         JOINTLY,
     ),
-    *describe("Prod Cumprod L2Loss", Math.SUM, Rule.REDUCTION, NONLINEAR),
-    *describe("EuclideanNorm", Math.NORM, Rule.REDUCTION, NONLINEAR),
+    *describe("Prod Cumprod", Math.SUM, Rule.REDUCTION, NONLINEAR),
+    *describe("EuclideanNorm", Math.NORM, Rule.REDUCTION, NONLINEAR, exponent=0.5),
+    *describe("L2Loss", Math.NORM, Rule.REDUCTION, NONLINEAR, exponent=1),
     *describe("Mean SegmentMean SparseSegmentMean", Math.MEAN, Rule.REDUCTION, JOINTLY),
     *describe(
         "SparseSegmentSumGrad SparseSegmentMeanGrad SparseSegmentSqrtNGrad", Math.OTHER, Rule.UNKNOWN_OP, JOINTLY
@@ -46,11 +47,12 @@ RECORDS = [
     *describe("LRNGrad", Math.OTHER, Rule.UNKNOWN_OP, (0,)),
     *describe("Softmax", Math.SOFTMAX, Rule.SOFTMAX, NONLINEAR),
     *describe(
-        "LogSoftmax SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits",
+        "SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits",
         Math.NORMALIZE,
         Rule.SOFTMAX,
         NONLINEAR,
     ),
+    *describe("LogSoftmax", Math.LOG_SOFTMAX, Rule.SOFTMAX, NONLINEAR),
     *describe("Max", Math.LARGEST, Rule.EXACT_OP, NONLINEAR),
     *describe("Min", Math.SMALLEST, Rule.EXACT_OP, NONLINEAR),
     *describe("ArgMax ArgMin", Math.OTHER, Rule.EXACT_OP, NONLINEAR, scores=(0,)),

@@ -54,11 +54,12 @@ class Math(enum.Enum):
     # Over many elements.
     MATMUL = enum.auto()
     SUM = enum.auto()
-    NORM = enum.auto()
+    NORM = enum.auto()  # A sum of squares, raised to the record's exponent.
     MEAN = enum.auto()
     LARGEST = enum.auto()
     SMALLEST = enum.auto()
     SOFTMAX = enum.auto()
+    LOG_SOFTMAX = enum.auto()
     NORMALIZE = enum.auto()  # The result has an ordinary size, whatever the operand's.
     FACTORIZE = enum.auto()
 
@@ -124,7 +125,7 @@ class Op:
     kept_by: Rule | None
     linear: Literal["jointly"] | tuple[int, ...]
     tags: frozenset[Tag] = frozenset()
-    exponent: float | None = None  # Of a POWER that does not take it as an operand.
+    exponent: float | None = None  # Of a NORM, or of a POWER that does not take it as an operand.
     coordinates: tuple[int, ...] = ()  # The operands that it uses as positions or boxes, which must be exact.
     scores: tuple[int, ...] = ()  # The operands that it ranks or compares, which must keep their order.
 

@@ -1,0 +1,209 @@
+"""The backward analysis: what the readers of each term need of it.
+
+An op makes demands of its operands, and passes on some of those that are made of its result. Most demands end at a
+matmul: a layer's output is noisy anyway. The exceptions are the matmuls that `Demands.kept_matmuls` lists.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator
+
+from mprewrite import ops
+from mprewrite.analysis.numerics.estimates import Range, Trait, middle
+from mprewrite.analysis.numerics.ranges import Ranges
+from mprewrite.analysis.numerics.terms import Term
+from mprewrite.ir.dtypes import BYTES, INTEGERS
+from mprewrite.ir.reachability import closure
+from mprewrite.ops.schema import Math
+from mprewrite.reasons import Rule
+
+_MOST_COORDINATES = 4  # Of a point in space, in homogeneous form.
+_HIGH_FREQUENCY = 8  # A gain that turns any input into many periods.
+
+
+class Demand(enum.Flag):
+    NONE = 0
+    FINITE = enum.auto()  # An overflow would show. Ahead of a tanh alone, it would not.
+    OPERAND = enum.auto()  # A matmul reads it.
+    VISIBLE = enum.auto()  # It would be missed if it vanished. A tiny bias would not.
+    INTACT = enum.auto()  # It is an input or an offset, and must arrive as it is.
+    RESOLUTION = enum.auto()  # Someone ranks, compares or subtracts it, so close values must stay apart.
+    EXACT = enum.auto()  # It becomes a position or a box.
+    PHASE = enum.auto()  # It becomes an angle.
+    NONZERO = enum.auto()  # It becomes a divisor, or a logarithm's argument.
+    NEAR_ZERO = enum.auto()  # A root, logarithm or divisor magnifies its error near zero.
+    COMPLEMENT = enum.auto()  # That holds of a constant less its square, as for the sine of an angle from its cosine.
+    DISTANCE = enum.auto()  # That holds of its square.
+    LOGARITHM = enum.auto()  # Its small elements count as much as its large ones.
+    QUIET = enum.auto()  # That holds of its square, so noise from its loud elements must not cover its quiet ones.
+
+
+_POSITION = Demand.EXACT | Demand.PHASE
+_SMALL = Demand.NEAR_ZERO | Demand.LOGARITHM
+_SIGNAL = Demand.COMPLEMENT | Demand.DISTANCE | Demand.QUIET
+_ORDER = _POSITION | Demand.RESOLUTION
+_ARITHMETIC = _ORDER | _SMALL | _SIGNAL | Demand.NONZERO
+_FIT = Demand.FINITE | Demand.OPERAND
+
+# For each kind of math, the demands on its result that are demands on its operands too.
+PASSED_ON: dict[Math, Demand] = {
+    **dict.fromkeys((Math.COPY, Math.CAST, Math.JOIN, Math.PART, Math.LOOKUP), _ARITHMETIC | Demand.INTACT),
+    **dict.fromkeys((Math.ADD, Math.NEGATE, Math.MULTIPLY), _ARITHMETIC),
+    **dict.fromkeys((Math.MAXIMUM, Math.MINIMUM, Math.POWER, Math.OTHER), _ARITHMETIC & ~Demand.QUIET),
+    **dict.fromkeys((Math.SUM, Math.MEAN), _ORDER | _SMALL | _SIGNAL),
+    **dict.fromkeys((Math.ABSOLUTE, Math.LARGEST, Math.SMALLEST), _ORDER | _SMALL),
+    **dict.fromkeys((Math.RAMP, Math.SATURATE, Math.EXPONENTIAL, Math.LOGARITHM, Math.ROUND), _ORDER),
+    **dict.fromkeys((Math.SOFTMAX, Math.LOG_SOFTMAX), _ORDER),
+    **dict.fromkeys((Math.STEP, Math.PERIODIC, Math.NORMALIZE, Math.FACTORIZE, Math.INDICATOR), _POSITION),
+    Math.MATMUL: Demand.NONE,
+}
+_NORMALIZERS = (Math.ADD, Math.NEGATE, Math.MULTIPLY, Math.NORMALIZE)
+
+
+class Demands:
+    """`demands[term]` is all that the term's readers need of it."""
+
+    def __init__(self, terms: list[Term], ranges: Ranges) -> None:
+        self._ranges, gradients = ranges, ranges.seeds.gradients
+        matmuls = (term for term in terms if term.math is Math.MATMUL and term.value not in gradients)
+        self._inner = closure((operand for term in matmuls for operand in term.operands), lambda term: term.operands)
+        self.kept_matmuls: dict[Term, Rule] = {}
+        self._demands = {term: _of_callers(term) for term in terms}
+        stale = set(terms)
+        while stale:
+            for term in (term for term in reversed(terms) if term in stale):
+                stale.discard(term)
+                for operand, demand in self._of_operands(term) if term.operands else ():
+                    if demand not in self._demands[operand]:
+                        self._demands[operand] |= demand
+                        stale.add(operand)
+
+    def __getitem__(self, term: Term) -> Demand:
+        return self._demands[term]
+
+    def _of_operands(self, term: Term) -> Iterator[tuple[Term, Demand]]:
+        common = self._room(term) | (self._through_matmul(term) if term.math is Math.MATMUL else self._through(term))
+        for operand in term.operands:
+            yield operand, common | self._intact(term, operand)
+        yield from self._own_demands(term)
+
+    def _room(self, term: Term) -> Demand:
+        """Return what keeps the operands within range: nothing, if an overflow or a zero would do no harm."""
+        result, demand, half = self._ranges[term], self._demands[term], self._ranges.seeds.half
+        is_tiny = not result.has(Trait.VARIES) and result.is_tiny(half)
+        visible = demand & Demand.VISIBLE if is_tiny else Demand.NONE if term.math is Math.ADD else Demand.VISIBLE
+        if term.math in (Math.SATURATE, Math.MATMUL):
+            return visible | Demand.OPERAND if term.math is Math.MATMUL else visible
+        return visible | (demand & _FIT if result.is_wide or result.has(Trait.GUARDED) else Demand.FINITE)
+
+    def _through(self, term: Term) -> Demand:
+        demand, result = self._demands[term] & PASSED_ON[term.math], self._ranges[term]
+        if not demand or term.value in self._ranges.seeds.scaled:
+            return Demand.NONE
+        operands = self._ranges.operands(term)
+        if term in self._inner and term.math in (Math.ADD, Math.MULTIPLY) and all(map(_is_computed, operands)):
+            demand &= ~Demand.RESOLUTION  # A residual stream or a gate is part of the network, and not of its tail.
+        if term.math is Math.MULTIPLY and all(map(_is_computed, operands)) and max(e.degree for e in operands) == 1:
+            demand &= ~Demand.RESOLUTION  # The gate of a swish may saturate.
+        if term.math is Math.MAXIMUM and len(operands) == 1:
+            demand &= ~Demand.NONZERO
+        if term.math is Math.ADD and Demand.NEAR_ZERO in demand and not result.sign:
+            demand |= Demand.COMPLEMENT if any(each.scalar == 1 for each in operands) else Demand.NONE
+        if term.math is Math.ADD and result.has(Trait.DIFFERENCE) and demand & (Demand.DISTANCE | Demand.NEAR_ZERO):
+            demand |= Demand.QUIET
+        is_power = term.math in (Math.POWER, Math.MULTIPLY)
+        if is_power and result.has(Trait.SQUARE) and not any(each.has(Trait.SQUARE) for each in operands):
+            return _under_square(demand)
+        return demand | Demand.QUIET if term.math is Math.ABSOLUTE and Demand.LOGARITHM in demand else demand
+
+    def _through_matmul(self, term: Term) -> Demand:
+        demand, operands = self._demands[term], self._ranges.operands(term)
+        if demand & _POSITION and self._moves_positions(term, demand):
+            self.kept_matmuls[term] = Rule.PHASE if Demand.PHASE in demand else Rule.COORDINATE
+            return demand & _POSITION
+        if Demand.LOGARITHM in demand and any(each.has(Trait.DECADES) for each in operands):
+            self.kept_matmuls[term] = Rule.SPECTRUM
+            return Demand.LOGARITHM
+        if Demand.QUIET in demand and self._ranges[term].has(Trait.LINEAR):
+            self.kept_matmuls[term] = Rule.SPECTRUM
+            return Demand.QUIET
+        if Demand.NEAR_ZERO in demand and self._is_similarity(term):
+            self.kept_matmuls[term] = Rule.CANCELLATION
+        return Demand.NONE
+
+    def _moves_positions(self, matmul: Term, demand: Demand) -> bool:
+        """Return whether it transforms coordinates, as opposed to being a layer that predicts them."""
+        operands = self._ranges.operands(matmul)
+        if any(each.has(Trait.POSITIONS) for each in operands):
+            return True
+        if Demand.PHASE in demand and any(
+            middle(e.gain) > _HIGH_FREQUENCY for e in operands if not e.has(Trait.VARIES)
+        ):
+            return True
+        return 0 < (self._ranges.extents.contracted(matmul) or 0) <= _MOST_COORDINATES
+
+    def _is_similarity(self, matmul: Term) -> bool:
+        """Return whether it gives inner products or cosines, which a root or a factorization needs positive."""
+        operands = self._ranges.operands(matmul)
+        if matmul.value in self._ranges.seeds.gradients or any(each.has(Trait.DECADES) for each in operands):
+            return False
+        is_unit = any(each.length < 0 for each in operands)
+        return is_unit or all(e.has(Trait.VARIES) for e in operands) or self._ranges[matmul].has(Trait.SQUARE)
+
+    def _intact(self, term: Term, operand: Term) -> Demand:
+        x = self._ranges[operand]
+        if x.has(Trait.RAW) and reads_raw_input(term, self._ranges):
+            return Demand.INTACT
+        is_offset = term.math is Math.ADD and not _is_computed(x) and self._ranges[term].has(Trait.OFFSET)
+        return Demand.INTACT if is_offset and Demand.RESOLUTION in self._demands[term] else Demand.NONE
+
+    def _own_demands(self, term: Term) -> Iterator[tuple[Term, Demand]]:
+        op, first, last = ops.record(term.node.op), term.operands[0], term.operands[-1]
+        for positions, demand in ((op.coordinates, Demand.EXACT), (op.scores, Demand.RESOLUTION)):
+            yield from ((operand, demand) for position in positions if (operand := term.operand_at(position)))
+        match term.math:
+            case Math.PERIODIC:
+                yield from ((operand, Demand.PHASE) for operand in term.operands)
+            case Math.ROUND:
+                yield from ((operand, Demand.EXACT) for operand in term.operands)
+            case Math.ADD if any(each.has(Trait.ROUNDED) for each in self._ranges.operands(term)):
+                yield from ((operand, Demand.EXACT) for operand in term.operands)  # It takes a fractional part.
+            case Math.CAST if term.value.dtype in INTEGERS:
+                yield first, Demand.RESOLUTION if term.value.dtype in BYTES else Demand.EXACT
+            case Math.LOGARITHM:
+                yield last, Demand.NONZERO | _SMALL
+            case Math.FACTORIZE:
+                yield first, Demand.NEAR_ZERO
+            case Math.POWER if (exponent := self._ranges.exponent(term)) is not None and exponent < 1:
+                # A root beyond the square root compresses as a logarithm does.
+                compressing = Demand.LOGARITHM if exponent < 0.5 else Demand.NONE
+                yield first, Demand.NEAR_ZERO | (Demand.NONZERO if exponent < 0 else compressing)
+
+
+def reads_raw_input(term: Term, ranges: Ranges) -> bool:
+    """Return whether it computes with an input at the input's own scale, even one packed beside a layer's output."""
+    operands = ranges.operands(term)
+    raw = [each for each in operands if each.has(Trait.RAW)]
+    if not raw or term.node.op not in ops.ARITHMETIC:
+        return False
+    return not all(map(_is_computed, raw)) or (term.math in _NORMALIZERS and sum(map(_is_computed, operands)) == 1)
+
+
+def _is_computed(x: Range) -> bool:
+    return x.has(Trait.COMPUTED)
+
+
+def _of_callers(term: Term) -> Demand:
+    """Return what the model's callers need: they may rank, threshold or subtract whatever they get."""
+    if term.is_output:
+        return Demand.FINITE | Demand.VISIBLE | Demand.RESOLUTION
+    return Demand.NONE if term.readers else Demand.FINITE | Demand.VISIBLE
+
+
+def _under_square(demand: Demand) -> Demand:
+    """Return what a demand on a square means for the tensor that is squared."""
+    passed = demand & (_ORDER | Demand.NONZERO)
+    passed |= Demand.NEAR_ZERO if Demand.COMPLEMENT in demand else Demand.NONE
+    passed |= Demand.DISTANCE if Demand.NEAR_ZERO in demand else Demand.NONE
+    return passed | Demand.QUIET if Demand.LOGARITHM in demand else passed

@@ -1,0 +1,229 @@
+"""How many terms a reduction or a matmul adds up.
+
+The answer comes from the shapes that the file states. Where it states none, TensorFlow infers them op by op.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from mprewrite import ops
+from mprewrite.analysis.constants import constant_integers
+from mprewrite.analysis.flow import Flow
+from mprewrite.analysis.numerics.terms import Term
+from mprewrite.ir.graph import Node, Shape, Value
+from mprewrite.ir.reachability import closure
+from mprewrite.ir.tensorflow_internals import registered_op_def
+from mprewrite.ops.schema import Math, Tag
+
+_DEEPEST_SHAPE_ARITHMETIC = 12
+
+
+class _Size(NamedTuple):
+    """A number of elements: a known factor, times some dimensions that the input decides."""
+
+    factor: float
+    unknowns: int = 0
+
+
+def _product(sizes: Iterable[_Size]) -> _Size:
+    sizes = list(sizes)
+    return _Size(math.prod(size.factor for size in sizes), sum(size.unknowns for size in sizes))
+
+
+def _sizes(shape: Iterable[int]) -> list[_Size]:
+    return [_Size(1, 1) if size < 0 else _Size(size) for size in shape]
+
+
+def _count(dimensions: Iterable[int]) -> float:
+    return math.prod(math.inf if size < 0 else max(size, 1) for size in dimensions)
+
+
+class Extents:
+    """Each count is infinite if the input decides it, and None if even the rank is unknown."""
+
+    def __init__(self, flow: Flow) -> None:
+        self._flow = flow
+        self._shapes: dict[Term, Shape | None] = {}
+        self._inferred: dict[object, list[Shape | None]] = {}
+
+    def last_axis(self, term: Term) -> float | None:
+        shape = self._rough_shape(term)
+        return _count(shape[-1:]) if shape is not None else None
+
+    def reduced(self, term: Term) -> float | None:
+        """Return how many elements a reduction combines into each of its results."""
+        shape, axes = self._reduced_axes(term)
+        return _count(shape[axis] for axis in axes) if shape and axes is not None else None
+
+    def reduces_last_axis(self, term: Term) -> bool:
+        shape, axes = self._reduced_axes(term)
+        return axes is not None and not {-1, len(shape or ()) - 1}.isdisjoint(axes)
+
+    def _reduced_axes(self, term: Term) -> tuple[Shape | None, list[int] | None]:
+        node = term.node
+        takes_axes = len(node.inputs) == 2 and node.input_ports[1].argument in ("reduction_indices", "axis")
+        if not (takes_axes and (operand := term.operand_at(0))):
+            return None, None
+        shape, axes = self._rough_shape(operand), constant_integers(node.inputs[1], self._flow)
+        return (None, None) if shape and any(not -len(shape) <= a < len(shape) for a in axes or ()) else (shape, axes)
+
+    def contracted(self, matmul: Term) -> float | None:
+        """Return how many products a matmul or convolution adds up for each element of its result."""
+        counts: list[float] = []
+        # A weight's shape, or one that is stated, settles it without any inference.
+        for find_shape in (self._stated, self.shape):
+            for position, operand in reversed(list(enumerate(matmul.operands))):
+                shape = find_shape(operand)
+                axes = _contracted_axes(matmul.node, position, len(shape)) if shape else None
+                counts += [_count(shape[axis] for axis in axes)] if shape and axes is not None else []
+                if counts and counts[-1] < math.inf:
+                    return counts[-1]
+        return max(counts, default=None)
+
+    def _rough_shape(self, term: Term) -> Shape | None:
+        stated = self._stated(term)
+        return self.shape(term) if stated is None else stated
+
+    def _stated(self, term: Term) -> Shape | None:
+        if term.math is Math.VARIABLE and len(shapes := {variable.shape for variable in term.variables}) == 1:
+            return shapes.pop()
+        return None if term.is_step else term.value.shape
+
+    def shape(self, term: Term) -> Shape | None:
+        """Return the term's shape, with -1 only where no more can be found out."""
+
+        def needs(other: Term) -> list[Term]:
+            is_settled = other in self._shapes or -1 not in (self._stated(other) or (-1,))
+            return [] if is_settled else [*other.operands, *self._shapes_read(other)]
+
+        for each in sorted(closure([term], needs), key=lambda each: each.index):
+            if each not in self._shapes:
+                stated = self._stated(each)
+                found = self._infer(each) if stated is None or -1 in stated else None
+                if stated is not None and found is not None and len(stated) == len(found):
+                    stated = tuple(map(max, stated, found))
+                self._shapes[each] = found if stated is None else stated
+        return self._shapes[term]
+
+    def _shapes_read(self, term: Term) -> list[Term]:
+        """Return the tensors from whose shapes a reshape computes its own."""
+        if term.node.op != "Reshape":
+            return []
+        reached = closure(term.node.inputs[1:], lambda value: [] if value in term.body.terms else value.node.inputs)
+        return term.body.of(reached)
+
+    def _infer(self, term: Term) -> Shape | None:
+        node = term.node
+        if term.is_step:
+            return None
+        if node.op == "Reshape":
+            return self._reshaped(term)
+        if term.math in (Math.JOIN, Math.COPY) and (term.value in self._flow.crossed_from or node.op in _PASSES_SHAPE):
+            return self._shapes.get(term.operands[0]) if term.operands else None
+        if not ops.record(node.op).name or (node.is_stateful and node.op not in ops.LOOKUPS) or not node.is_registered:
+            return None
+        return self._ask_tensorflow(term)
+
+    def _ask_tensorflow(self, term: Term) -> Shape | None:
+        node, inputs = term.node, []
+        for value in node.inputs:
+            operand, integers = term.body.terms.get(value), constant_integers(value, self._flow)
+            shape = self._shapes.get(operand) if operand else value.shape
+            inputs.append((value.dtype, shape, integers and shape is not None and tuple(integers)))
+        if node.op == "ResourceGather":
+            table = next((variable.shape for variable in term.variables), None)
+            return inputs[1][1] + table[1:] if table and inputs[1][1] is not None else None
+        attrs = {attr.name: node.attr(attr.name) for attr in registered_op_def(node.op).attr}
+        question = node.op, tuple(inputs), tuple(attr.SerializeToString() for attr in attrs.values())
+        if question not in self._inferred:  # Layers repeat, and so do the questions.
+            self._inferred[question] = _tensorflow_shapes(node.op, inputs, attrs)
+        return next(iter(self._inferred[question][term.value.index :]), None)
+
+    def _reshaped(self, term: Term) -> Shape | None:
+        """Return a reshape's result. TensorFlow would leave a -1 unknown even if the unknown dimensions cancel."""
+        wanted = self._evaluate(term.node.inputs[1], term, _DEEPEST_SHAPE_ARITHMETIC)
+        if wanted is None:
+            return None
+        given = self._shapes.get(term.operands[0]) if term.operands else None
+        others = _product(size for size in wanted if size.factor >= 0)
+        rest = _Size(1, 1)
+        if given is not None and others.factor:
+            total = _product(_sizes(given))
+            rest = _Size(total.factor / others.factor, total.unknowns - others.unknowns)
+            # Nobody writes -1 for a 1, so an unknown dimension that looks used up was a product of several.
+            rest = _Size(1, 1) if total.unknowns and rest.factor <= 1 else rest
+        sizes = (rest if size.factor < 0 else size for size in wanted)
+        return tuple(-1 if size.unknowns > 0 else round(size.factor) for size in sizes)
+
+    def _evaluate(self, value: Value, reader: Term, depth: int) -> list[_Size] | None:
+        """Return the elements of a small integer tensor that is computed from constants and shapes."""
+        node = value.node
+        if (integers := constant_integers(value, self._flow)) is not None:
+            return [_Size(integer) for integer in integers]
+        if node.op == "Shape":
+            operand = reader.body.terms.get(node.inputs[0])
+            shape = self._shapes.get(operand) if operand else node.inputs[0].shape
+            return None if shape is None else _sizes(shape)
+        parts = [self._evaluate(operand, reader, depth - 1) for operand in node.inputs] if depth else [None]
+        return _shape_arithmetic(value, [part for part in parts if part is not None]) if None not in parts else None
+
+
+_PASSES_SHAPE = ops.V1_CONTROL_FLOW | ops.tagged(Tag.ALIAS)
+
+
+def _shape_arithmetic(value: Value, operands: list[list[_Size]]) -> list[_Size] | None:
+    node, flat = value.node, [size for operand in operands for size in operand]
+    match node.op:
+        case "Identity" | "Cast" | "Pack":
+            return flat
+        case "ConcatV2":
+            return flat[:-1]
+        case "Unpack":
+            return flat[value.index : value.index + 1]
+        case "Prod":
+            return [_product(operands[0])]
+        case "Mul" if len(flat) == 2:
+            return [_product(flat)]
+        case "FloorDiv" if len(flat) == 2 and flat[1].factor:
+            return [_Size(flat[0].factor / flat[1].factor, flat[0].unknowns - flat[1].unknowns)]
+        case "StridedSlice" if [len(operand) for operand in operands[1:]] == [1, 1, 1] and flat[-1].factor == 1:
+            begin, end = (int(size.factor) for size in flat[-3:-1])
+            if node.attr("shrink_axis_mask").i:
+                return operands[0][begin:][:1]
+            return operands[0][None if node.attr("begin_mask").i else begin : None if node.attr("end_mask").i else end]
+    return None
+
+
+def _tensorflow_shapes(op: str, inputs: list[tuple[int, Shape | None, Any]], attrs: Any) -> list[Shape | None]:
+    """Return the shapes of an op's outputs, by building it alone in a graph of its own. Nothing runs."""
+    with tf.Graph().as_default() as graph, suppress(ValueError, TypeError, tf.errors.OpError):
+        tensors = [
+            tf.constant(integers, dtype, shape)
+            if integers
+            else tf.compat.v1.placeholder(dtype, shape and [None if size < 0 else size for size in shape])
+            for dtype, shape, integers in inputs
+        ]
+        shapes = [output.shape for output in graph.create_op(op, tensors, attrs=attrs).outputs]
+        return [None if s.rank is None else tuple(-1 if size is None else size for size in s) for s in shapes]
+    return []
+
+
+def _contracted_axes(node: Node, position: int, rank: int) -> list[int] | None:
+    """Return the axes of one operand that a matmul or convolution sums over, if that operand shows them."""
+    if node.op == "Einsum":
+        operands, _, result = node.attr("equation").s.decode(errors="replace").partition("->")
+        before, _, after = [*operands.split(","), "", ""][position].partition("...")
+        axes = {**dict(enumerate(before)), **{i - len(after): label for i, label in enumerate(after)}}
+        return [axis for axis, label in axes.items() if label not in result] if len(axes) <= rank else None
+    if "MatMul" in node.op and rank > 1 and position < 2:
+        is_flipped = node.attr(("transpose_a", "transpose_b")[position]).b or node.attr(("adj_x", "adj_y")[position]).b
+        return [-1 if is_flipped == bool(position) else -2]
+    if position == 1 and Tag.BACKWARD_CONVOLUTION not in ops.record(node.op).tags:
+        return list(range(rank - (2 if "Depthwise" in node.op else 1)))
+    return None

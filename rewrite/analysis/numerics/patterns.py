@@ -1,0 +1,74 @@
+"""The two hazards that belong to a whole subgraph, and not to any one term: running sums and cancelling squares."""
+
+from __future__ import annotations
+
+import networkx as nx
+
+from mprewrite.analysis.numerics.estimates import Trait
+from mprewrite.analysis.numerics.ranges import Ranges
+from mprewrite.analysis.numerics.terms import Term
+from mprewrite.ir.reachability import closure
+from mprewrite.ops.schema import Math
+
+_LEAST_RETENTION = 0.989  # A total that decays by less than this still holds a hundred terms.
+# If every element of an operand grows by 1000, so does the result of these.
+_KEEPS_TOTAL = frozenset(
+    (Math.COPY, Math.CAST, Math.JOIN, Math.PART, Math.LOOKUP, Math.ADD, Math.NEGATE, Math.RAMP)
+) | {Math.MAXIMUM, Math.MINIMUM, Math.LARGEST, Math.SMALLEST, Math.MEAN}
+
+
+def running_sums(terms: list[Term], ranges: Ranges) -> set[Term]:
+    """Return the terms on each path round a loop along which a total is added to and never shrunk.
+
+    Half stops growing once a term is 2048 times smaller than the total.
+    """
+
+    def keepers(term: Term) -> list[Term]:
+        return [reader for reader in term.readers if _keeps_total(reader, term, ranges)]
+
+    reached = closure((term for term in terms if term.is_carried), keepers)
+    paths: nx.DiGraph[Term] = nx.DiGraph()
+    paths.add_edges_from((term, reader) for term in reached for reader in keepers(term))
+    return {
+        term
+        for cycle in nx.strongly_connected_components(paths)
+        if any(term.is_carried for term in cycle) and any(_accumulates(term, ranges) for term in cycle)
+        for term in cycle
+    }
+
+
+def _keeps_total(reader: Term, total: Term, ranges: Ranges) -> bool:
+    if reader.math is not Math.MULTIPLY:
+        return reader.math in _KEEPS_TOTAL
+    factors = [ranges[operand] for operand in reader.operands if operand is not total]
+    return all(not factor.has(Trait.COMPUTED) and factor.largest > _LEAST_RETENTION for factor in factors)
+
+
+def _accumulates(term: Term, ranges: Ranges) -> bool:
+    """Return whether it is a sum, other than `mask * new + (1 - mask) * old`, which only selects."""
+
+    def is_masked(part: Term) -> bool:
+        while part.math in (Math.COPY, Math.JOIN, Math.NEGATE) and len(part.operands) == 1:
+            part = part.operands[0]
+        return part.math is Math.MULTIPLY and all(each.has(Trait.VARIES) for each in ranges.operands(part))
+
+    return term.math is Math.ADD and not all(map(is_masked, term.operands))
+
+
+def cancelling_terms(difference: Term, ranges: Ranges) -> list[Term]:
+    """Return what makes up a difference such as `|a|**2 - 2 * a @ b + |b|**2`, back to but without `a` and `b`.
+
+    How `a` itself was rounded does not matter, as every part of the difference sees the same `a`.
+    """
+    shared = ranges[difference].cancelled
+
+    def belongs(term: Term) -> bool:
+        x = ranges[term]
+        is_derived = x.has(Trait.SQUARE) or bool(x.cancelled) or not x.sources <= shared
+        return is_derived and not x.lineage.isdisjoint(shared)
+
+    def parts(term: Term) -> list[Term]:
+        is_last = term.math is Math.MATMUL and not ranges[term].has(Trait.SQUARE)
+        return [] if is_last else list(filter(belongs, term.operands))
+
+    return list(closure([difference], parts))

@@ -1,0 +1,319 @@
+"""The forward analysis: an estimate of what each term holds, from constants, stored weights and measurements."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from mprewrite.analysis.constants import constant_integers, source_of, uniform_value
+from mprewrite.analysis.flow import Flow
+from mprewrite.analysis.numerics import algebra
+from mprewrite.analysis.numerics.algebra import ORIGIN, traits_of_any
+from mprewrite.analysis.numerics.estimates import LONG, OPEN, Range, Trait, absolute, middle, plain, raw, stored
+from mprewrite.analysis.numerics.extents import Extents
+from mprewrite.analysis.numerics.statistics import Statistics, statistics_of
+from mprewrite.analysis.numerics.terms import Term
+from mprewrite.ir.dtypes import BOOL, FLOATS, HalfFormat
+from mprewrite.ir.graph import Node, NodeKey, Value
+from mprewrite.ir.model import Variable
+from mprewrite.ir.tensors import stored_elements
+from mprewrite.ops import CONTAINER_OPS
+from mprewrite.ops.schema import Math
+
+_SWEEPS = 4  # A loop would otherwise grow an estimate without end.
+_MOST_GAIN = 32.0  # Gains compound from layer to layer far less than their product says.
+_EXPONENTIAL_DEGREE = 4
+_BIASED_VARIANCE = 1e-5  # The least that a row with a varied bias in it is taken to have.
+_ZERO = Range(radius=0.0, sign=1)
+
+
+@dataclass(frozen=True)
+class Seeds:
+    """What the analysis is told, besides the model's constants."""
+
+    half: HalfFormat
+    stored: Mapping[Variable, Statistics]
+    measured: Mapping[NodeKey, float]  # Sizes that are known to be out of range.
+    scaled: Container[Value]  # Gradients whose range is the business of loss scaling.
+    gradients: Container[Value]  # Those, and all else that is computed from a training step's gradients.
+
+
+class Ranges:
+    """`ranges[term]` is the term's estimated range."""
+
+    def __init__(self, terms: list[Term], flow: Flow, seeds: Seeds) -> None:
+        self._terms, self.flow, self.seeds, self.extents = terms, flow, seeds, Extents(flow)
+        self.constant = cache(_constant)
+        self._ranges: dict[Term, Range] = {}
+        self.estimate(())
+
+    def __getitem__(self, term: Term) -> Range:
+        return self._ranges.get(term, _ZERO)
+
+    def operands(self, term: Term) -> list[Range]:
+        return [self._ranges[operand] for operand in term.operands if operand in self._ranges]
+
+    def estimate(self, running_sums: Container[Term]) -> None:
+        """Go over the terms in order, and again over those that a loop's back edge affects."""
+        self._ranges.clear()
+        stale = set(self._terms)
+        with np.errstate(all="ignore"):
+            for _ in range(_SWEEPS):
+                for term in (term for term in self._terms if term in stale) if stale else ():
+                    stale.discard(term)
+                    before, after = self._ranges.get(term), self._estimate(term)
+                    self._ranges[term] = after = after._replace(length=OPEN) if term in running_sums else after
+                    if before is None or _gist(before) != _gist(after):
+                        stale.update(term.readers)
+
+    def _estimate(self, term: Term) -> Range:
+        operands, seeds = self.operands(term), self.seeds
+        if term.is_input:
+            return algebra.join([raw(term), *(each for each in operands if each.has(Trait.VARIES))])
+        if term.value in seeds.scaled:
+            return _fresh(term, operands, Trait.VARIES)
+        result = RULES[term.math](term, operands, self) if operands else _source(term, self)
+        if seeds.measured and term.node.key in seeds.measured:
+            return result._replace(center=0.0, radius=max(seeds.measured[term.node.key], seeds.half.largest + 1))
+        return result
+
+    def exponent(self, term: Term) -> float | None:
+        """Return the exponent of a power, unless that varies."""
+        if term.exponent is not None or len(term.operands) < 2:
+            return term.exponent
+        given = self[term.operands[1]]
+        return middle(given.center) if given.is_exact else None
+
+    def sums_long(self, matmul: Term) -> bool:
+        """Return whether a matmul adds up so many products that the total may overflow."""
+        operands = self.operands(matmul)
+        if matmul.value in self.seeds.gradients or len(operands) < 2:
+            return False
+        carried = sum(each.length for each in operands)
+        if carried + OPEN < LONG:  # One operand holds the weights of an average.
+            return False
+        count = self.extents.contracted(matmul) or 1
+        return (count == math.inf or all(e.has(Trait.VARIES) for e in operands)) and carried + _length(count) >= LONG
+
+
+def _gist(x: Range) -> object:
+    return x.traits, x.sign, x.degree, x.length, x.largest, x.floor, len(x.sources), len(x.parents), len(x.cancelled)
+
+
+def _length(count: float) -> float:
+    return min(math.log2(count), OPEN)
+
+
+def _constant(node: Node) -> Range:
+    if node.output.dtype not in FLOATS:
+        return Range(sources=frozenset([node]))
+    elements, shape = stored_elements(node), node.output.shape or ()
+    elements = elements if elements.itemsize > 2 else elements.astype(np.float32)
+    return stored(statistics_of(elements.reshape(shape) if elements.size == math.prod(shape) else elements), node)
+
+
+def _source(term: Term, ranges: Ranges) -> Range:
+    """Return the range of a term that reads no floats."""
+    node, source = term.node, frozenset([term])
+    if term.math is Math.CONSTANT:
+        return ranges.constant(node)
+    if term.math is Math.VARIABLE or (term.math is Math.LOOKUP and term.variables):
+        known = ranges.seeds.stored
+        parts = [stored(known[v], v) if v in known else Range(sources=frozenset([v])) for v in term.variables]
+        variable = algebra.join(parts or [Range(sources=source)])
+        return _lookup(term, [variable], ranges) if term.math is Math.LOOKUP else variable
+    if term.math is Math.RANDOM:
+        return Range(0.5, 0.5, Trait.VARIES, sources=source)
+    if term.math in (Math.SHAPE, Math.CAST) and (number := uniform_value(term.value, ranges.flow)) is not None:
+        return stored(statistics_of(np.array(number)), term)
+    if term.math is Math.CAST and source_of(term.value, ranges.flow).dtype == BOOL:
+        return Range(0.5, 0.5, Trait.VARIES, sign=1, sources=source)
+    if term.math in (Math.CAST, Math.SEQUENCE):
+        return raw(term, Trait.POSITIONS | Trait.COUNT)
+    is_empty = node.op in CONTAINER_OPS or term.math is Math.JOIN
+    return _ZERO if is_empty else raw(term)
+
+
+def _fresh(term: Term, operands: Sequence[Range], traits: Trait = Trait.NONE, degree: float = 1) -> Range:
+    """Return the range of something new and of ordinary size."""
+    return Range(traits=traits_of_any(operands) & ORIGIN | traits, degree=degree, sources=frozenset([term]))
+
+
+def _join(term: Term, operands: list[Range], ranges: Ranges) -> Range:
+    return algebra.join(operands)
+
+
+def _part(term: Term, operands: list[Range], ranges: Ranges) -> Range:
+    """A part is a tensor of its own: the product of two halves of a layer is a gate, and no square."""
+    (x, *_), node = operands, term.node
+    if node.op == "StridedSlice" and not node.attr("shrink_axis_mask").i:
+        whole = node.attr("begin_mask").i & node.attr("end_mask").i
+        whole |= node.attr("new_axis_mask").i | node.attr("ellipsis_mask").i
+        if whole + 1 == 2 ** min(len(constant_integers(node.inputs[1], ranges.flow) or ()), 32):
+            return x
+    places = tuple(tuple(constant_integers(v, ranges.flow) or [v]) for v in node.inputs if v not in term.body.terms)
+    key = node.op, term.value.index, node.attr("begin_mask").i, node.attr("end_mask").i, places, x.sources
+    return x._replace(sources=frozenset([key]), parents=x.lineage)
+
+
+def _lookup(term: Term, operands: list[Range], ranges: Ranges) -> Range:
+    table = operands[0]
+    if table.has(Trait.VARIES):
+        return table
+    rows = table.hull()
+    return rows._replace(traits=rows.traits | Trait.VARIES, degree=1, sources=frozenset([term]))
+
+
+def _indicator(term: Term, operands: list[Range], ranges: Ranges) -> Range:
+    length = -_length(ranges.extents.last_axis(term) or math.inf)
+    return algebra.join(operands)._replace(traits=Trait.VARIES, length=length, sources=frozenset([term]))
+
+
+def _power(term: Term, operands: list[Range], ranges: Ranges) -> Range:
+    exponent = ranges.exponent(term)
+    return _exponential(term, operands[::-1], ranges) if exponent is None else algebra.power(operands[0], exponent)
+
+
+def _absolute(term: Term, operands: list[Range], ranges: Ranges) -> Range:
+    x = operands[0]
+    if x.is_exact:
+        return x._replace(center=absolute(x.center), sign=1)
+    traits = x.traits & ~(Trait.LINEAR | Trait.PEAK | Trait.SHIFTED) | Trait.DECADES
+    return x.between(0.0, x.magnitudes)._replace(traits=traits, sign=1, slope=1)
+
+
+def _clamp(term: Term, operands: list[Range], ranges: Ranges) -> Range:
+    clamp = algebra.maximum if term.math is Math.MAXIMUM else algebra.minimum
+    return algebra.settled(clamp(operands[0], [*operands, _ZERO][1]), term)
+
+
+def _ramp(term: Term, operands: list[Range], ranges: Ranges) -> Range:
+    x = operands[0]
+    traits = x.traits & ~(Trait.LINEAR | Trait.DIFFERENCE | Trait.PEAK | Trait.SHIFTED)
+    return x._replace(traits=traits, sign=int(term.node.op == "Softplus"), floor=0.0)
+
+
+def _bounded(term: Term, operands: list[Range], ranges: Ranges) -> Range:
+    result = _fresh(term, operands, Trait.SATURATED if term.math is Math.SATURATE else Trait.NONE, degree=0)
+    return result._replace(center=0.5, radius=0.5, sign=1) if term.node.op in ("Sigmoid", "Relu6") else result
+
+
+def _exponential(term: Term, operands: list[Range], ranges: Ranges) -> Range:
+    x = operands[0]
+    if x.is_exact and term.node.op == "Exp":
+        return x._replace(center=plain(np.exp(x.center)), sign=1, floor=0.0)
+    is_free = x.has(Trait.COMPUTED) and x.sign >= 0 and x.degree > 0
+    traits = Trait.DECADES | x.traits & Trait.RAW | (Trait.UNNORMALIZED if is_free else Trait.NONE)
+    result = _fresh(term, operands, traits, _EXPONENTIAL_DEGREE)
+    return result._replace(center=0.5, radius=0.5, sign=1, length=-OPEN if x.has(Trait.SHIFTED) else 0)
+
+
+def _logarithm(term: Term, operands: list[Range], ranges: Ranges) -> Range:
+    x = operands[-1]
+    if x.is_exact and term.node.op == "Log":
+        return Range(plain(np.log(x.center)), 0.0, sources=x.sources)
+    # The logarithm of a sum of exponentials is a soft maximum.
+    return _fresh(term, operands, Trait.PEAK if x.degree >= _EXPONENTIAL_DEGREE else Trait.NONE)
+
+
+def _round(term: Term, operands: list[Range], ranges: Ranges) -> Range:
+    x = operands[0]
+    traits = x.traits & (ORIGIN | Trait.RAW | Trait.COUNT) | Trait.ROUNDED
+    return x._replace(traits=traits, floor=0.0) if x.has(Trait.COMPUTED | Trait.RAW) else _bounded(term, [x], ranges)
+
+
+def _matmul(term: Term, operands: list[Range], ranges: Ranges) -> Range:
+    data, weight = sorted((operands * 2)[:2], key=lambda each: not each.has(Trait.VARIES))
+    is_layer = not weight.has(Trait.VARIES)
+    traits = Trait.COMPUTED
+    if is_layer and (data.has(Trait.LINEAR) or data.traits & ORIGIN == Trait.VARIES):
+        traits |= Trait.LINEAR
+    if is_layer and weight.sign > 0:  # A filter or a bank of bands leaves powers what they are.
+        traits |= data.traits & (Trait.SQUARE | Trait.DECADES)
+    if data.sources == weight.sources:
+        traits |= Trait.SQUARE
+    radius = plain(np.clip(weight.gain, 1 / _MOST_GAIN, _MOST_GAIN)) if is_layer else 1.0
+    if data.breaks_matmul(ranges.seeds.half) or weight.breaks_matmul(ranges.seeds.half):
+        radius = data.size * (middle(weight.gain) if is_layer else weight.size)
+    # Mixing the heads of an attention leaves the weights of an average.
+    length = min(data.length, 0) if is_layer and data.has(Trait.DECADES) else 0
+    return _fresh(term, operands, traits)._replace(
+        radius=radius,
+        sign=data.sign * weight.sign,
+        length=OPEN if ranges.sums_long(term) else length,
+        parents=data.sources if is_layer else data.sources | weight.sources,
+    )
+
+
+def _sum(term: Term, operands: list[Range], ranges: Ranges) -> Range:
+    x, count = operands[0].hull(), ranges.extents.reduced(term)
+    if not x.has(Trait.VARIES) and count is not None and count < math.inf:
+        return x.between(-x.largest if x.sign < 1 else 0.0, x.largest if x.sign > -1 else 0.0)._replace(floor=0.0)
+    traits = x.traits & ~(Trait.BIASED | Trait.SATURATED) | Trait.VARIES
+    traits |= Trait.NONE if x.has(Trait.COMPUTED) else Trait.POSITIONS
+    return x._replace(traits=traits, length=x.length + (OPEN / 2 if count is None else _length(count)))
+
+
+def _mean(term: Term, operands: list[Range], ranges: Ranges) -> Range:
+    x = operands[0].hull()
+    if not x.has(Trait.BIASED) or not x.has(Trait.SQUARE):
+        return x
+    floor = max(x.floor, _BIASED_VARIANCE) if ranges.extents.reduces_last_axis(term) else x.floor
+    return x._replace(floor=floor)
+
+
+def _peak(term: Term, operands: list[Range], ranges: Ranges) -> Range:
+    x = operands[0].hull()
+    return x._replace(traits=x.traits & ~Trait.LINEAR | Trait.PEAK, slope=1 if term.math is Math.LARGEST else -1)
+
+
+def _softmax(term: Term, operands: list[Range], ranges: Ranges) -> Range:
+    length = -_length(ranges.extents.last_axis(term) or math.inf)
+    result = _fresh(term, operands, Trait.SATURATED | Trait.DECADES, degree=0)
+    return result._replace(center=0.5, radius=0.5, sign=1, length=length)
+
+
+def _other(term: Term, operands: list[Range], ranges: Ranges) -> Range:
+    x = algebra.join(operands).hull()
+    traits = x.traits & ~(Trait.LINEAR | Trait.SQUARE | Trait.PEAK | Trait.SHIFTED | Trait.CAPPED | Trait.FLOORED)
+    radius = x.radius if x.has(Trait.VARIES) else x.largest  # It is no longer the constant that it was made from.
+    return x._replace(radius=radius, traits=traits, sign=0, floor=0.0, sources=frozenset([term]), parents=x.sources)
+
+
+# For each kind of math, the range of the result from those of its float operands, of which there is at least one.
+RULES: dict[Math, Callable[[Term, list[Range], Ranges], Range]] = {
+    Math.COPY: _join,
+    Math.CAST: _join,
+    Math.JOIN: _join,
+    Math.PART: _part,
+    Math.LOOKUP: _lookup,
+    Math.INDICATOR: _indicator,
+    Math.ADD: lambda term, operands, ranges: algebra.add(operands),
+    Math.NEGATE: lambda term, operands, ranges: algebra.negate(operands[0]),
+    Math.MULTIPLY: lambda term, operands, ranges: algebra.multiply(operands[0], operands[-1]),
+    Math.POWER: _power,
+    Math.ABSOLUTE: _absolute,
+    Math.MAXIMUM: _clamp,
+    Math.MINIMUM: _clamp,
+    Math.RAMP: _ramp,
+    Math.STEP: _bounded,
+    Math.SATURATE: _bounded,
+    Math.PERIODIC: _bounded,
+    Math.EXPONENTIAL: _exponential,
+    Math.LOGARITHM: _logarithm,
+    Math.ROUND: _round,
+    Math.MATMUL: _matmul,
+    Math.SUM: _sum,
+    Math.MEAN: _mean,
+    Math.LARGEST: _peak,
+    Math.SMALLEST: _peak,
+    Math.SOFTMAX: _softmax,
+    Math.LOG_SOFTMAX: lambda term, operands, ranges: _fresh(term, operands, Trait.SHIFTED)._replace(sign=-1),
+    Math.NORMALIZE: lambda term, operands, ranges: _fresh(term, operands),
+    Math.FACTORIZE: _other,
+    Math.OTHER: _other,
+}
