@@ -75,7 +75,7 @@ def _rewrite_parser() -> _Parser:
     add("--dtype", metavar="float16|bfloat16", help="the half format (default float16)")
     add("--weights", metavar="auto|float32", help="auto stores in half what is never written (default)")
     add("--keep-float32", action="append", metavar="P", help="an op type or node-name glob to keep; repeatable")
-    add("--force-half", action="append", metavar="P", help="an op type or node-name glob to lower; repeatable")
+    add("--force-half", action="append", metavar="P", help="an op type or node-name glob to make half; repeatable")
     group = parser.add_argument_group("verification")
     _add_inputs(group)
     _add_criteria(group)

@@ -135,7 +135,8 @@ class Pinning:
             return Rule.FIXED_DTYPE("it carries a custom gradient, which expects float32")
         if is_weight(node):
             return None if self._policy.stores_weights else Rule.WEIGHTS_FLOAT32()
-        return Rule.FED_OR_FETCHED() if node.op == "Const" and node.is_public else None
+        is_feedable = node.op == "Const" and node.is_public
+        return Rule.FIXED_DTYPE("it is a top-level constant, which users may feed") if is_feedable else None
 
     def _fixed_by_op(self, slot: Slot) -> Reason | None:
         """Return why the op cannot run in half at all, if it cannot."""

@@ -71,6 +71,8 @@ def _clone_checkpoint(checkpoint: Checkpoint) -> Checkpoint:
     return replace(
         checkpoint,
         object_graph=_clone_message(checkpoint.object_graph),
+        stored=dict(checkpoint.stored),
+        slices={key: list(specs) for key, specs in checkpoint.slices.items()},
         retyped=dict(checkpoint.retyped),
         removed=set(checkpoint.removed),
         added=dict(checkpoint.added),

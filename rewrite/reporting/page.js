@@ -45,7 +45,7 @@ function showVerdict() {
     ["Size", `${size(report.bytes_before)} → ${size(report.bytes_after)}`, `${report.half_weights} weights stored in half`],
     ["Matmuls in half", `${Math.max(report.half_matmuls - madeHalf, 0)} → ${report.half_matmuls} of ${report.matmuls}`,
       `${percent(report.half_work_share)} of the work on a GPU`],
-    ["Casts added", `${report.casts}`, `${report.decisions.filter((d) => d.dtype !== "float32").length} ops lowered`],
+    ["Casts added", `${report.casts}`, `${report.decisions.filter((d) => d.dtype !== "float32").length} ops made half`],
     ["Largest error", errors.length ? Math.max(...errors.map(([, e]) => e ?? Infinity)).toExponential(1) : "not measured",
       "relative to the largest float32 output"],
   ];

@@ -1,18 +1,46 @@
 """What must stay float32 with no sample data, and what must not."""
 
+import os
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from support.graphs import dense, normal, rewritten, run
-from support.hazards import HAZARDS, X
+import mprewrite
+from support.graphs import dense, normal, rewritten, run, v1, v1_graph
+from support.hazards import CASES, X
+from support.saved import convert, serve_object
+from support.spellings import save_respelled
+from support.virtual_gpu import assert_fits_a_gpu
+
+SPELLINGS = int(os.environ.get("MPREWRITE_SPELLINGS", 3))
 
 
-@pytest.mark.parametrize("name", HAZARDS)
-def test_hazard_stays_right_while_matmuls_become_half(name):
-    result = rewritten(*HAZARDS[name])
-    assert result.error() < 5e-3
-    assert set(result.matmuls) == {"float16"}
+def assert_holds(case, expected, actual, report):
+    kept = [(d.node, d.rule) for d in report.decisions if d.is_matmul and d.dtype == "float32"]
+    assert report.matmuls - report.half_matmuls == case.kept, kept
+    assert np.isfinite(actual).all() and case.distance(expected, actual) < case.limit
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_graph_that_states_no_shapes_stays_right(name):
+    case = CASES[name]
+    with v1_graph() as graph:
+        inputs = {name: v1.placeholder(spec.dtype, spec.shape, name) for name, spec in case.specs.items()}
+        tf.identity(case.build(**inputs), name="y")
+    before = graph.as_graph_def()
+    after, report = mprewrite.rewrite_graph(before, mprewrite.Options(verify=False))
+    assert_fits_a_gpu(after)
+    assert_holds(case, run(before, **case.inputs), run(after, **case.inputs), report)
+
+
+@pytest.mark.parametrize("seed", range(SPELLINGS))
+@pytest.mark.parametrize("name", CASES)
+def test_result_stays_right_however_the_model_is_spelled(tmp_path, name, seed):
+    case = CASES[name]
+    model = save_respelled(tmp_path, case.build, case.specs, f"{name} {seed}")
+    out, report = convert(model, on_virtual_gpu=False)
+    assert_holds(case, serve_object(model, **case.inputs), serve_object(out, **case.inputs), report)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -23,46 +51,6 @@ def test_positions_reach_a_sine_exactly(dtype):
 
     result = rewritten(build, dtype=dtype)
     assert (result.dtype("phases"), result.dtype("after")) == ("float32", dtype) and result.error() < 0.01
-
-
-FRAGILE = {
-    "fed time": lambda x: tf.sin(tf.matmul(x[:, :1] * 3000, normal(1, 8) * 0.3, name="fragile")),
-    "high frequencies": lambda x: tf.sin(dense(x, name="fragile", scale=200)),
-    "index": lambda x: tf.cast(
-        tf.cast(tf.matmul(tf.one_hot([4001], 4002), tf.range(4002.0)[:, None], name="fragile"), tf.int32) - 4000,
-        tf.float32,
-    ),
-    "kernel matrix": lambda x: tf.linalg.cholesky(
-        tf.matmul(h := x[:, :2], h, transpose_b=True, name="fragile") + 1e-4 * tf.eye(4)
-    ),
-    "log of mixed powers": lambda x: tf.math.log(tf.matmul((x * 1e-4) ** 2, np.abs(normal(8, 8)), name="fragile")),
-}
-
-
-@pytest.mark.parametrize("name", FRAGILE)
-def test_fragile_matmul_is_kept_and_the_next_is_not(name):
-    result = rewritten(lambda x: dense(FRAGILE[name](x)))
-    assert result.matmuls == ["float32", "float16"] and result.error() < 5e-3
-
-
-def test_exponentials_that_a_matmul_sums_are_kept_unless_normalized():
-    def build(x, shift):
-        weights = tf.exp(shift(dense(x) + 12))
-        return tf.matmul(weights, normal(8, 8), name="sum") / tf.reduce_sum(weights, 1, True)
-
-    raw = rewritten(lambda x: build(x, tf.identity))
-    shifted = rewritten(lambda x: build(x, lambda scores: scores - tf.reduce_max(scores, 1, True)))
-    assert (raw.dtype("sum"), shifted.dtype("sum")) == ("float32", "float16")
-    assert raw.error() < 5e-3 and shifted.error() < 0.01
-
-
-def test_matmuls_that_only_resemble_fragile_ones_become_half():
-    def build(x):
-        h = tf.sin(dense(x))
-        return tf.sqrt(tf.nn.softmax(tf.matmul(h, h, transpose_b=True)) @ tf.sigmoid(h))
-
-    result = rewritten(build)
-    assert set(result.matmuls) == {"float16"} and result.error() < 5e-3
 
 
 @pytest.mark.parametrize("old_control_flow", [True, False])
@@ -130,15 +118,6 @@ def test_ids_that_are_packed_beside_scores_stay_exact():
     result = rewritten(build, inputs)
     assert result.matmuls == ["float16"]
     np.testing.assert_array_equal(run(result.after, **inputs)[:, :1], inputs["ids"] + 2)
-
-
-def test_raw_input_that_is_normalized_beside_a_layers_output():
-    def build(x, income):
-        mean, deviation = np.float32([0] * 8 + [5e4]), np.float32([1] * 8 + [3e4])
-        return dense((tf.concat([dense(x), income], axis=1) - mean) / deviation)
-
-    result = rewritten(build, {"x": X, "income": np.full((len(X), 1), 9e4, np.float32)})
-    assert result.matmuls == ["float16"] * 2 and result.error() < 5e-3
 
 
 @pytest.mark.parametrize("rank", [lambda s: tf.argmax(s, 1), lambda s: tf.math.top_k(s[:, None])[1][:, 0, 0]])

@@ -9,7 +9,7 @@ from onnx.reference import ReferenceEvaluator
 import mprewrite
 from mprewrite.formats.onnx import assembling
 from support.graphs import dense, error, findings, graph_of, normal, run, v1, v1_graph
-from support.hazards import HAZARDS, overflows_in_the_middle
+from support.hazards import CASES, Case, overflows_in_the_middle
 from support.saved import DIGIT_SAMPLES, DIGITS, convert, digest, save_module, save_train_and_serve, serve_object
 from support.trainers import Net, save_trainer, save_v1_trainer, v1_loss
 
@@ -52,8 +52,8 @@ def test_interface_weights_and_casts(tmp_path):
 
 @pytest.mark.parametrize("name", ["fully masked row", "layer norm of large values", "guarded division", "overflow"])
 def test_hazards_hold_in_real_half_arithmetic(tmp_path, name):
-    build, inputs = HAZARDS.get(name, (overflows_in_the_middle, {"x": X}))
-    graph = graph_of(build, **inputs)
+    case = CASES.get(name, Case(overflows_in_the_middle))
+    graph, inputs = graph_of(case.build, **case.inputs), case.inputs
     file, _ = export(write_graph(tmp_path, graph))
     assert error(run(graph, **inputs), ReferenceEvaluator(file).run(None, inputs)[0]) < 0.01
 

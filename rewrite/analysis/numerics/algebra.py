@@ -67,7 +67,7 @@ def join(ranges: Sequence[Range]) -> Range:
 
 def negate(x: Range) -> Range:
     traits = x.traits if x.degree < 0 else x.traits & ~_BOUNDS
-    return x._replace(center=-x.center, sign=-x.sign, slope=-x.slope, traits=traits & ~Trait.SHIFTED)
+    return x._replace(center=-x.center, sign=-x.sign, slope=-x.slope, traits=traits)
 
 
 def add(ranges: Sequence[Range]) -> Range:
@@ -79,8 +79,8 @@ def add(ranges: Sequence[Range]) -> Range:
     for first, second in permutations(data if len(data) < 5 else (), 2):
         if first.has(Trait.SQUARE) and first.sign != second.sign and (shared := first.lineage & second.lineage):
             sign, cancelled, traits = sign or first.sign, cancelled | shared, traits | Trait.SQUARE
-        if first.has(Trait.PEAK) and first.slope < 0 and not second.has(Trait.PEAK):
-            sign, traits = -1, traits | Trait.SHIFTED
+        if first.has(Trait.PEAK) and not second.has(Trait.PEAK) and not first.lineage.isdisjoint(second.sources):
+            sign, traits = first.slope, traits | Trait.SHIFTED
         if first.slope != second.slope and first.sources != second.sources and total.has(Trait.LINEAR):
             traits |= Trait.DIFFERENCE
     if total.has(Trait.LINEAR) and any(each.largest > SWAMPING for each in ranges if not each.has(Trait.VARIES)):
@@ -178,13 +178,17 @@ def _normalized(x: Range, inverse: Range) -> Range:
     size = x.size * inverse.size
     traits = (x.traits | inverse.traits) & ORIGIN | x.traits & Trait.DECADES
     traits |= Trait.SATURATED if x.has(Trait.DECADES) else Trait.NONE
-    return Range(
+    result = Range(
         radius=1.0 if _ORDINARY[0] < size < _ORDINARY[1] else size,
         traits=traits | x.traits & Trait.RAW if inverse.has(Trait.COUNT) else traits,
         degree=min(max(x.degree + inverse.degree, 0), 1),
         length=x.length + inverse.length,
         sources=frozenset([(x.sources, inverse.sources)]),
     )
+    if x.has(Trait.OFFSET) and size > SWAMPING:  # A norm may scale first, and subtract the mean afterwards.
+        center, radius = plain(x.center * inverse.size), plain(x.radius * inverse.size)
+        return result._replace(center=center, radius=radius, traits=result.traits | Trait.OFFSET)
+    return result
 
 
 def power(x: Range, exponent: float) -> Range:

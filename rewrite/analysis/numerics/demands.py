@@ -98,24 +98,39 @@ class Demands:
         return visible | (demand & _FIT if result.is_wide or result.has(Trait.GUARDED) else Demand.FINITE)
 
     def _through(self, term: Term) -> Demand:
+        """Return the demands on a term that are demands on its operands too."""
         demand, result = self._demands[term] & PASSED_ON[term.math], self._ranges[term]
         if not demand or term.value in self._ranges.seeds.scaled:
             return Demand.NONE
         operands = self._ranges.operands(term)
-        if term in self._inner and term.math in (Math.ADD, Math.MULTIPLY) and all(map(_is_computed, operands)):
-            demand &= ~Demand.RESOLUTION  # A residual stream or a gate is part of the network, and not of its tail.
-        if term.math is Math.MULTIPLY and all(map(_is_computed, operands)) and max(e.degree for e in operands) == 1:
-            demand &= ~Demand.RESOLUTION  # The gate of a swish may saturate.
-        if term.math is Math.MAXIMUM and len(operands) == 1:
-            demand &= ~Demand.NONZERO
-        if term.math is Math.ADD and Demand.NEAR_ZERO in demand and not result.sign:
-            demand |= Demand.COMPLEMENT if any(each.scalar == 1 for each in operands) else Demand.NONE
-        if term.math is Math.ADD and result.has(Trait.DIFFERENCE) and demand & (Demand.DISTANCE | Demand.NEAR_ZERO):
+        match term.math:
+            case Math.ADD:
+                return self._through_sum(term, demand)
+            case Math.POWER | Math.MULTIPLY if result.has(Trait.SQUARE):
+                return demand if any(each.has(Trait.SQUARE) for each in operands) else _under_square(demand)
+            case Math.MULTIPLY if all(map(_is_computed, operands)):
+                # The gate of a recurrent layer or of a swish may saturate. A product of final scores may not.
+                is_gate = term in self._inner or max(each.degree for each in operands) == 1
+                return demand & ~Demand.RESOLUTION if is_gate else demand
+            case Math.MAXIMUM if len(operands) == 1:
+                return demand & ~Demand.NONZERO
+            case Math.ABSOLUTE if Demand.LOGARITHM in demand:
+                return demand | Demand.QUIET
+        return demand
+
+    def _through_sum(self, term: Term, demand: Demand) -> Demand:
+        result, operands = self._ranges[term], self._ranges.operands(term)
+        if term in self._inner and all(map(_is_computed, operands)):
+            demand &= ~Demand.RESOLUTION  # A residual stream is part of the network, and not of its tail.
+        if len({each.sources for each in operands}) == 1:
+            demand &= ~Demand.DISTANCE  # A tensor less its own mean, whose square is a variance.
+        if Demand.NEAR_ZERO in demand and result.cancelled:
+            demand |= Demand.RESOLUTION
+        if Demand.NEAR_ZERO in demand and not result.sign and any(abs(each.scalar or 0) == 1 for each in operands):
+            demand |= Demand.COMPLEMENT
+        if result.has(Trait.DIFFERENCE) and demand & (Demand.DISTANCE | Demand.NEAR_ZERO):
             demand |= Demand.QUIET
-        is_power = term.math in (Math.POWER, Math.MULTIPLY)
-        if is_power and result.has(Trait.SQUARE) and not any(each.has(Trait.SQUARE) for each in operands):
-            return _under_square(demand)
-        return demand | Demand.QUIET if term.math is Math.ABSOLUTE and Demand.LOGARITHM in demand else demand
+        return demand
 
     def _through_matmul(self, term: Term) -> Demand:
         demand, operands = self._demands[term], self._ranges.operands(term)

@@ -40,7 +40,7 @@ class Trait(enum.Flag):
     SQUARE = enum.auto()  # It is a square, or a sum of squares.
     UNNORMALIZED = enum.auto()  # It is an exponential of scores that nothing has shifted below zero.
     PEAK = enum.auto()  # It is the largest of some scores, or the negative of that.
-    SHIFTED = enum.auto()  # It is scores less their peak, so its exponential weighs an average.
+    SHIFTED = enum.auto()  # It is scores less their peak, whose exponential weighs an average, or the reverse.
     CAPPED = enum.auto()  # It has a known upper bound.
     FLOORED = enum.auto()  # It has a known lower bound.
 

@@ -22,6 +22,7 @@ from mprewrite.ir.tensorflow_internals import registered_op_def
 from mprewrite.ops.schema import Math, Tag
 
 _DEEPEST_SHAPE_ARITHMETIC = 12
+_PASSES_SHAPE = ops.tagged(Tag.ALIAS)
 
 
 class _Size(NamedTuple):
@@ -112,8 +113,8 @@ class Extents:
         return self._shapes[term]
 
     def _shapes_read(self, term: Term) -> list[Term]:
-        """Return the tensors from whose shapes a reshape computes its own."""
-        if term.node.op != "Reshape":
+        """Return the tensors from whose shapes a reshape or slice computes its own."""
+        if term.node.op not in ("Reshape", "Slice"):
             return []
         reached = closure(term.node.inputs[1:], lambda value: [] if value in term.body.terms else value.node.inputs)
         return term.body.of(reached)
@@ -124,6 +125,8 @@ class Extents:
             return None
         if node.op == "Reshape":
             return self._reshaped(term)
+        if node.op == "Slice":
+            return self._sliced(term)
         if term.math in (Math.JOIN, Math.COPY) and (term.value in self._flow.crossed_from or node.op in _PASSES_SHAPE):
             return self._shapes.get(term.operands[0]) if term.operands else None
         if not ops.record(node.op).name or (node.is_stateful and node.op not in ops.LOOKUPS) or not node.is_registered:
@@ -161,6 +164,17 @@ class Extents:
         sizes = (rest if size.factor < 0 else size for size in wanted)
         return tuple(-1 if size.unknowns > 0 else round(size.factor) for size in sizes)
 
+    def _sliced(self, term: Term) -> Shape | None:
+        """Return a slice's shape. TensorFlow gives up on every axis once the size of one is unknown."""
+        given = self._shapes.get(term.operands[0]) if term.operands else None
+        sizes = self._evaluate(term.node.inputs[2], term, _DEEPEST_SHAPE_ARITHMETIC)
+        if given is None or sizes is None or len(given) != len(sizes):
+            return None
+        return tuple(
+            whole if size.unknowns or size.factor < 0 else round(size.factor)
+            for whole, size in zip(given, sizes, strict=True)
+        )
+
     def _evaluate(self, value: Value, reader: Term, depth: int) -> list[_Size] | None:
         """Return the elements of a small integer tensor that is computed from constants and shapes."""
         node = value.node
@@ -171,16 +185,15 @@ class Extents:
             shape = self._shapes.get(operand) if operand else node.inputs[0].shape
             return None if shape is None else _sizes(shape)
         parts = [self._evaluate(operand, reader, depth - 1) for operand in node.inputs] if depth else [None]
+        if node.op == "Pack" and depth and all(operand.shape in (None, ()) for operand in node.inputs):
+            return [part[0] if part else _Size(1, 1) for part in parts]
         return _shape_arithmetic(value, [part for part in parts if part is not None]) if None not in parts else None
-
-
-_PASSES_SHAPE = ops.V1_CONTROL_FLOW | ops.tagged(Tag.ALIAS)
 
 
 def _shape_arithmetic(value: Value, operands: list[list[_Size]]) -> list[_Size] | None:
     node, flat = value.node, [size for operand in operands for size in operand]
     match node.op:
-        case "Identity" | "Cast" | "Pack":
+        case "Identity" | "Cast":
             return flat
         case "ConcatV2":
             return flat[:-1]

@@ -14,6 +14,7 @@ from mprewrite.analysis.numerics.patterns import cancelling_terms, running_sums
 from mprewrite.analysis.numerics.ranges import Ranges, Seeds
 from mprewrite.analysis.numerics.statistics import Statistics
 from mprewrite.analysis.numerics.terms import Term, find_terms
+from mprewrite.analysis.training.scaled_region import has_backward_scope
 from mprewrite.analysis.training.steps import Training
 from mprewrite.ir.dtypes import HalfFormat
 from mprewrite.ir.graph import NodeKey, Value
@@ -52,14 +53,19 @@ def find_hazards(
 ) -> list[Hazard]:
     """Return a model's hazards, judged from values and dataflow, and never from names."""
     scaled = {value for step in training.steps for value in step.region.values}
-    regions = (*(step.region for step in training.steps), *training.inner_passes)
-    gradients = {value for region in regions for value in region.tainted} | training.stray_gradients.keys()
     terms = find_terms(training.flow, training.use)
-    ranges = Ranges(terms, training.flow, Seeds(half, stored, measured, scaled, gradients))
+    ranges = Ranges(terms, training.flow, Seeds(half, stored, measured, scaled, _gradients(training)))
     if totals := running_sums(terms, ranges):
         ranges.estimate(totals)
     finder = _Finder(ranges, Demands(terms, ranges), totals)
     return list(dict.fromkeys(hazard for term in terms for hazard in finder.hazards(term)))
+
+
+def _gradients(training: Training) -> set[Value]:
+    """Return the tensors of every backward pass within a training step, and what is computed from them."""
+    inner = (node for node in training.flow.live_nodes if training.trains and has_backward_scope(node))
+    outer = (value for step in training.steps for value in step.region.tainted)
+    return {*outer, *training.stray_gradients, *(value for node in inner for value in node.outputs)}
 
 
 class _Finder:
@@ -114,10 +120,11 @@ class _Finder:
 
     def _conflict(self, term: Term) -> Rule | None:
         x, demand = self._ranges[term], self._demands[term]
+        adds_offset = term.math is Math.ADD and not all(e.has(Trait.COMPUTED) for e in self._ranges.operands(term))
         for trait, rule in _FINE_DETAIL.items() if Demand.RESOLUTION in demand else ():
             # Detail that an earlier op in half has lost, as a recurrent layer's gates do, cannot be kept.
             holders = [operand for operand in term.operands if self._ranges[operand].has(trait)]
-            is_new = not holders or (trait is Trait.OFFSET and term.math is Math.ADD)
+            is_new = not holders or (trait is Trait.OFFSET and adds_offset)
             if x.has(trait) and (is_new or not self._detailed.isdisjoint(holders)):
                 self._detailed.add(term)
                 return rule

@@ -209,7 +209,8 @@ def _exponential(term: Term, operands: list[Range], ranges: Ranges) -> Range:
     is_free = x.has(Trait.COMPUTED) and x.sign >= 0 and x.degree > 0
     traits = Trait.DECADES | x.traits & Trait.RAW | (Trait.UNNORMALIZED if is_free else Trait.NONE)
     result = _fresh(term, operands, traits, _EXPONENTIAL_DEGREE)
-    return result._replace(center=0.5, radius=0.5, sign=1, length=-OPEN if x.has(Trait.SHIFTED) else 0)
+    length = -OPEN if x.has(Trait.SHIFTED) and x.sign < 0 else 0
+    return result._replace(center=0.5, radius=0.5, sign=1, length=length, parents=x.sources)
 
 
 def _logarithm(term: Term, operands: list[Range], ranges: Ranges) -> Range:
@@ -217,7 +218,8 @@ def _logarithm(term: Term, operands: list[Range], ranges: Ranges) -> Range:
     if x.is_exact and term.node.op == "Log":
         return Range(plain(np.log(x.center)), 0.0, sources=x.sources)
     # The logarithm of a sum of exponentials is a soft maximum.
-    return _fresh(term, operands, Trait.PEAK if x.degree >= _EXPONENTIAL_DEGREE else Trait.NONE)
+    is_peak = x.degree >= _EXPONENTIAL_DEGREE
+    return _fresh(term, operands, Trait.PEAK)._replace(parents=x.parents) if is_peak else _fresh(term, operands)
 
 
 def _round(term: Term, operands: list[Range], ranges: Ranges) -> Range:
