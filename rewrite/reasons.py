@@ -52,7 +52,9 @@ class Rule(enum.Enum):
     AHEAD_OF_MATMULS = "it does arithmetic ahead of any matmul"
     LONG_SUM = "it sums over a length that is large or unknown"
     CANCELLATION = "it is part of a difference of nearly equal terms, ahead of a root, logarithm or divisor"
-    SPECTRUM = "it transforms or mixes a signal for a logarithm, and half's noise would cover the quiet parts"
+    SPECTRUM = (
+        "it transforms or mixes a signal ahead of a logarithm or root, where half's noise would cover the quiet parts"
+    )
     EXPONENTIALS = "it sums exponentials that nothing has normalized"
 
     # Training.

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
+
 from mprewrite import ops
 from mprewrite.analysis.constants import is_weight
-from mprewrite.analysis.numerics.statistics import Statistics, statistics_of
+from mprewrite.analysis.numerics.statistics import MOST_KEPT, Statistics, statistics_of
 from mprewrite.analysis.variables.use import VariableUse
 from mprewrite.formats.checkpoints import read_tensors
 from mprewrite.ir.dtypes import FLOAT32
@@ -47,12 +50,13 @@ def variable_statistics(model: Model, use: VariableUse) -> dict[Variable, Statis
     checkpoint = model.checkpoint
     if checkpoint is None:
         return {}
-    # What the model writes changes as it runs, so of that only a trainable weight counts.
+    drifting = {variable for variable, accesses in use.of.items() if accesses.writes and not variable.trainable}
     keys = {
         variable: variable.key
         for variable, accesses in use.of.items()
         if variable.key and variable.dtype == FLOAT32 and variable.key in checkpoint.stored and accesses.reads
-        if not accesses.writes or variable.trainable
+        # A running mean may be an offset. An optimizer's large slots say nothing, and take long to read.
+        if variable not in drifting or math.prod(variable.shape or ()) <= MOST_KEPT
     }
     by_key = {key: statistics_of(array) for key, array in read_tensors(checkpoint, list(dict.fromkeys(keys.values())))}
-    return {variable: by_key[key] for variable, key in keys.items()}
+    return {variable: replace(by_key[key], drifts=variable in drifting) for variable, key in keys.items()}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import tensorflow as tf
 
-from support.graphs import dense, error, normal
+from support.graphs import dense, error, normal, v1
 
 X = normal(4, 8)
 ROWS = {"x": normal(256, 8)}
@@ -136,6 +136,10 @@ def power_spectrum(x):
     return tf.square(tf.matmul(x, COSINES)) + tf.square(tf.matmul(x, SINES))
 
 
+def cosines():
+    return tf.cos(tf.range(128.0)[:, None] * tf.range(1.0, 64.0) * (2 * np.pi / 128))
+
+
 def sampled(x):
     """Linear interpolation in a table, at a fixed grid plus predicted offsets."""
     places = tf.minimum(tf.maximum(dense(x, 300, scale=0.3) + GRID, 0.0), 3998.0)
@@ -209,6 +213,14 @@ OUTPUTS = {
         ROWS,
         distance=spread_error,
     ),
+    "offset in a batch norm": Case(
+        lambda x: v1.nn.fused_batch_norm(dense(x, 1)[:, None, None], [0.1], [90.0], [0.0], [1.0], is_training=False)[0],
+        ROWS,
+        distance=spread_error,
+    ),
+    "softsign by hand": Case(
+        lambda x: (h := dense(x, 64) + 30) * tf.math.rsqrt(tf.square(h) + 1), distance=margin_error, limit=0.02
+    ),
     "offset from a table": Case(
         lambda x, ids: dense(x, 1) + tf.gather(np.float32([[200.1], [200.2]]), ids),
         {**ROWS, "ids": np.arange(256) % 2},
@@ -238,6 +250,12 @@ LONG_SUMS = {
         lambda x: tf.matmul(tf.nn.softmax(dense(x, 2)), features(x) * 3, transpose_a=True),
         LONG_SEQUENCE,
         1,
+        open_axes=2,
+    ),
+    "layers on a sum": Case(
+        lambda x: dense(tf.tanh(dense(dense(tf.reduce_sum(features(x), 1)), scale=0.5) / length(x))),
+        LONG_SEQUENCE,
+        kept=2,
         open_axes=2,
     ),
     "linear attention": Case(linear_attention, LONG_SEQUENCE, kept=2, open_axes=2),
@@ -272,6 +290,8 @@ SPECTRA = {
         ("log power", lambda x: tf.math.log(power_spectrum(x) + 1e-12), 2),
         ("log bands", lambda x: dense(tf.math.log(tf.maximum(tf.matmul(power_spectrum(x), BANDS), 1e-12)) / 9), 3),
         ("log magnitude", lambda x: tf.math.log(tf.matmul(tf.sqrt(power_spectrum(x * 0.5)), BANDS) + 1e-9), 3),
+        ("log of a squared magnitude", lambda x: tf.math.log(tf.square(tf.sqrt(power_spectrum(x)))), 2),
+        ("basis made in the graph", lambda x: tf.math.log(tf.matmul(tf.square(tf.matmul(x, cosines())), BANDS)), 2),
         ("log of a rectified band", lambda x: tf.math.log(tf.matmul(tf.abs(tf.matmul(x, COSINES)), BANDS)), 2),
         ("log of mixed powers", lambda x: tf.math.log(tf.matmul((x * 1e-4) ** 2, np.abs(normal(128, 8)))), 1),
     ]
@@ -315,6 +335,9 @@ LOOK_ALIKES = {
         lambda x: attention(x, lambda s: tf.exp(s - tf.reduce_logsumexp(s, -1, True))),
         {"x": normal(2, 9, 8)},
         open_axes=2,
+    ),
+    "contraction over channels": Case(
+        lambda x: tf.tensordot(dense(x), dense(x, seed=1), [[2], [2]]), {"x": normal(2, 9, 8)}, open_axes=2
     ),
     "shifted exponentials": Case(
         lambda x: exponential_average(x, lambda scores: scores - tf.reduce_max(scores, 1, True)), limit=0.01

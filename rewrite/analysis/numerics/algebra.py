@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import reduce
 from itertools import permutations
 
 import numpy as np
 
-from mprewrite.analysis.numerics.estimates import OPEN, Range, Trait, absolute, aligned, middle, plain, top
+from mprewrite.analysis.numerics.estimates import OPEN, Range, Trait, absolute, aligned, exact, middle, plain, top
 from mprewrite.analysis.numerics.statistics import Numbers
 
 SWAMPING = 256.0  # Next to an offset this large, half keeps three bits of an ordinary number.
@@ -23,7 +24,7 @@ _EMPTY: frozenset[object] = frozenset()
 
 # A mixture has these if any part has them, and these only if every part that varies has.
 _IF_ANY = ORIGIN | Trait.RAW | Trait.POSITIONS | Trait.ROUNDED | Trait.SATURATED | Trait.OFFSET | Trait.GUARDED
-_IF_ANY |= Trait.BIASED | Trait.DECADES | Trait.DIFFERENCE
+_IF_ANY |= Trait.BIASED | Trait.DECADES | Trait.DIFFERENCE | Trait.SIMILARITY
 _IF_ALL = ~_IF_ANY
 _BOUNDS = Trait.CAPPED | Trait.FLOORED
 _SCALE_FREE = Trait.RAW | Trait.POSITIONS | Trait.COUNT
@@ -163,21 +164,23 @@ def _scaled(product: Range, x: Range, factor: Range) -> Range:
     product = negate(product)._replace(center=product.center, sign=product.sign) if factor.sign < 0 else product
     traits = product.traits | factor.traits & Trait.COMPUTED
     if not x.has(Trait.VARIES):
-        gain = max(middle(x.gain) * factor.size, middle(factor.gain) * x.size) if factor.scalar is None else None
-        gain = middle(factor.gain) * x.size if x.scalar is not None else gain or middle(x.gain) * factor.size
-        return product._replace(traits=traits | factor.traits, gain=gain, sources=(factor if x.scalar else x).sources)
+        weight, scale = (x, factor) if x.scalar is None else (factor, x)
+        gain = weight.gain * scale.size
+        return product._replace(traits=traits | factor.traits, gain=gain, sources=weight.sources)
     if x.has(Trait.RAW) and (factor.scalar is None or factor.size < 1):
         # Whoever shrinks an input, or scales each of its columns, knows its scale and is normalizing it.
         size = max(x.size * middle(factor.magnitudes), 1.0) if x.size <= 1 or factor.scalar else 1.0
         product = product.between(*sorted((0.0, size * (factor.sign or 1))))
-    return product._replace(traits=traits)
+    shrinking = math.log2(min(abs(factor.scalar or 1), 1))  # Dividing a sum by a constant makes it as good as shorter.
+    return product._replace(traits=traits, length=max(x.length + shrinking, min(x.length, 0)))
 
 
 def _normalized(x: Range, inverse: Range) -> Range:
     """Return the range of data times the inverse of a statistic of it, such as its norm or its sum."""
     size = x.size * inverse.size
     traits = (x.traits | inverse.traits) & ORIGIN | x.traits & Trait.DECADES
-    traits |= Trait.SATURATED if x.has(Trait.DECADES) else Trait.NONE
+    # A softmax saturates, and so does x / (1 + |x|). A norm over many elements does not.
+    traits |= Trait.SATURATED if x.has(Trait.DECADES) or not inverse.has(Trait.SUMMED) else Trait.NONE
     result = Range(
         radius=1.0 if _ORDINARY[0] < size < _ORDINARY[1] else size,
         traits=traits | x.traits & Trait.RAW if inverse.has(Trait.COUNT) else traits,
@@ -185,9 +188,9 @@ def _normalized(x: Range, inverse: Range) -> Range:
         length=x.length + inverse.length,
         sources=frozenset([(x.sources, inverse.sources)]),
     )
-    if x.has(Trait.OFFSET) and size > SWAMPING:  # A norm may scale first, and subtract the mean afterwards.
-        center, radius = plain(x.center * inverse.size), plain(x.radius * inverse.size)
-        return result._replace(center=center, radius=radius, traits=result.traits | Trait.OFFSET)
+    if x.has(Trait.OFFSET) and x.size > SWAMPING and size > _LARGEST_BOUND:
+        # The offset is still there: this norm scales first, and subtracts the mean afterwards.
+        return result._replace(center=x.center, radius=x.radius, traits=result.traits | Trait.OFFSET)
     return result
 
 
@@ -196,11 +199,10 @@ def power(x: Range, exponent: float) -> Range:
         return x
     is_even = exponent % 2 == 0
     if x.is_exact:
-        gain = 1.0
-        return x._replace(center=plain(np.power(x.center, exponent)), sign=is_even or x.sign, floor=0.0, gain=gain)
+        return exact(np.power(x.center, exponent), x.sources)
     size = top(plain(np.power(x.size or 1.0, exponent)))
     sign = 1 if is_even or exponent % 1 else x.sign
-    traits = x.traits & (ORIGIN | Trait.RAW | Trait.COUNT | Trait.DECADES)
+    traits = x.traits & (ORIGIN | Trait.RAW | Trait.COUNT | Trait.DECADES | Trait.SUMMED)
     result = x._replace(sign=sign, slope=1 if is_even else x.slope, gain=1.0, length=x.length * exponent)
     result = result.between(-size if sign < 1 else 0.0, size if sign > -1 else 0.0)
     if not x.has(Trait.VARIES):

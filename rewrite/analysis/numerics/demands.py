@@ -143,7 +143,7 @@ class Demands:
         if Demand.QUIET in demand and self._ranges[term].has(Trait.LINEAR):
             self.kept_matmuls[term] = Rule.SPECTRUM
             return Demand.QUIET
-        if Demand.NEAR_ZERO in demand and self._is_similarity(term):
+        if Demand.NEAR_ZERO in demand and self._ranges[term].has(Trait.SIMILARITY):
             self.kept_matmuls[term] = Rule.CANCELLATION
         return Demand.NONE
 
@@ -157,14 +157,6 @@ class Demands:
         ):
             return True
         return 0 < (self._ranges.extents.contracted(matmul) or 0) <= _MOST_COORDINATES
-
-    def _is_similarity(self, matmul: Term) -> bool:
-        """Return whether it gives inner products or cosines, which a root or a factorization needs positive."""
-        operands = self._ranges.operands(matmul)
-        if matmul.value in self._ranges.seeds.gradients or any(each.has(Trait.DECADES) for each in operands):
-            return False
-        is_unit = any(each.length < 0 for each in operands)
-        return is_unit or all(e.has(Trait.VARIES) for e in operands) or self._ranges[matmul].has(Trait.SQUARE)
 
     def _intact(self, term: Term, operand: Term) -> Demand:
         x = self._ranges[operand]
@@ -218,7 +210,7 @@ def _of_callers(term: Term) -> Demand:
 
 def _under_square(demand: Demand) -> Demand:
     """Return what a demand on a square means for the tensor that is squared."""
-    passed = demand & (_ORDER | Demand.NONZERO)
+    passed = demand & (_ORDER | Demand.NONZERO | Demand.LOGARITHM)
     passed |= Demand.NEAR_ZERO if Demand.COMPLEMENT in demand else Demand.NONE
     passed |= Demand.DISTANCE if Demand.NEAR_ZERO in demand else Demand.NONE
     return passed | Demand.QUIET if Demand.LOGARITHM in demand else passed

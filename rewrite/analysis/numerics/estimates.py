@@ -18,6 +18,7 @@ OPEN = 20.0  # The length of a dimension that the model's input decides.
 
 _FLOAT16_LARGEST = HALF_FORMATS["float16"].largest
 _LEAST_VARIATION = 0.01
+_MOST_DRIFTING = 100.0
 
 
 class Trait(enum.Flag):
@@ -37,8 +38,11 @@ class Trait(enum.Flag):
     DECADES = enum.auto()  # Its elements span orders of magnitude, as powers and probabilities do.
     LINEAR = enum.auto()  # It lies behind a matmul, and is still linear in the model's input.
     DIFFERENCE = enum.auto()  # It is a difference of linear terms that may each be much larger.
+    SIMILARITY = enum.auto()  # It holds inner products or cosines, which only mathematics keeps within bounds.
     SQUARE = enum.auto()  # It is a square, or a sum of squares.
     UNNORMALIZED = enum.auto()  # It is an exponential of scores that nothing has shifted below zero.
+    SUMMED = enum.auto()  # It is a statistic of many elements.
+    POOLED = enum.auto()  # It is layers' outputs summed over a whole sequence or image, or a layer on top of that.
     PEAK = enum.auto()  # It is the largest of some scores, or the negative of that.
     SHIFTED = enum.auto()  # It is scores less their peak, whose exponential weighs an average, or the reverse.
     CAPPED = enum.auto()  # It has a known upper bound.
@@ -161,6 +165,20 @@ def stored(statistics: Statistics, source: object) -> Range:
         return known._replace(center=statistics.elements)
     # A few large elements do no harm while they fit.
     return known._replace(radius=peak if peak > _FLOAT16_LARGEST else min(peak, max(statistics.typical, 1.0)))
+
+
+def exact(elements: Numbers, sources: frozenset[object]) -> Range:
+    """Return the range of a constant that was computed from others."""
+    elements = plain(elements)
+    low, high = -top(-elements), top(elements)
+    sign = 1 if low >= 0 else -1 if high <= 0 else 0
+    return Range(elements, 0.0, sign=sign, floor=max(low, -high, 0.0), gain=max(-low, high), sources=sources)
+
+
+def drifting(statistics: Statistics, source: object) -> Range:
+    """Return the range of a variable that the model writes. It may be an offset, but is never taken to be extreme."""
+    center = plain(np.clip(stored(statistics, source).center, -_MOST_DRIFTING, _MOST_DRIFTING))
+    return Range(center, sources=frozenset([source]))
 
 
 def raw(source: object, traits: Trait = Trait.NONE) -> Range:

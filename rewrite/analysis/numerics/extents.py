@@ -199,6 +199,8 @@ def _shape_arithmetic(value: Value, operands: list[list[_Size]]) -> list[_Size] 
             return flat[:-1]
         case "Unpack":
             return flat[value.index : value.index + 1]
+        case "GatherV2" if all(0 <= index.factor < len(operands[0]) for index in operands[1]):
+            return [operands[0][int(index.factor)] for index in operands[1]]
         case "Prod":
             return [_product(operands[0])]
         case "Mul" if len(flat) == 2:

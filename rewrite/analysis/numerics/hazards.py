@@ -33,6 +33,7 @@ _CONFLICTS: tuple[tuple[Demand, Trait | None, Rule], ...] = (
     (Demand.EXACT, None, Rule.COORDINATE),
     (Demand.RESOLUTION, Trait.RAW | Trait.POSITIONS, Rule.RAW_INPUT),
     (Demand.NONZERO, None, Rule.NEAR_ZERO),
+    (Demand.NEAR_ZERO, Trait.SIMILARITY, Rule.CANCELLATION),
     (Demand.LOGARITHM, Trait.DECADES, Rule.NEAR_ZERO),
     (Demand.QUIET, Trait.LINEAR, Rule.SPECTRUM),
     (Demand.INTACT, Trait.RAW, Rule.RAW_INPUT),

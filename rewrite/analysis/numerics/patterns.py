@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import networkx as nx
 
+from mprewrite import ops
 from mprewrite.analysis.numerics.estimates import Trait
 from mprewrite.analysis.numerics.ranges import Ranges
 from mprewrite.analysis.numerics.terms import Term
 from mprewrite.ir.reachability import closure
-from mprewrite.ops.schema import Math
+from mprewrite.ops.schema import Math, Tag
 
 _LEAST_RETENTION = 0.989  # A total that decays by less than this still holds a hundred terms.
 # If every element of an operand grows by 1000, so does the result of these.
@@ -39,7 +40,7 @@ def running_sums(terms: list[Term], ranges: Ranges) -> set[Term]:
 
 def _keeps_total(reader: Term, total: Term, ranges: Ranges) -> bool:
     if reader.math is not Math.MULTIPLY:
-        return reader.math in _KEEPS_TOTAL
+        return reader.math in _KEEPS_TOTAL or Tag.POOL in ops.record(reader.node.op).tags
     factors = [ranges[operand] for operand in reader.operands if operand is not total]
     return all(not factor.has(Trait.COMPUTED) and factor.largest > _LEAST_RETENTION for factor in factors)
 

@@ -9,25 +9,40 @@ from functools import cache
 
 import numpy as np
 
+from mprewrite import ops
 from mprewrite.analysis.constants import constant_integers, source_of, uniform_value
 from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.numerics import algebra
 from mprewrite.analysis.numerics.algebra import ORIGIN, traits_of_any
-from mprewrite.analysis.numerics.estimates import LONG, OPEN, Range, Trait, absolute, middle, plain, raw, stored
+from mprewrite.analysis.numerics.estimates import (
+    LONG,
+    OPEN,
+    Range,
+    Trait,
+    absolute,
+    drifting,
+    exact,
+    middle,
+    plain,
+    raw,
+    stored,
+)
 from mprewrite.analysis.numerics.extents import Extents
 from mprewrite.analysis.numerics.statistics import Statistics, statistics_of
 from mprewrite.analysis.numerics.terms import Term
 from mprewrite.ir.dtypes import BOOL, FLOATS, HalfFormat
 from mprewrite.ir.graph import Node, NodeKey, Value
 from mprewrite.ir.model import Variable
+from mprewrite.ir.reachability import closure
 from mprewrite.ir.tensors import stored_elements
-from mprewrite.ops import CONTAINER_OPS
 from mprewrite.ops.schema import Math
 
 _SWEEPS = 4  # A loop would otherwise grow an estimate without end.
 _MOST_GAIN = 32.0  # Gains compound from layer to layer far less than their product says.
 _EXPONENTIAL_DEGREE = 4
 _BIASED_VARIANCE = 1e-5  # The least that a row with a varied bias in it is taken to have.
+# What these compute from constants alone is a constant.
+_FIXING = ops.computing(Math.CONSTANT, Math.SEQUENCE, Math.CAST, Math.COPY, Math.MULTIPLY, Math.ADD)
 _ZERO = Range(radius=0.0, sign=1)
 
 
@@ -47,7 +62,7 @@ class Ranges:
 
     def __init__(self, terms: list[Term], flow: Flow, seeds: Seeds) -> None:
         self._terms, self.flow, self.seeds, self.extents = terms, flow, seeds, Extents(flow)
-        self.constant = cache(_constant)
+        self.constant, self.variable = cache(_constant), cache(self._variable)
         self._ranges: dict[Term, Range] = {}
         self.estimate(())
 
@@ -81,6 +96,12 @@ class Ranges:
             return result._replace(center=0.0, radius=max(seeds.measured[term.node.key], seeds.half.largest + 1))
         return result
 
+    def _variable(self, variable: Variable) -> Range:
+        if variable not in self.seeds.stored:
+            return Range(sources=frozenset([variable]))
+        statistics = self.seeds.stored[variable]
+        return (drifting if statistics.drifts else stored)(statistics, variable)
+
     def exponent(self, term: Term) -> float | None:
         """Return the exponent of a power, unless that varies."""
         if term.exponent is not None or len(term.operands) < 2:
@@ -89,11 +110,13 @@ class Ranges:
         return middle(given.center) if given.is_exact else None
 
     def sums_long(self, matmul: Term) -> bool:
-        """Return whether a matmul adds up so many products that the total may overflow."""
+        """Return whether a matmul adds up so many products, or reads such a sum, that its total may overflow."""
         operands = self.operands(matmul)
         if matmul.value in self.seeds.gradients or len(operands) < 2:
             return False
         carried = sum(each.length for each in operands)
+        if carried >= LONG and any(each.has(Trait.POOLED) for each in operands):
+            return True
         if carried + OPEN < LONG:  # One operand holds the weights of an average.
             return False
         count = self.extents.contracted(matmul) or 1
@@ -122,8 +145,7 @@ def _source(term: Term, ranges: Ranges) -> Range:
     if term.math is Math.CONSTANT:
         return ranges.constant(node)
     if term.math is Math.VARIABLE or (term.math is Math.LOOKUP and term.variables):
-        known = ranges.seeds.stored
-        parts = [stored(known[v], v) if v in known else Range(sources=frozenset([v])) for v in term.variables]
+        parts = [ranges.variable(variable) for variable in term.variables]
         variable = algebra.join(parts or [Range(sources=source)])
         return _lookup(term, [variable], ranges) if term.math is Math.LOOKUP else variable
     if term.math is Math.RANDOM:
@@ -133,8 +155,11 @@ def _source(term: Term, ranges: Ranges) -> Range:
     if term.math is Math.CAST and source_of(term.value, ranges.flow).dtype == BOOL:
         return Range(0.5, 0.5, Trait.VARIES, sign=1, sources=source)
     if term.math in (Math.CAST, Math.SEQUENCE):
-        return raw(term, Trait.POSITIONS | Trait.COUNT)
-    is_empty = node.op in CONTAINER_OPS or term.math is Math.JOIN
+        integers = raw(term, Trait.POSITIONS | Trait.COUNT)
+        origins = closure([node], lambda other: (value.node for value in other.inputs if other.op in _FIXING))
+        is_fixed = all(other.op in _FIXING for other in origins)
+        return integers._replace(traits=integers.traits & ~Trait.VARIES) if is_fixed else integers
+    is_empty = node.op in ops.CONTAINER_OPS or term.math is Math.JOIN
     return _ZERO if is_empty else raw(term)
 
 
@@ -181,7 +206,7 @@ def _power(term: Term, operands: list[Range], ranges: Ranges) -> Range:
 def _absolute(term: Term, operands: list[Range], ranges: Ranges) -> Range:
     x = operands[0]
     if x.is_exact:
-        return x._replace(center=absolute(x.center), sign=1)
+        return exact(absolute(x.center), x.sources)
     traits = x.traits & ~(Trait.LINEAR | Trait.PEAK | Trait.SHIFTED) | Trait.DECADES
     return x.between(0.0, x.magnitudes)._replace(traits=traits, sign=1, slope=1)
 
@@ -194,6 +219,7 @@ def _clamp(term: Term, operands: list[Range], ranges: Ranges) -> Range:
 def _ramp(term: Term, operands: list[Range], ranges: Ranges) -> Range:
     x = operands[0]
     traits = x.traits & ~(Trait.LINEAR | Trait.DIFFERENCE | Trait.PEAK | Trait.SHIFTED)
+    traits |= Trait.NONE if term.node.op == "LeakyRelu" else Trait.SATURATED  # The others level off below zero.
     return x._replace(traits=traits, sign=int(term.node.op == "Softplus"), floor=0.0)
 
 
@@ -205,7 +231,7 @@ def _bounded(term: Term, operands: list[Range], ranges: Ranges) -> Range:
 def _exponential(term: Term, operands: list[Range], ranges: Ranges) -> Range:
     x = operands[0]
     if x.is_exact and term.node.op == "Exp":
-        return x._replace(center=plain(np.exp(x.center)), sign=1, floor=0.0)
+        return exact(np.exp(x.center), x.sources)
     is_free = x.has(Trait.COMPUTED) and x.sign >= 0 and x.degree > 0
     traits = Trait.DECADES | x.traits & Trait.RAW | (Trait.UNNORMALIZED if is_free else Trait.NONE)
     result = _fresh(term, operands, traits, _EXPONENTIAL_DEGREE)
@@ -216,7 +242,7 @@ def _exponential(term: Term, operands: list[Range], ranges: Ranges) -> Range:
 def _logarithm(term: Term, operands: list[Range], ranges: Ranges) -> Range:
     x = operands[-1]
     if x.is_exact and term.node.op == "Log":
-        return Range(plain(np.log(x.center)), 0.0, sources=x.sources)
+        return exact(np.log(x.center), x.sources)
     # The logarithm of a sum of exponentials is a soft maximum.
     is_peak = x.degree >= _EXPONENTIAL_DEGREE
     return _fresh(term, operands, Trait.PEAK)._replace(parents=x.parents) if is_peak else _fresh(term, operands)
@@ -230,42 +256,56 @@ def _round(term: Term, operands: list[Range], ranges: Ranges) -> Range:
 
 def _matmul(term: Term, operands: list[Range], ranges: Ranges) -> Range:
     data, weight = sorted((operands * 2)[:2], key=lambda each: not each.has(Trait.VARIES))
-    is_layer = not weight.has(Trait.VARIES)
-    traits = Trait.COMPUTED
-    if is_layer and (data.has(Trait.LINEAR) or data.traits & ORIGIN == Trait.VARIES):
-        traits |= Trait.LINEAR
-    if is_layer and weight.sign > 0:  # A filter or a bank of bands leaves powers what they are.
-        traits |= data.traits & (Trait.SQUARE | Trait.DECADES)
-    if data.sources == weight.sources:
-        traits |= Trait.SQUARE
+    is_layer, traits = not weight.has(Trait.VARIES), _matmul_traits(data, weight)
     radius = plain(np.clip(weight.gain, 1 / _MOST_GAIN, _MOST_GAIN)) if is_layer else 1.0
     if data.breaks_matmul(ranges.seeds.half) or weight.breaks_matmul(ranges.seeds.half):
         radius = data.size * (middle(weight.gain) if is_layer else weight.size)
     # Mixing the heads of an attention leaves the weights of an average.
     length = min(data.length, 0) if is_layer and data.has(Trait.DECADES) else 0
-    return _fresh(term, operands, traits)._replace(
-        radius=radius,
-        sign=data.sign * weight.sign,
-        length=OPEN if ranges.sums_long(term) else length,
-        parents=data.sources if is_layer else data.sources | weight.sources,
-    )
+    if ranges.sums_long(term):
+        length = OPEN
+        is_small = -1 not in (ranges.extents.shape(term) or (-1,))[-2:]
+        traits |= Trait.POOLED if is_small or (is_layer and data.has(Trait.POOLED)) else Trait.NONE
+    parents = data.sources if is_layer else data.sources | weight.sources
+    result = _fresh(term, operands, traits)
+    return result._replace(radius=radius, sign=data.sign * weight.sign, length=length, parents=parents)
+
+
+def _matmul_traits(data: Range, weight: Range) -> Trait:
+    is_layer, traits = not weight.has(Trait.VARIES), Trait.COMPUTED
+    is_input = data.traits & ORIGIN == Trait.VARIES
+    if (data.has(Trait.LINEAR) or is_input) and (is_layer or not weight.has(Trait.COMPUTED)):
+        traits |= Trait.LINEAR
+    if is_layer and weight.sign > 0:  # A filter or a bank of bands leaves powers what they are.
+        traits |= data.traits & (Trait.SQUARE | Trait.DECADES)
+    if data.sources == weight.sources:
+        traits |= Trait.SQUARE | Trait.SIMILARITY
+    is_average = data.has(Trait.DECADES) or weight.has(Trait.DECADES)
+    return traits | Trait.SIMILARITY if not is_average and (data.length < 0 or not is_layer) else traits
 
 
 def _sum(term: Term, operands: list[Range], ranges: Ranges) -> Range:
     x, count = operands[0].hull(), ranges.extents.reduced(term)
     if not x.has(Trait.VARIES) and count is not None and count < math.inf:
         return x.between(-x.largest if x.sign < 1 else 0.0, x.largest if x.sign > -1 else 0.0)._replace(floor=0.0)
-    traits = x.traits & ~(Trait.BIASED | Trait.SATURATED) | Trait.VARIES
+    traits = x.traits & ~(Trait.BIASED | Trait.SATURATED) | Trait.VARIES | Trait.SUMMED
     traits |= Trait.NONE if x.has(Trait.COMPUTED) else Trait.POSITIONS
+    # A running total keeps its sequence's length, so the layers after it are not cheap.
+    traits |= Trait.POOLED if x.has(Trait.COMPUTED) and count == math.inf and term.node.op == "Sum" else Trait.NONE
     return x._replace(traits=traits, length=x.length + (OPEN / 2 if count is None else _length(count)))
 
 
 def _mean(term: Term, operands: list[Range], ranges: Ranges) -> Range:
     x = operands[0].hull()
-    if not x.has(Trait.BIASED) or not x.has(Trait.SQUARE):
-        return x
-    floor = max(x.floor, _BIASED_VARIANCE) if ranges.extents.reduces_last_axis(term) else x.floor
-    return x._replace(floor=floor)
+    is_variance_of_rows = Trait.BIASED | Trait.SQUARE in x.traits and ranges.extents.reduces_last_axis(term)
+    return x._replace(traits=x.traits | Trait.SUMMED, floor=max(x.floor, _BIASED_VARIANCE * is_variance_of_rows))
+
+
+def _normalize(term: Term, operands: list[Range], ranges: Ranges) -> Range:
+    result = _fresh(term, operands)
+    if term.node.op not in ops.FUSED_NORMS or term.value.index or len(operands) < 3:
+        return result
+    return algebra.add([algebra.multiply(result, operands[1]), operands[2]])
 
 
 def _peak(term: Term, operands: list[Range], ranges: Ranges) -> Range:
@@ -315,7 +355,7 @@ RULES: dict[Math, Callable[[Term, list[Range], Ranges], Range]] = {
     Math.SMALLEST: _peak,
     Math.SOFTMAX: _softmax,
     Math.LOG_SOFTMAX: lambda term, operands, ranges: _fresh(term, operands, Trait.SHIFTED)._replace(sign=-1),
-    Math.NORMALIZE: lambda term, operands, ranges: _fresh(term, operands),
+    Math.NORMALIZE: _normalize,
     Math.FACTORIZE: _other,
     Math.OTHER: _other,
 }

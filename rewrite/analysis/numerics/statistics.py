@@ -10,7 +10,7 @@ from mprewrite.ir.dtypes import Array
 
 Numbers = float | Array  # One number for a whole tensor, or one for each column.
 
-_MOST_KEPT = 4096
+MOST_KEPT = 4096
 _CHUNK = 2**20
 _LARGEST_SMALL_INTEGER = 16
 _MOST_AXES = 4  # Of a list of points, in homogeneous coordinates.
@@ -26,6 +26,7 @@ class Statistics:
     typical: float  # The root of their mean square.
     gain: Numbers  # By how much a matmul with it scales its other operand: the norm of each column.
     holds_positions: bool
+    drifts: bool = False  # Whether the model overwrites it, other than by training it.
 
 
 def statistics_of(array: Array) -> Statistics:
@@ -41,9 +42,9 @@ def statistics_of(array: Array) -> Statistics:
         return Statistics(low, low, high, abs(low), abs(low) * len(rows) ** 0.5, False)
     norms = _column_norms(rows, max(-low, high))
     gain = float(np.sqrt(np.mean(norms**2)))
-    elements = rows.ravel().astype(np.float64) if rows.size <= _MOST_KEPT else None
+    elements = rows.ravel().astype(np.float64) if rows.size <= MOST_KEPT else None
     typical = gain / len(rows) ** 0.5
-    return Statistics(elements, low, high, typical, norms if 1 < columns <= _MOST_KEPT else gain, _are_positions(rows))
+    return Statistics(elements, low, high, typical, norms if 1 < columns <= MOST_KEPT else gain, _are_positions(rows))
 
 
 def _column_norms(rows: Array, peak: float) -> Array:
@@ -56,10 +57,10 @@ def _column_norms(rows: Array, peak: float) -> Array:
 
 def _are_positions(rows: Array) -> bool:
     """Return whether the tensor holds large whole numbers, or is a list of points on an even grid."""
-    sample = rows.ravel()[-_MOST_KEPT:]
+    sample = rows.ravel()[-MOST_KEPT:]
     if np.abs(sample).max() > _LARGEST_SMALL_INTEGER and (sample == np.round(sample)).all():
         return True
     if min(rows.shape) > _MOST_AXES:
         return False
-    steps = np.diff(np.unique(sample if rows.shape[1] > _MOST_AXES else rows[-_MOST_KEPT:, -1]))
+    steps = np.diff(np.unique(sample if rows.shape[1] > _MOST_AXES else rows[-MOST_KEPT:, -1]))
     return len(steps) > _MOST_AXES and bool(np.ptp(steps) < 0.01 * steps.max())
