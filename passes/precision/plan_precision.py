@@ -27,6 +27,7 @@ from mprewrite.analysis.variables.savers import SAVE
 from mprewrite.ir.dtypes import FLOAT32
 from mprewrite.ir.graph import Node, Slot, Use, Value
 from mprewrite.ops import CALLERS
+from mprewrite.ops.schema import Math
 from mprewrite.passes.precision.cut import HALF, SINGLE, Cut
 from mprewrite.passes.precision.pinning import Pinning, is_narrowing_cast
 from mprewrite.passes.precision.plan import Choice, Evidence, Plan, Policy
@@ -34,6 +35,7 @@ from mprewrite.passes.reference import Reference
 from mprewrite.reasons import Reason, Rule
 from mprewrite.targets.target import Target
 
+_REARRANGING = ops.computing(Math.COPY) & ops.VIEWS - ops.SWITCHES | {"Transpose"}  # A weight stays one through these.
 _FORBIDDEN = 2**70
 _WRITES_NOTHING = ops.VIEWS | CALLERS | ops.STORED
 
@@ -82,7 +84,7 @@ class _Problem:
 
     def _views_of(self, values: list[Value]) -> dict[Value, None]:
         def is_view(use: Use) -> bool:
-            return carries_numbers(use) and use.node.op in ("Identity", "Reshape", "Transpose", "ExpandDims", "Enter")
+            return carries_numbers(use) and use.node.op in _REARRANGING
 
         return self._flow.downstream(values, is_view)
 

@@ -9,6 +9,7 @@ import pytest
 import mprewrite
 from mprewrite.cli.main import main
 from mprewrite.options import PASS_NAMES
+from mprewrite.reasons import Rule
 from mprewrite.runtime.worker import Worker
 from support.saved import FIXTURES, ROOT
 
@@ -47,3 +48,18 @@ def test_every_flag_name_field_and_pass_is_described(capsys):
     }
     for name, words in expected.items():
         assert [word for word in words if word not in (ROOT / "docs" / name).read_text()] == []
+
+
+def test_rule_ids_are_those_that_the_manual_lists():
+    """Programs match these, so none may be renamed or dropped."""
+    table = (ROOT / "docs" / "report.md").read_text().partition("## Rules")[2].partition("\n## ")[0]
+    listed = {name for row in re.findall(r"^\|(.*?)\|", table, re.MULTILINE) for name in re.findall("`(.*?)`", row)}
+    assert listed == {rule.id for rule in Rule}
+
+
+def test_architecture_names_every_folder_and_no_missing_file():
+    text = (ROOT / "docs" / "architecture.md").read_text()
+    named = set(re.findall(r"`((?:rewrite|passes|cli|tests)/[\w/.]*)`", text))
+    packages = (file.parent for top in ("rewrite", "passes", "cli") for file in (ROOT / top).rglob("__init__.py"))
+    assert {f"{folder.relative_to(ROOT)}/" for folder in packages} <= named
+    assert [path for path in named if not (ROOT / path).exists()] == []

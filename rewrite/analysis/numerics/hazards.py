@@ -63,8 +63,8 @@ def find_hazards(
 
 
 def _gradients(training: Training) -> set[Value]:
-    """Return the tensors of every backward pass within a training step, and what is computed from them."""
-    inner = (node for node in training.flow.live_nodes if training.trains and has_backward_scope(node))
+    """Return the tensors of every backward pass, and what a training step computes from them."""
+    inner = (node for node in training.flow.live_nodes if has_backward_scope(node))
     outer = (value for step in training.steps for value in step.region.tainted)
     return {*outer, *training.stray_gradients, *(value for node in inner for value in node.outputs)}
 

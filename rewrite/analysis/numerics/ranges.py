@@ -54,7 +54,7 @@ class Seeds:
     stored: Mapping[Variable, Statistics]
     measured: Mapping[NodeKey, float]  # Sizes that are known to be out of range.
     scaled: Container[Value]  # Gradients whose range is the business of loss scaling.
-    gradients: Container[Value]  # Those, and all else that is computed from a training step's gradients.
+    gradients: Container[Value]  # Those, and all other tensors of backward passes.
 
 
 class Ranges:
