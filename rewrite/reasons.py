@@ -51,7 +51,7 @@ class Rule(enum.Enum):
     RAW_INPUT = "it handles an input or an integer, whose range is unknown"
     AHEAD_OF_MATMULS = "it does arithmetic ahead of any matmul"
     LONG_SUM = "it sums over a length that is large or unknown"
-    CANCELLATION = "it is part of a difference of nearly equal terms, ahead of a root, logarithm or divisor"
+    CANCELLATION = "it is part of a difference of nearly equal terms, which half's rounding would swamp"
     SPECTRUM = (
         "it transforms or mixes a signal ahead of a logarithm or root, where half's noise would cover the quiet parts"
     )

@@ -27,8 +27,8 @@ RECORDS = [
     *describe("Rsqrt", Math.POWER, Rule.ROOT_OR_LOGARITHM, NONLINEAR, exponent=-0.5),
     *describe("Reciprocal Inv", Math.POWER, Rule.ROOT_OR_LOGARITHM, NONLINEAR, exponent=-1),
     *describe("Log Log1p Xlogy Xlog1py", Math.LOGARITHM, Rule.ROOT_OR_LOGARITHM, NONLINEAR),
-    # Like a logarithm, these magnify any error near the end of their domain.
-    *describe("Atanh Acos Asin Acosh", Math.LOGARITHM, Rule.UNKNOWN_OP, NONLINEAR),
+    *describe("Atanh Acosh", Math.LOGARITHM, Rule.UNKNOWN_OP, NONLINEAR),
+    *describe("Acos Asin", Math.ANGLE, Rule.UNKNOWN_OP, NONLINEAR),
     *describe("Softplus", Math.RAMP, Rule.SOFTMAX, NONLINEAR),
     *describe("Sin Cos Tan FloorMod Mod TruncateMod", Math.PERIODIC, Rule.EXACT_OP, NONLINEAR),
     *describe("Floor Ceil Round Rint FloorDiv", Math.ROUND, Rule.EXACT_OP, NONLINEAR),

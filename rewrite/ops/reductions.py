@@ -53,8 +53,8 @@ RECORDS = [
         NONLINEAR,
     ),
     *describe("LogSoftmax", Math.LOG_SOFTMAX, Rule.SOFTMAX, NONLINEAR),
-    *describe("Max", Math.LARGEST, Rule.EXACT_OP, NONLINEAR),
-    *describe("Min", Math.SMALLEST, Rule.EXACT_OP, NONLINEAR),
+    *describe("Max SegmentMax UnsortedSegmentMax", Math.LARGEST, Rule.EXACT_OP, NONLINEAR),
+    *describe("Min SegmentMin UnsortedSegmentMin", Math.SMALLEST, Rule.EXACT_OP, NONLINEAR),
     *describe("ArgMax ArgMin", Math.OTHER, Rule.EXACT_OP, NONLINEAR, scores=(0,)),
     *describe("TopKV2", Math.JOIN, Rule.EXACT_OP, NONLINEAR, Tag.RANKING, scores=(0,)),
     *describe(

@@ -48,6 +48,7 @@ class Math(enum.Enum):
     SATURATE = enum.auto()  # A bounded function that only nears its limits.
     EXPONENTIAL = enum.auto()
     LOGARITHM = enum.auto()
+    ANGLE = enum.auto()  # The angle of a sine or cosine, which magnifies any error near 1.
     PERIODIC = enum.auto()
     ROUND = enum.auto()
 

@@ -5,11 +5,12 @@ import os
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 
 import mprewrite
-from support.graphs import dense, normal, rewritten, run, v1, v1_graph
-from support.hazards import CASES, X
-from support.saved import convert, serve_object
+from support.graphs import dense, error, normal, rewritten, run, v1, v1_graph
+from support.hazards import CASES, X, spread_error
+from support.saved import convert, save_module, serve_object
 from support.spellings import save_respelled
 from support.virtual_gpu import assert_fits_a_gpu
 
@@ -125,3 +126,23 @@ def test_confident_scores_do_not_tie(rank):
     inputs = {"x": np.eye(8, dtype=np.float32)}
     result = rewritten(lambda x: rank(tf.sigmoid(x @ (inputs["x"] + 9))), inputs)
     assert result.matmuls == ["float16"] and run(result.after, **inputs).tolist() == list(range(8))
+
+
+def test_keras_2_layer_saved_alone_is_not_taken_for_a_long_sum(tmp_path):
+    tokens = tf_keras.Input((None, 8), name="x")
+    h = tf_keras.layers.Dense(8)(tokens)
+    weights = tf_keras.layers.Softmax()(tf_keras.layers.Dot((2, 2))([h, h]))
+    tf_keras.Model(tokens, tf_keras.layers.Dot((2, 1))([weights, h])).save(tmp_path / "model", save_format="tf")
+    out, report = convert(tmp_path / "model")
+    x = normal(2, 5, 8)
+    assert report.half_work_share == 1 and error(serve_object(tmp_path / "model", x=x), serve_object(out, x=x)) < 0.01
+
+
+def test_running_mean_that_the_model_updates_is_an_offset(tmp_path):
+    def build(module, x):
+        module.mean.assign_add([0.0])
+        return dense(x, 1, scale=0.1) + module.mean
+
+    model = save_module(tmp_path, build, mean=tf.Variable([1013.0], trainable=False))
+    x = normal(64, 8)
+    assert spread_error(serve_object(model, x=x), serve_object(convert(model)[0], x=x)) < 0.01

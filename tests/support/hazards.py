@@ -136,6 +136,10 @@ def power_spectrum(x):
     return tf.square(tf.matmul(x, COSINES)) + tf.square(tf.matmul(x, SINES))
 
 
+def gain_control(power):
+    return power / (tf.reduce_mean(power, 0) + 1e-12)
+
+
 def cosines():
     return tf.cos(tf.range(128.0)[:, None] * tf.range(1.0, 64.0) * (2 * np.pi / 128))
 
@@ -264,6 +268,32 @@ LONG_SUMS = {
         {"x": normal(1, 3000, 8)},
         open_axes=2,
     ),
+    "running sum of a stack": Case(
+        lambda x: tf.foldl(lambda total, h: tf.reduce_sum([total, h], 0), tf.transpose(features(x), [1, 0, 2])),
+        {"x": normal(1, 3000, 8)},
+        open_axes=2,
+    ),
+    "gram matrix of chosen rows": Case(
+        lambda x: tf.matmul(h := tf.boolean_mask(features(x)[0], x[0, :, 0] > 0), h, transpose_a=True),
+        LONG_SEQUENCE,
+        kept=1,
+        open_axes=2,
+    ),
+    "slot attention": Case(
+        lambda x: tf.matmul(tf.nn.softmax(tf.matmul(normal(1, 2, 8), h := features(x) * 3, transpose_b=True), 1), h),
+        LONG_SEQUENCE,
+        kept=1,
+        open_axes=2,
+    ),
+    "class totals": Case(
+        lambda x: tf.matmul(tf.one_hot(tf.argmax(x[..., :2], -1), 2), features(x) * 3, transpose_a=True),
+        LONG_SEQUENCE,
+        kept=1,
+        open_axes=2,
+    ),
+    "sum within an einsum": Case(
+        lambda x: tf.einsum("btd,de->be", features(x), normal(8, 8)), LONG_SEQUENCE, kept=1, open_axes=2
+    ),
     "best path": Case(lambda x: carried_score(x, tf.reduce_max), {"x": normal(2, 600, 8)}, open_axes=2),
     "all paths": Case(lambda x: carried_score(x, tf.reduce_logsumexp), {"x": normal(2, 600, 8)}, open_axes=2),
 }
@@ -271,6 +301,21 @@ DIFFERENCES = {
     "expanded distance": Case(lambda x: tf.sqrt(tf.maximum(squared_distances(x), 0.0)), FAR_FROM_ZERO, kept=1),
     "expanded distance of features": Case(
         lambda x: 1 / (squared_distances(dense(x, scale=0.1) + 20) + 1), {"x": normal(16, 8)}, kept=1
+    ),
+    "nearest centre": Case(lambda x: tf.argmin(squared_distances(x), 1), FAR_FROM_ZERO, 1, share_unequal),
+    "radial basis": Case(lambda x: dense(tf.exp(-squared_distances(x))), FAR_FROM_ZERO, kept=1),
+    "angle between two inputs": Case(
+        lambda x: tf.acos(tf.matmul(tf.nn.l2_normalize(x[:8], 1), tf.nn.l2_normalize(x[8:], 1), transpose_b=True)),
+        {"x": FAR_FROM_ZERO["x"] + normal(16, 8)},
+        kept=1,
+    ),
+    "what a projection leaves": Case(
+        lambda x: tf.sqrt(1 - tf.reduce_sum(tf.square(tf.nn.l2_normalize(x, 1) @ np.full((8, 1), 8**-0.5, "f")), 1)),
+        {"x": FAR_FROM_ZERO["x"] + normal(16, 8)},
+        kept=1,
+    ),
+    "structural similarity": Case(
+        lambda x: tf.image.ssim(x[:1], x[1:], 1.0), {"x": normal(2, 16, 16, 1, scale=0.02) + 0.9}, kept=4
     ),
     "pairwise distances": Case(pairwise_distances, {"x": normal(16, 8)}, kept=1),
     "distance from a cosine": Case(
@@ -292,6 +337,7 @@ SPECTRA = {
         ("log magnitude", lambda x: tf.math.log(tf.matmul(tf.sqrt(power_spectrum(x * 0.5)), BANDS) + 1e-9), 3),
         ("log of a squared magnitude", lambda x: tf.math.log(tf.square(tf.sqrt(power_spectrum(x)))), 2),
         ("basis made in the graph", lambda x: tf.math.log(tf.matmul(tf.square(tf.matmul(x, cosines())), BANDS)), 2),
+        ("gain control", lambda x: gain_control(power_spectrum(x)), 2),
         ("log of a rectified band", lambda x: tf.math.log(tf.matmul(tf.abs(tf.matmul(x, COSINES)), BANDS)), 2),
         ("log of mixed powers", lambda x: tf.math.log(tf.matmul((x * 1e-4) ** 2, np.abs(normal(128, 8)))), 1),
     ]
@@ -343,7 +389,12 @@ LOOK_ALIKES = {
         lambda x: exponential_average(x, lambda scores: scores - tf.reduce_max(scores, 1, True)), limit=0.01
     ),
     "variance as a difference": Case(lambda x: dense(mean_of_squares_norm((h := dense(x)) + dense(h)))),
-    "distance without a root": Case(lambda x: squared_distances(dense(x), CENTRES - 20)),
+    "angle to class centres": Case(
+        lambda x: tf.acos(tf.matmul(tf.nn.l2_normalize(dense(x), 1), CENTRES / 99)),
+    ),
+    "chained attentions": Case(
+        lambda x: attention(x, lambda s: tf.nn.softmax(s) @ tf.nn.softmax(-s)), {"x": normal(2, 9, 8)}, open_axes=2
+    ),
     "log of a learned square": Case(lambda x: tf.math.log(tf.square(dense(tf.nn.relu(dense(x)))) + 1)),
     "root of an average": Case(
         lambda x: tf.sqrt(tf.nn.softmax(tf.matmul(h := tf.sin(dense(x)), h, transpose_b=True)) @ tf.sigmoid(h))

@@ -24,7 +24,8 @@ _EMPTY: frozenset[object] = frozenset()
 
 # A mixture has these if any part has them, and these only if every part that varies has.
 _IF_ANY = ORIGIN | Trait.RAW | Trait.POSITIONS | Trait.ROUNDED | Trait.SATURATED | Trait.OFFSET | Trait.GUARDED
-_IF_ANY |= Trait.BIASED | Trait.DECADES | Trait.DIFFERENCE | Trait.SIMILARITY
+_IF_ANY |= Trait.BIASED | Trait.DECADES | Trait.DIFFERENCE | Trait.SIMILARITY | Trait.DELICATE | Trait.LOG_TOTAL
+_IF_ANY |= Trait.INNER
 _IF_ALL = ~_IF_ANY
 _BOUNDS = Trait.CAPPED | Trait.FLOORED
 _SCALE_FREE = Trait.RAW | Trait.POSITIONS | Trait.COUNT
@@ -79,9 +80,11 @@ def add(ranges: Sequence[Range]) -> Range:
     sign, cancelled = total.sign, total.cancelled
     for first, second in permutations(data if len(data) < 5 else (), 2):
         if first.has(Trait.SQUARE) and first.sign != second.sign and (shared := first.lineage & second.lineage):
-            sign, cancelled, traits = sign or first.sign, cancelled | shared, traits | Trait.SQUARE
+            sign, cancelled, traits = sign or first.sign, cancelled | shared, traits | Trait.SQUARE | Trait.DELICATE
+        elif _is_covariance(first, second):
+            cancelled, traits = cancelled | first.lineage & second.lineage, traits | Trait.PRODUCT
         if first.has(Trait.PEAK) and not second.has(Trait.PEAK) and not first.lineage.isdisjoint(second.sources):
-            sign, traits = first.slope, traits | Trait.SHIFTED
+            sign, traits = first.slope, traits | Trait.SHIFTED if first.has(Trait.LOG_TOTAL) else traits
         if first.slope != second.slope and first.sources != second.sources and total.has(Trait.LINEAR):
             traits |= Trait.DIFFERENCE
     if total.has(Trait.LINEAR) and any(each.largest > SWAMPING for each in ranges if not each.has(Trait.VARIES)):
@@ -95,6 +98,11 @@ def add(ranges: Sequence[Range]) -> Range:
         gain=max(middle(each.gain) for each in ranges),
         cancelled=cancelled,
     )
+
+
+def _is_covariance(first: Range, second: Range) -> bool:
+    """Return whether their sum could be a mean of products less a product of means."""
+    return Trait.PRODUCT | Trait.SUMMED in first.traits and second.has(Trait.PRODUCT) and first.slope != second.slope
 
 
 def _greatest(numbers: Iterable[Numbers]) -> Numbers:
@@ -134,21 +142,23 @@ def multiply(first: Range, second: Range) -> Range:
     origin, length = (a.traits | b.traits) & ORIGIN, a.length + b.length
     product = product._replace(slope=a.slope * b.slope, sources=a.sources | b.sources, parents=a.parents | b.parents)
     if is_square:
-        traits = origin | Trait.SQUARE | Trait.DECADES | (a.traits | b.traits) & Trait.RAW
+        traits = origin | Trait.SQUARE | Trait.DECADES | (a.traits | b.traits) & (Trait.RAW | Trait.DELICATE)
         return product._replace(
             traits=traits, sign=product.sign or product.slope, degree=a.degree + b.degree, length=length
         )
     if a.has(Trait.COMPUTED) and not b.has(Trait.COMPUTED):
         # A mask or a count says nothing of the layer's scale. A count does undo the length of a sum.
         length = max(length, min(a.length, 0)) if b.has(Trait.COUNT) else length
-        traits = a.traits & ~(Trait.BIASED | Trait.FLOORED)
-        return product._replace(traits=traits, length=length, slope=a.slope, sources=a.sources, parents=a.parents)
+        traits = a.traits & ~(Trait.BIASED | Trait.FLOORED) | Trait.PRODUCT
+        return product._replace(
+            traits=traits, length=length, slope=a.slope, sources=a.sources, parents=a.parents | b.sources
+        )
     if (a.degree < 0) != (b.degree < 0):
         return _normalized(*sorted((a, b), key=lambda each: each.degree < 0))._replace(sign=product.sign)
-    either = (a.traits | b.traits) & (Trait.DECADES | Trait.POSITIONS | Trait.RAW)
+    either = (a.traits | b.traits) & (Trait.DECADES | Trait.POSITIONS | Trait.RAW | Trait.DELICATE | Trait.INNER)
     both = a.traits & b.traits & (Trait.COUNT | Trait.UNNORMALIZED)
     bounded = (a.traits | b.traits) & Trait.SATURATED if a.degree == b.degree == 0 else Trait.NONE
-    traits = _after_arithmetic(origin | either | both | bounded, (a, b))
+    traits = _after_arithmetic(origin | either | both | bounded | Trait.PRODUCT, (a, b))
     return product._replace(traits=traits, degree=max(a.degree, b.degree, key=abs), length=length, cancelled=_EMPTY)
 
 
@@ -202,7 +212,7 @@ def power(x: Range, exponent: float) -> Range:
         return exact(np.power(x.center, exponent), x.sources)
     size = top(plain(np.power(x.size or 1.0, exponent)))
     sign = 1 if is_even or exponent % 1 else x.sign
-    traits = x.traits & (ORIGIN | Trait.RAW | Trait.COUNT | Trait.DECADES | Trait.SUMMED)
+    traits = x.traits & (ORIGIN | Trait.RAW | Trait.COUNT | Trait.DECADES | Trait.SUMMED | Trait.DELICATE)
     result = x._replace(sign=sign, slope=1 if is_even else x.slope, gain=1.0, length=x.length * exponent)
     result = result.between(-size if sign < 1 else 0.0, size if sign > -1 else 0.0)
     if not x.has(Trait.VARIES):

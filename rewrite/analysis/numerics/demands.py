@@ -33,15 +33,16 @@ class Demand(enum.Flag):
     PHASE = enum.auto()  # It becomes an angle.
     NONZERO = enum.auto()  # It becomes a divisor, or a logarithm's argument.
     NEAR_ZERO = enum.auto()  # A root, logarithm or divisor magnifies its error near zero.
-    COMPLEMENT = enum.auto()  # That holds of a constant less its square, as for the sine of an angle from its cosine.
     DISTANCE = enum.auto()  # That holds of its square.
+    COMPLEMENT = enum.auto()  # That holds of 1 less its square, as when an angle is found from its cosine.
+    REMAINDER = enum.auto()  # That holds of 1 less the sum of its squares, as for what a projection leaves.
     LOGARITHM = enum.auto()  # Its small elements count as much as its large ones.
     QUIET = enum.auto()  # That holds of its square, so noise from its loud elements must not cover its quiet ones.
 
 
 _POSITION = Demand.EXACT | Demand.PHASE
 _SMALL = Demand.NEAR_ZERO | Demand.LOGARITHM
-_SIGNAL = Demand.COMPLEMENT | Demand.DISTANCE | Demand.QUIET
+_SIGNAL = Demand.COMPLEMENT | Demand.REMAINDER | Demand.DISTANCE | Demand.QUIET
 _ORDER = _POSITION | Demand.RESOLUTION
 _ARITHMETIC = _ORDER | _SMALL | _SIGNAL | Demand.NONZERO
 _FIT = Demand.FINITE | Demand.OPERAND
@@ -55,7 +56,7 @@ PASSED_ON: dict[Math, Demand] = {
     **dict.fromkeys((Math.ABSOLUTE, Math.LARGEST, Math.SMALLEST), _ORDER | _SMALL),
     **dict.fromkeys((Math.RAMP, Math.SATURATE, Math.EXPONENTIAL, Math.LOGARITHM, Math.ROUND), _ORDER),
     **dict.fromkeys((Math.SOFTMAX, Math.LOG_SOFTMAX), _ORDER),
-    **dict.fromkeys((Math.STEP, Math.PERIODIC, Math.NORMALIZE, Math.FACTORIZE, Math.INDICATOR), _POSITION),
+    **dict.fromkeys((Math.STEP, Math.ANGLE, Math.PERIODIC, Math.NORMALIZE, Math.FACTORIZE, Math.INDICATOR), _POSITION),
     Math.MATMUL: Demand.NONE,
 }
 _NORMALIZERS = (Math.ADD, Math.NEGATE, Math.MULTIPLY, Math.NORMALIZE)
@@ -83,7 +84,8 @@ class Demands:
         return self._demands[term]
 
     def _of_operands(self, term: Term) -> Iterator[tuple[Term, Demand]]:
-        common = self._room(term) | (self._through_matmul(term) if term.math is Math.MATMUL else self._through(term))
+        common = self._through_matmul(term) if term.math is Math.MATMUL else self._through(term)
+        common |= self._room(term)
         for operand in term.operands:
             yield operand, common | self._intact(term, operand)
         yield from self._own_demands(term)
@@ -93,8 +95,11 @@ class Demands:
         result, demand, half = self._ranges[term], self._demands[term], self._ranges.seeds.half
         is_tiny = not result.has(Trait.VARIES) and result.is_tiny(half)
         visible = demand & Demand.VISIBLE if is_tiny else Demand.NONE if term.math is Math.ADD else Demand.VISIBLE
-        if term.math in (Math.SATURATE, Math.MATMUL):
-            return visible | Demand.OPERAND if term.math is Math.MATMUL else visible
+        if term.math is Math.SATURATE:
+            return visible
+        if term.math is Math.MATMUL:  # One in half needs its operands in half anyway.
+            is_kept = term in self.kept_matmuls or self._ranges.sums_long(term)
+            return visible | (_FIT if is_kept else Demand.OPERAND)
         return visible | (demand & _FIT if result.is_wide or result.has(Trait.GUARDED) else Demand.FINITE)
 
     def _through(self, term: Term) -> Demand:
@@ -112,6 +117,8 @@ class Demands:
                 # The gate of a recurrent layer or of a swish may saturate. A product of final scores may not.
                 is_gate = term in self._inner or max(each.degree for each in operands) == 1
                 return demand & ~Demand.RESOLUTION if is_gate else demand
+            case Math.SUM if Demand.COMPLEMENT in demand:
+                return demand | Demand.REMAINDER
             case Math.MAXIMUM if len(operands) == 1:
                 return demand & ~Demand.NONZERO
             case Math.ABSOLUTE if Demand.LOGARITHM in demand:
@@ -120,7 +127,7 @@ class Demands:
 
     def _through_sum(self, term: Term, demand: Demand) -> Demand:
         result, operands = self._ranges[term], self._ranges.operands(term)
-        if term in self._inner and all(map(_is_computed, operands)):
+        if term in self._inner and all(map(_is_computed, operands)) and not result.cancelled:
             demand &= ~Demand.RESOLUTION  # A residual stream is part of the network, and not of its tail.
         if len({each.sources for each in operands}) == 1:
             demand &= ~Demand.DISTANCE  # A tensor less its own mean, whose square is a variance.
@@ -143,7 +150,9 @@ class Demands:
         if Demand.QUIET in demand and self._ranges[term].has(Trait.LINEAR):
             self.kept_matmuls[term] = Rule.SPECTRUM
             return Demand.QUIET
-        if Demand.NEAR_ZERO in demand and self._ranges[term].has(Trait.SIMILARITY):
+        # An angle to a learned class centre is never near zero, and that matmul is often most of the work.
+        is_angle = Demand.COMPLEMENT in demand and all(each.has(Trait.VARIES) for each in operands)
+        if (is_angle or Demand.NEAR_ZERO in demand) and self._ranges[term].has(Trait.SIMILARITY):
             self.kept_matmuls[term] = Rule.CANCELLATION
         return Demand.NONE
 
@@ -180,12 +189,27 @@ class Demands:
                 yield first, Demand.RESOLUTION if term.value.dtype in BYTES else Demand.EXACT
             case Math.LOGARITHM:
                 yield last, Demand.NONZERO | _SMALL
+            case Math.ANGLE:
+                yield first, Demand.COMPLEMENT
+            case Math.EXPONENTIAL if self._ranges[first].cancelled:
+                yield first, Demand.RESOLUTION
+            case Math.MULTIPLY:
+                yield from self._of_numerator(first, last)
+                yield from self._of_numerator(last, first)
             case Math.FACTORIZE:
                 yield first, Demand.NEAR_ZERO
             case Math.POWER if (exponent := self._ranges.exponent(term)) is not None and exponent < 1:
                 # A root beyond the square root compresses as a logarithm does.
                 compressing = Demand.LOGARITHM if exponent < 0.5 else Demand.NONE
                 yield first, Demand.NEAR_ZERO | (Demand.NONZERO if exponent < 0 else compressing)
+
+    def _of_numerator(self, numerator: Term, other: Term) -> Iterator[tuple[Term, Demand]]:
+        """Yield what a small divisor needs of its numerator, whose error it magnifies too."""
+        x, inverse = self._ranges[numerator], self._ranges[other]
+        if inverse.degree < 0 and inverse.has(Trait.DELICATE) and x.has(Trait.PRODUCT):
+            yield numerator, Demand.NEAR_ZERO  # A correlation.
+        if inverse.degree < 0 and inverse.has(Trait.COMPUTED) and x.has(Trait.SQUARE):
+            yield numerator, Demand.LOGARITHM  # A gain control, which lifts quiet bands as a logarithm does.
 
 
 def reads_raw_input(term: Term, ranges: Ranges) -> bool:
@@ -210,7 +234,7 @@ def _of_callers(term: Term) -> Demand:
 
 def _under_square(demand: Demand) -> Demand:
     """Return what a demand on a square means for the tensor that is squared."""
-    passed = demand & (_ORDER | Demand.NONZERO | Demand.LOGARITHM)
-    passed |= Demand.NEAR_ZERO if Demand.COMPLEMENT in demand else Demand.NONE
+    passed = demand & (_ORDER | Demand.NONZERO | Demand.LOGARITHM | Demand.COMPLEMENT)
+    passed |= Demand.NEAR_ZERO if Demand.REMAINDER in demand else Demand.NONE
     passed |= Demand.DISTANCE if Demand.NEAR_ZERO in demand else Demand.NONE
     return passed | Demand.QUIET if Demand.LOGARITHM in demand else passed

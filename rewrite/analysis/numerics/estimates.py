@@ -28,6 +28,7 @@ class Trait(enum.Flag):
     VARIES = enum.auto()  # It depends on the model's input.
     COMPUTED = enum.auto()  # It lies behind a matmul.
     RAW = enum.auto()  # Some elements come from outside at their own scale, of which nothing is known.
+    INNER = enum.auto()  # It stands for some other layer's output, in the saved trace of one Keras layer.
     POSITIONS = enum.auto()  # It holds integers or the points of a grid.
     COUNT = enum.auto()  # It is made of integers alone, such as sizes.
     ROUNDED = enum.auto()  # It is a rounded coordinate, or a sum with one.
@@ -40,11 +41,14 @@ class Trait(enum.Flag):
     DIFFERENCE = enum.auto()  # It is a difference of linear terms that may each be much larger.
     SIMILARITY = enum.auto()  # It holds inner products or cosines, which only mathematics keeps within bounds.
     SQUARE = enum.auto()  # It is a square, or a sum of squares.
+    PRODUCT = enum.auto()  # It is a product of two tensors that vary, or a sum of such.
+    DELICATE = enum.auto()  # It is, or is made from, a difference of squares, such as a variance.
     UNNORMALIZED = enum.auto()  # It is an exponential of scores that nothing has shifted below zero.
     SUMMED = enum.auto()  # It is a statistic of many elements.
     POOLED = enum.auto()  # It is layers' outputs summed over a whole sequence or image, or a layer on top of that.
     PEAK = enum.auto()  # It is the largest of some scores, or the negative of that.
-    SHIFTED = enum.auto()  # It is scores less their peak, whose exponential weighs an average, or the reverse.
+    LOG_TOTAL = enum.auto()  # It holds the logarithm of a sum of exponentials.
+    SHIFTED = enum.auto()  # It is scores less that logarithm, so its exponential weighs an average; or the reverse.
     CAPPED = enum.auto()  # It has a known upper bound.
     FLOORED = enum.auto()  # It has a known lower bound.
 

@@ -16,12 +16,15 @@ from mprewrite import ops
 from mprewrite.analysis.constants import constant_integers
 from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.numerics.terms import Term
+from mprewrite.ir.calls import referenced_functions
+from mprewrite.ir.dtypes import WIDE_INTEGERS
 from mprewrite.ir.graph import Node, Shape, Value
 from mprewrite.ir.reachability import closure
 from mprewrite.ir.tensorflow_internals import registered_op_def
 from mprewrite.ops.schema import Math, Tag
 
 _DEEPEST_SHAPE_ARITHMETIC = 12
+_MOST_AXES = 32
 _PASSES_SHAPE = ops.tagged(Tag.ALIAS)
 
 
@@ -41,6 +44,11 @@ def _sizes(shape: Iterable[int]) -> list[_Size]:
     return [_Size(1, 1) if size < 0 else _Size(size) for size in shape]
 
 
+def _known(sizes: list[_Size]) -> tuple[int, ...]:
+    """Return the sizes as integers, or nothing if the input decides any."""
+    return () if any(size.unknowns for size in sizes) else tuple(int(size.factor) for size in sizes)
+
+
 def _count(dimensions: Iterable[int]) -> float:
     return math.prod(math.inf if size < 0 else max(size, 1) for size in dimensions)
 
@@ -51,6 +59,7 @@ class Extents:
     def __init__(self, flow: Flow) -> None:
         self._flow = flow
         self._shapes: dict[Term, Shape | None] = {}
+        self._other_shapes: dict[Value, Shape | None] = {}
         self._inferred: dict[object, list[Shape | None]] = {}
 
     def last_axis(self, term: Term) -> float | None:
@@ -83,8 +92,9 @@ class Extents:
                 shape = find_shape(operand)
                 axes = _contracted_axes(matmul.node, position, len(shape)) if shape else None
                 counts += [_count(shape[axis] for axis in axes)] if shape and axes is not None else []
-                if counts and counts[-1] < math.inf:
+                if counts and counts[-1] < math.inf and not _is_lopsided(matmul.node):
                     return counts[-1]
+            counts = counts if find_shape == self.shape else []
         return max(counts, default=None)
 
     def _rough_shape(self, term: Term) -> Shape | None:
@@ -113,11 +123,9 @@ class Extents:
         return self._shapes[term]
 
     def _shapes_read(self, term: Term) -> list[Term]:
-        """Return the tensors from whose shapes a reshape or slice computes its own."""
-        if term.node.op not in ("Reshape", "Slice"):
-            return []
-        reached = closure(term.node.inputs[1:], lambda value: [] if value in term.body.terms else value.node.inputs)
-        return term.body.of(reached)
+        """Return the tensors from which its sizes, masks or indices are computed."""
+        others = [value for value in term.node.inputs if value not in term.body.terms]
+        return term.body.of(closure(others, lambda value: [] if value in term.body.terms else value.node.inputs))
 
     def _infer(self, term: Term) -> Shape | None:
         node = term.node
@@ -129,24 +137,35 @@ class Extents:
             return self._sliced(term)
         if term.math in (Math.JOIN, Math.COPY) and (term.value in self._flow.crossed_from or node.op in _PASSES_SHAPE):
             return self._shapes.get(term.operands[0]) if term.operands else None
-        if not ops.record(node.op).name or (node.is_stateful and node.op not in ops.LOOKUPS) or not node.is_registered:
-            return None
-        return self._ask_tensorflow(term)
+        return self._ask_tensorflow(term.value, term, _DEEPEST_SHAPE_ARITHMETIC)
 
-    def _ask_tensorflow(self, term: Term) -> Shape | None:
-        node, inputs = term.node, []
-        for value in node.inputs:
-            operand, integers = term.body.terms.get(value), constant_integers(value, self._flow)
-            shape = self._shapes.get(operand) if operand else value.shape
-            inputs.append((value.dtype, shape, integers and shape is not None and tuple(integers)))
+    def _shape_of(self, value: Value, reader: Term, depth: int) -> Shape | None:
+        """Return the shape of any tensor near a term, such as a mask or an index."""
+        if value in reader.body.terms:
+            return self._shapes.get(reader.body.terms[value])
+        if value not in self._other_shapes:
+            is_settled = value.shape is not None or not depth
+            self._other_shapes[value] = value.shape if is_settled else self._ask_tensorflow(value, reader, depth - 1)
+        return self._other_shapes[value]
+
+    def _ask_tensorflow(self, value: Value, reader: Term, depth: int) -> Shape | None:
+        node, inputs = value.node, []
+        if not node.is_registered or referenced_functions(node) or (node.is_stateful and node.op not in ops.LOOKUPS):
+            return None
+        for operand in node.inputs:
+            shape = self._shape_of(operand, reader, depth)
+            sizes = self._evaluate(operand, reader, depth) if operand.dtype in WIDE_INTEGERS else None
+            integers = _known(sizes or [])
+            is_list = integers and (shape is None or -1 in shape)
+            inputs.append((operand.dtype, (len(integers),) if is_list else shape, integers))
         if node.op == "ResourceGather":
-            table = next((variable.shape for variable in term.variables), None)
+            table = next((variable.shape for variable in reader.body.variables_at(node.inputs[0])), None)
             return inputs[1][1] + table[1:] if table and inputs[1][1] is not None else None
         attrs = {attr.name: node.attr(attr.name) for attr in registered_op_def(node.op).attr}
         question = node.op, tuple(inputs), tuple(attr.SerializeToString() for attr in attrs.values())
         if question not in self._inferred:  # Layers repeat, and so do the questions.
             self._inferred[question] = _tensorflow_shapes(node.op, inputs, attrs)
-        return next(iter(self._inferred[question][term.value.index :]), None)
+        return next(iter(self._inferred[question][value.index :]), None)
 
     def _reshaped(self, term: Term) -> Shape | None:
         """Return a reshape's result. TensorFlow would leave a -1 unknown even if the unknown dimensions cancel."""
@@ -180,10 +199,11 @@ class Extents:
         node = value.node
         if (integers := constant_integers(value, self._flow)) is not None:
             return [_Size(integer) for integer in integers]
-        if node.op == "Shape":
-            operand = reader.body.terms.get(node.inputs[0])
-            shape = self._shapes.get(operand) if operand else node.inputs[0].shape
-            return None if shape is None else _sizes(shape)
+        if node.op in ("Shape", "Rank"):
+            shape = self._shape_of(node.inputs[0], reader, depth)
+            return None if shape is None else _sizes(shape if node.op == "Shape" else [len(shape)])
+        if value.dtype not in WIDE_INTEGERS:
+            return None
         parts = [self._evaluate(operand, reader, depth - 1) for operand in node.inputs] if depth else [None]
         if node.op == "Pack" and depth and all(operand.shape in (None, ()) for operand in node.inputs):
             return [part[0] if part else _Size(1, 1) for part in parts]
@@ -203,6 +223,10 @@ def _shape_arithmetic(value: Value, operands: list[list[_Size]]) -> list[_Size] 
             return [operands[0][int(index.factor)] for index in operands[1]]
         case "Prod":
             return [_product(operands[0])]
+        case "AddV2" | "Sub" if len(_known(flat)) == 2:
+            return [_Size(flat[0].factor + flat[1].factor * (-1 if node.op == "Sub" else 1))]
+        case "Range" if len(bounds := _known(flat)) == 3 and bounds[2] == 1 and bounds[1] - bounds[0] < _MOST_AXES:
+            return [_Size(axis) for axis in range(*bounds)]
         case "Mul" if len(flat) == 2:
             return [_product(flat)]
         case "FloorDiv" if len(flat) == 2 and flat[1].factor:
@@ -227,6 +251,12 @@ def _tensorflow_shapes(op: str, inputs: list[tuple[int, Shape | None, Any]], att
         shapes = [output.shape for output in graph.create_op(op, tensors, attrs=attrs).outputs]
         return [None if s.rank is None else tuple(-1 if size is None else size for size in s) for s in shapes]
     return []
+
+
+def _is_lopsided(node: Node) -> bool:
+    """Return whether it is an einsum that sums over an axis that only one operand has."""
+    operands, _, result = node.attr("equation").s.partition(b"->")
+    return len({frozenset(operand).difference(result) for operand in operands.split(b",")}) > 1
 
 
 def _contracted_axes(node: Node, position: int, rank: int) -> list[int] | None:

@@ -81,7 +81,7 @@ class _Finder:
             yield Hazard(term.value, reason, not term.is_step, x.breaks_matmul(self._half))
         if term.math is Math.MATMUL and (rule := self._matmul_rule(term)):
             yield Hazard(term.value, rule(), covers_matmuls=True)
-        if x.cancelled and demand & (Demand.NEAR_ZERO | _POSITION):
+        if x.cancelled and demand & (Demand.NEAR_ZERO | Demand.RESOLUTION | _POSITION):
             parts = cancelling_terms(term, self._ranges)
             yield from (Hazard(part.value, Rule.CANCELLATION(), covers_matmuls=True) for part in parts)
         conflict = self._conflict(term)

@@ -11,11 +11,12 @@ from mprewrite.analysis.numerics.terms import Term
 from mprewrite.ir.reachability import closure
 from mprewrite.ops.schema import Math, Tag
 
+_SECOND_ORDER = Trait.SQUARE | Trait.PRODUCT
 _LEAST_RETENTION = 0.989  # A total that decays by less than this still holds a hundred terms.
 # If every element of an operand grows by 1000, so does the result of these.
 _KEEPS_TOTAL = frozenset(
     (Math.COPY, Math.CAST, Math.JOIN, Math.PART, Math.LOOKUP, Math.ADD, Math.NEGATE, Math.RAMP)
-) | {Math.MAXIMUM, Math.MINIMUM, Math.LARGEST, Math.SMALLEST, Math.MEAN}
+) | {Math.MAXIMUM, Math.MINIMUM, Math.LARGEST, Math.SMALLEST, Math.SUM, Math.MEAN}
 
 
 def running_sums(terms: list[Term], ranges: Ranges) -> set[Term]:
@@ -53,7 +54,7 @@ def _accumulates(term: Term, ranges: Ranges) -> bool:
             part = part.operands[0]
         return part.math is Math.MULTIPLY and all(each.has(Trait.VARIES) for each in ranges.operands(part))
 
-    return term.math is Math.ADD and not all(map(is_masked, term.operands))
+    return term.math in (Math.ADD, Math.SUM) and not all(map(is_masked, term.operands))
 
 
 def cancelling_terms(difference: Term, ranges: Ranges) -> list[Term]:
@@ -65,11 +66,11 @@ def cancelling_terms(difference: Term, ranges: Ranges) -> list[Term]:
 
     def belongs(term: Term) -> bool:
         x = ranges[term]
-        is_derived = x.has(Trait.SQUARE) or bool(x.cancelled) or not x.sources <= shared
+        is_derived = x.has(_SECOND_ORDER) or bool(x.cancelled) or not x.sources <= shared
         return is_derived and not x.lineage.isdisjoint(shared)
 
     def parts(term: Term) -> list[Term]:
-        is_last = term.math is Math.MATMUL and not ranges[term].has(Trait.SQUARE)
+        is_last = term.math is Math.MATMUL and not ranges[term].has(_SECOND_ORDER)
         return [] if is_last else list(filter(belongs, term.operands))
 
     return list(closure([difference], parts))

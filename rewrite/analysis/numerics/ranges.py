@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -31,8 +31,8 @@ from mprewrite.analysis.numerics.extents import Extents
 from mprewrite.analysis.numerics.statistics import Statistics, statistics_of
 from mprewrite.analysis.numerics.terms import Term
 from mprewrite.ir.dtypes import BOOL, FLOATS, HalfFormat
-from mprewrite.ir.graph import Node, NodeKey, Value
-from mprewrite.ir.model import Variable
+from mprewrite.ir.graph import Graph, Node, NodeKey, Value
+from mprewrite.ir.model import Program, Variable
 from mprewrite.ir.reachability import closure
 from mprewrite.ir.tensors import stored_elements
 from mprewrite.ops.schema import Math
@@ -41,8 +41,6 @@ _SWEEPS = 4  # A loop would otherwise grow an estimate without end.
 _MOST_GAIN = 32.0  # Gains compound from layer to layer far less than their product says.
 _EXPONENTIAL_DEGREE = 4
 _BIASED_VARIANCE = 1e-5  # The least that a row with a varied bias in it is taken to have.
-# What these compute from constants alone is a constant.
-_FIXING = ops.computing(Math.CONSTANT, Math.SEQUENCE, Math.CAST, Math.COPY, Math.MULTIPLY, Math.ADD)
 _ZERO = Range(radius=0.0, sign=1)
 
 
@@ -63,6 +61,7 @@ class Ranges:
     def __init__(self, terms: list[Term], flow: Flow, seeds: Seeds) -> None:
         self._terms, self.flow, self.seeds, self.extents = terms, flow, seeds, Extents(flow)
         self.constant, self.variable = cache(_constant), cache(self._variable)
+        self._layer_traces = {graph for program in flow.model.programs for graph in _keras_layer_traces(program)}
         self._ranges: dict[Term, Range] = {}
         self.estimate(())
 
@@ -88,7 +87,8 @@ class Ranges:
     def _estimate(self, term: Term) -> Range:
         operands, seeds = self.operands(term), self.seeds
         if term.is_input:
-            return algebra.join([raw(term), *(each for each in operands if each.has(Trait.VARIES))])
+            given = raw(term, Trait.INNER if term.body.graph in self._layer_traces else Trait.NONE)
+            return algebra.join([given, *(each for each in operands if each.has(Trait.VARIES))])
         if term.value in seeds.scaled:
             return _fresh(term, operands, Trait.VARIES)
         result = RULES[term.math](term, operands, self) if operands else _source(term, self)
@@ -112,7 +112,7 @@ class Ranges:
     def sums_long(self, matmul: Term) -> bool:
         """Return whether a matmul adds up so many products, or reads such a sum, that its total may overflow."""
         operands = self.operands(matmul)
-        if matmul.value in self.seeds.gradients or len(operands) < 2:
+        if matmul.value in self.seeds.gradients or len(operands) < 2 or traits_of_any(operands) & Trait.INNER:
             return False
         carried = sum(each.length for each in operands)
         if carried >= LONG and any(each.has(Trait.POOLED) for each in operands):
@@ -120,7 +120,18 @@ class Ranges:
         if carried + OPEN < LONG:  # One operand holds the weights of an average.
             return False
         count = self.extents.contracted(matmul) or 1
-        return (count == math.inf or all(e.has(Trait.VARIES) for e in operands)) and carried + _length(count) >= LONG
+        # A fixed operand that is as long as the input, such as a row of ones, sums it. A fixed filter never is.
+        is_open = count == math.inf and "Conv" not in matmul.node.op
+        return (is_open or all(each.has(Trait.VARIES) for each in operands)) and carried + _length(count) >= LONG
+
+
+def _keras_layer_traces(program: Program) -> Iterator[Graph]:
+    """Yield the functions that Keras 2 saves for each layer alone. Only the model's own traces show what they read."""
+    objects = program.meta.object_graph_def.nodes
+    layers = (item for item in objects[1:] if item.user_object.identifier == "_tf_keras_layer")
+    for link in (link for layer in layers for link in layer.children if 0 <= link.node_id < len(objects)):
+        names = objects[link.node_id].function.concrete_functions
+        yield from (program.functions[name] for name in names if name in program.functions)
 
 
 def _gist(x: Range) -> object:
@@ -156,11 +167,19 @@ def _source(term: Term, ranges: Ranges) -> Range:
         return Range(0.5, 0.5, Trait.VARIES, sign=1, sources=source)
     if term.math in (Math.CAST, Math.SEQUENCE):
         integers = raw(term, Trait.POSITIONS | Trait.COUNT)
-        origins = closure([node], lambda other: (value.node for value in other.inputs if other.op in _FIXING))
-        is_fixed = all(other.op in _FIXING for other in origins)
-        return integers._replace(traits=integers.traits & ~Trait.VARIES) if is_fixed else integers
+        return integers._replace(traits=integers.traits & ~Trait.VARIES) if _is_fixed(node) else integers
     is_empty = node.op in ops.CONTAINER_OPS or term.math is Math.JOIN
     return _ZERO if is_empty else raw(term)
+
+
+def _is_fixed(node: Node) -> bool:
+    """Return whether the node computes its result from constants alone."""
+
+    def is_varying(other: Node) -> bool:
+        return other.op != "Const" and (not other.inputs or other.is_stateful or other.op in ops.SHAPE_READERS)
+
+    origins = closure([node], lambda other: [] if is_varying(other) else [value.node for value in other.inputs])
+    return not any(map(is_varying, origins))
 
 
 def _fresh(term: Term, operands: Sequence[Range], traits: Trait = Trait.NONE, degree: float = 1) -> Range:
@@ -245,7 +264,11 @@ def _logarithm(term: Term, operands: list[Range], ranges: Ranges) -> Range:
         return exact(np.log(x.center), x.sources)
     # The logarithm of a sum of exponentials is a soft maximum.
     is_peak = x.degree >= _EXPONENTIAL_DEGREE
-    return _fresh(term, operands, Trait.PEAK)._replace(parents=x.parents) if is_peak else _fresh(term, operands)
+    return (
+        _fresh(term, operands, Trait.PEAK | Trait.LOG_TOTAL)._replace(parents=x.parents)
+        if is_peak
+        else _fresh(term, operands)
+    )
 
 
 def _round(term: Term, operands: list[Range], ranges: Ranges) -> Range:
@@ -260,13 +283,15 @@ def _matmul(term: Term, operands: list[Range], ranges: Ranges) -> Range:
     radius = plain(np.clip(weight.gain, 1 / _MOST_GAIN, _MOST_GAIN)) if is_layer else 1.0
     if data.breaks_matmul(ranges.seeds.half) or weight.breaks_matmul(ranges.seeds.half):
         radius = data.size * (middle(weight.gain) if is_layer else weight.size)
-    # Mixing the heads of an attention leaves the weights of an average.
-    length = min(data.length, 0) if is_layer and data.has(Trait.DECADES) else 0
+    # Mixing the heads of an attention, or chaining two attentions, leaves the weights of an average.
+    length = min(data.length, 0) if data.has(Trait.DECADES) and (is_layer or weight.has(Trait.DECADES)) else 0
     if ranges.sums_long(term):
         length = OPEN
         is_small = -1 not in (ranges.extents.shape(term) or (-1,))[-2:]
         traits |= Trait.POOLED if is_small or (is_layer and data.has(Trait.POOLED)) else Trait.NONE
-    parents = data.sources if is_layer else data.sources | weight.sources
+    parents = (data.lineage if Trait.PRODUCT in traits else data.sources) | (
+        frozenset() if is_layer else weight.sources
+    )
     result = _fresh(term, operands, traits)
     return result._replace(radius=radius, sign=data.sign * weight.sign, length=length, parents=parents)
 
@@ -277,7 +302,9 @@ def _matmul_traits(data: Range, weight: Range) -> Trait:
     if (data.has(Trait.LINEAR) or is_input) and (is_layer or not weight.has(Trait.COMPUTED)):
         traits |= Trait.LINEAR
     if is_layer and weight.sign > 0:  # A filter or a bank of bands leaves powers what they are.
-        traits |= data.traits & (Trait.SQUARE | Trait.DECADES)
+        traits |= data.traits & (Trait.SQUARE | Trait.PRODUCT | Trait.DECADES) | Trait.SUMMED
+    if data.has(Trait.DECADES) and weight.has(Trait.DECADES):
+        traits |= Trait.DECADES
     if data.sources == weight.sources:
         traits |= Trait.SQUARE | Trait.SIMILARITY
     is_average = data.has(Trait.DECADES) or weight.has(Trait.DECADES)
@@ -344,6 +371,7 @@ RULES: dict[Math, Callable[[Term, list[Range], Ranges], Range]] = {
     Math.RAMP: _ramp,
     Math.STEP: _bounded,
     Math.SATURATE: _bounded,
+    Math.ANGLE: _bounded,
     Math.PERIODIC: _bounded,
     Math.EXPONENTIAL: _exponential,
     Math.LOGARITHM: _logarithm,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from mprewrite.ir.graph import Graph, Node, Value
 from mprewrite.ir.model import Variable
 from mprewrite.ir.reachability import closure
 
-_INPUT_OPS = ("IteratorGetNext", "QueueDequeue", "ReaderRead", "PyFunc", "Unstage")
+_INPUT_OPS = re.compile("IteratorGetNext|QueueDequeue|ReaderRead|PyFunc|Unstage")  # Each begins a family of op names.
 
 
 @dataclass
@@ -68,7 +69,7 @@ def _at_top_level(
     """
     result = StepWrites()
     graph = next(iter(writers)).graph
-    inputs = [node for node in graph if node.op in ("Placeholder", "PlaceholderV2") or node.op.startswith(_INPUT_OPS)]
+    inputs = [node for node in graph if node.op in ("Placeholder", "PlaceholderV2") or _INPUT_OPS.match(node.op)]
     needs_input = closure(inputs, Node.successors)
     behind = {step: step.behind(fed[step]) for step in fed}
     grouped = {step: step.ahead_of(behind[step]) for step in fed}
