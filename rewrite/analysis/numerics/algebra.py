@@ -19,6 +19,8 @@ _LARGE_OFFSET = 4.0  # Times the signal: it costs two of half's bits.
 _LARGEST_GUARD = 1.001e-3
 _LARGEST_SAFE_INVERSE = 999.0  # It leaves room below half's limit. A norm's epsilon must be above 1e-6 for it.
 _LARGEST_BOUND = 16.0
+_MOST_SOURCES = 128
+_MOST_PAIRED = 4  # The terms of a longer sum are not compared with one another.
 _ORDINARY = (1e-3, 1e3)
 _EMPTY: frozenset[object] = frozenset()
 
@@ -39,6 +41,12 @@ def _varying(ranges: Sequence[Range]) -> Sequence[Range]:
     return [each for each in ranges if each.has(Trait.VARIES)] or ranges
 
 
+def _merged(sets: Iterable[frozenset[object]]) -> frozenset[object]:
+    """Return the union, or one new source in place of many: a long residual stream would take quadratic time."""
+    union = _EMPTY.union(*sets)
+    return union if len(union) <= _MOST_SOURCES else frozenset([hash(union)])
+
+
 def _mixture(ranges: Sequence[Range]) -> Range:
     """Return what a join and a sum have in common: all but the center and the radius."""
     data = _varying(ranges)
@@ -51,9 +59,9 @@ def _mixture(ranges: Sequence[Range]) -> Range:
         degree=max(data, key=lambda each: (each.degree > 1 or each.degree < 0, abs(each.degree))).degree,
         length=max(each.length for each in data),
         slope=data[0].slope,
-        sources=_EMPTY.union(*(each.sources for each in data)),
-        parents=_EMPTY.union(*(each.parents for each in data)),
-        cancelled=_EMPTY.union(*(each.cancelled for each in data)),
+        sources=_merged(each.sources for each in data),
+        parents=_merged(each.parents for each in data),
+        cancelled=_merged(each.cancelled for each in data),
     )
 
 
@@ -73,12 +81,13 @@ def negate(x: Range) -> Range:
 
 
 def add(ranges: Sequence[Range]) -> Range:
+    """Return the range of a sum, noting where its terms may cancel, or where one is an offset to another."""
     ranges = aligned(ranges)
     total = _mixture(ranges)
     traits = _after_arithmetic(total.traits, ranges) & ~_BOUNDS | _guard(ranges) | _offset(ranges)
     data = [each for each in ranges if each.has(Trait.VARIES)]
     sign, cancelled = total.sign, total.cancelled
-    for first, second in permutations(data if len(data) < 5 else (), 2):
+    for first, second in permutations(data if len(data) <= _MOST_PAIRED else (), 2):
         if first.has(Trait.SQUARE) and first.sign != second.sign and (shared := first.lineage & second.lineage):
             sign, cancelled, traits = sign or first.sign, cancelled | shared, traits | Trait.SQUARE | Trait.DELICATE
         elif _is_covariance(first, second):
@@ -116,12 +125,14 @@ def _after_arithmetic(traits: Trait, operands: Sequence[Range]) -> Trait:
 
 
 def _guard(ranges: Sequence[Range]) -> Trait:
+    """Return GUARDED if data meets a constant that lies just off 0 or 1."""
     terms = [abs(each.scalar or 0) for each in ranges] if any(each.has(Trait.VARIES) for each in ranges) else []
     return Trait.GUARDED if any(0 < min(term, abs(1 - term)) <= _LARGEST_GUARD for term in terms) else Trait.NONE
 
 
 def _offset(ranges: Sequence[Range]) -> Trait:
-    for signal, base in permutations(ranges if len(ranges) < 5 else (), 2):
+    """Return OFFSET if a layer's output meets an input, or a stored value that dwarfs it in some column."""
+    for signal, base in permutations(ranges if len(ranges) <= _MOST_PAIRED else (), 2):
         if signal.has(Trait.COMPUTED) and base.has(Trait.RAW):
             return Trait.OFFSET
         is_fixed = signal.has(Trait.COMPUTED) and not base.has(Trait.COMPUTED)
@@ -196,7 +207,7 @@ def _normalized(x: Range, inverse: Range) -> Range:
         traits=traits | x.traits & Trait.RAW if inverse.has(Trait.COUNT) else traits,
         degree=min(max(x.degree + inverse.degree, 0), 1),
         length=x.length + inverse.length,
-        sources=frozenset([(x.sources, inverse.sources)]),
+        sources=frozenset([hash((x.sources, inverse.sources))]),
     )
     if x.has(Trait.OFFSET) and x.size > SWAMPING and size > _LARGEST_BOUND:
         # The offset is still there: this norm scales first, and subtracts the mean afterwards.
@@ -205,6 +216,7 @@ def _normalized(x: Range, inverse: Range) -> Range:
 
 
 def power(x: Range, exponent: float) -> Range:
+    """Return the range of a square, root, inverse or other fixed power."""
     if exponent == 1:
         return x
     is_even = exponent % 2 == 0

@@ -129,6 +129,14 @@ class Range(NamedTuple):
         return self.between(-top(self.radius - self.center), top(self.center + self.radius))
 
 
+ZERO = Range(radius=0.0, sign=1)
+
+
+def length_of(count: float) -> float:
+    """Return the `length` of a sum of this many terms."""
+    return min(math.log2(count), OPEN)
+
+
 def absolute(numbers: Numbers) -> Numbers:
     return abs(numbers) if isinstance(numbers, float) else np.abs(numbers)
 

@@ -241,7 +241,7 @@ def _shape_arithmetic(value: Value, operands: list[list[_Size]]) -> list[_Size] 
 
 def _tensorflow_shapes(op: str, inputs: list[tuple[int, Shape | None, Any]], attrs: Any) -> list[Shape | None]:
     """Return the shapes of an op's outputs, by building it alone in a graph of its own. Nothing runs."""
-    with tf.Graph().as_default() as graph, suppress(ValueError, TypeError, tf.errors.OpError):
+    with tf.Graph().as_default() as graph, suppress(ValueError, TypeError, OverflowError, tf.errors.OpError):
         tensors = [
             tf.constant(integers, dtype, shape)
             if integers

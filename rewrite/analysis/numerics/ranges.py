@@ -3,31 +3,31 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
 from mprewrite import ops
-from mprewrite.analysis.constants import constant_integers, source_of, uniform_value
+from mprewrite.analysis.constants import source_of, uniform_value
 from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.numerics import algebra
-from mprewrite.analysis.numerics.algebra import ORIGIN, traits_of_any
+from mprewrite.analysis.numerics.algebra import traits_of_any
 from mprewrite.analysis.numerics.estimates import (
     LONG,
     OPEN,
+    ZERO,
     Range,
     Trait,
-    absolute,
     drifting,
-    exact,
+    length_of,
     middle,
-    plain,
     raw,
     stored,
 )
 from mprewrite.analysis.numerics.extents import Extents
+from mprewrite.analysis.numerics.range_rules import RULES, fresh, lookup
 from mprewrite.analysis.numerics.statistics import Statistics, statistics_of
 from mprewrite.analysis.numerics.terms import Term
 from mprewrite.ir.dtypes import BOOL, FLOATS, HalfFormat
@@ -38,10 +38,6 @@ from mprewrite.ir.tensors import stored_elements
 from mprewrite.ops.schema import Math
 
 _SWEEPS = 4  # A loop would otherwise grow an estimate without end.
-_MOST_GAIN = 32.0  # Gains compound from layer to layer far less than their product says.
-_EXPONENTIAL_DEGREE = 4
-_BIASED_VARIANCE = 1e-5  # The least that a row with a varied bias in it is taken to have.
-_ZERO = Range(radius=0.0, sign=1)
 
 
 @dataclass(frozen=True)
@@ -66,7 +62,7 @@ class Ranges:
         self.estimate(())
 
     def __getitem__(self, term: Term) -> Range:
-        return self._ranges.get(term, _ZERO)
+        return self._ranges.get(term, ZERO)
 
     def operands(self, term: Term) -> list[Range]:
         return [self._ranges[operand] for operand in term.operands if operand in self._ranges]
@@ -90,7 +86,7 @@ class Ranges:
             given = raw(term, Trait.INNER if term.body.graph in self._layer_traces else Trait.NONE)
             return algebra.join([given, *(each for each in operands if each.has(Trait.VARIES))])
         if term.value in seeds.scaled:
-            return _fresh(term, operands, Trait.VARIES)
+            return fresh(term, operands, Trait.VARIES)
         result = RULES[term.math](term, operands, self) if operands else _source(term, self)
         if seeds.measured and term.node.key in seeds.measured:
             return result._replace(center=0.0, radius=max(seeds.measured[term.node.key], seeds.half.largest + 1))
@@ -122,7 +118,7 @@ class Ranges:
         count = self.extents.contracted(matmul) or 1
         # A fixed operand that is as long as the input, such as a row of ones, sums it. A fixed filter never is.
         is_open = count == math.inf and "Conv" not in matmul.node.op
-        return (is_open or all(each.has(Trait.VARIES) for each in operands)) and carried + _length(count) >= LONG
+        return (is_open or all(each.has(Trait.VARIES) for each in operands)) and carried + length_of(count) >= LONG
 
 
 def _keras_layer_traces(program: Program) -> Iterator[Graph]:
@@ -136,10 +132,6 @@ def _keras_layer_traces(program: Program) -> Iterator[Graph]:
 
 def _gist(x: Range) -> object:
     return x.traits, x.sign, x.degree, x.length, x.largest, x.floor, len(x.sources), len(x.parents), len(x.cancelled)
-
-
-def _length(count: float) -> float:
-    return min(math.log2(count), OPEN)
 
 
 def _constant(node: Node) -> Range:
@@ -158,7 +150,7 @@ def _source(term: Term, ranges: Ranges) -> Range:
     if term.math is Math.VARIABLE or (term.math is Math.LOOKUP and term.variables):
         parts = [ranges.variable(variable) for variable in term.variables]
         variable = algebra.join(parts or [Range(sources=source)])
-        return _lookup(term, [variable], ranges) if term.math is Math.LOOKUP else variable
+        return lookup(term, [variable], ranges) if term.math is Math.LOOKUP else variable
     if term.math is Math.RANDOM:
         return Range(0.5, 0.5, Trait.VARIES, sources=source)
     if term.math in (Math.SHAPE, Math.CAST) and (number := uniform_value(term.value, ranges.flow)) is not None:
@@ -169,7 +161,7 @@ def _source(term: Term, ranges: Ranges) -> Range:
         integers = raw(term, Trait.POSITIONS | Trait.COUNT)
         return integers._replace(traits=integers.traits & ~Trait.VARIES) if _is_fixed(node) else integers
     is_empty = node.op in ops.CONTAINER_OPS or term.math is Math.JOIN
-    return _ZERO if is_empty else raw(term)
+    return ZERO if is_empty else raw(term)
 
 
 def _is_fixed(node: Node) -> bool:
@@ -180,210 +172,3 @@ def _is_fixed(node: Node) -> bool:
 
     origins = closure([node], lambda other: [] if is_varying(other) else [value.node for value in other.inputs])
     return not any(map(is_varying, origins))
-
-
-def _fresh(term: Term, operands: Sequence[Range], traits: Trait = Trait.NONE, degree: float = 1) -> Range:
-    """Return the range of something new and of ordinary size."""
-    return Range(traits=traits_of_any(operands) & ORIGIN | traits, degree=degree, sources=frozenset([term]))
-
-
-def _join(term: Term, operands: list[Range], ranges: Ranges) -> Range:
-    return algebra.join(operands)
-
-
-def _part(term: Term, operands: list[Range], ranges: Ranges) -> Range:
-    """A part is a tensor of its own: the product of two halves of a layer is a gate, and no square."""
-    (x, *_), node = operands, term.node
-    if node.op == "StridedSlice" and not node.attr("shrink_axis_mask").i:
-        whole = node.attr("begin_mask").i & node.attr("end_mask").i
-        whole |= node.attr("new_axis_mask").i | node.attr("ellipsis_mask").i
-        if whole + 1 == 2 ** min(len(constant_integers(node.inputs[1], ranges.flow) or ()), 32):
-            return x
-    places = tuple(tuple(constant_integers(v, ranges.flow) or [v]) for v in node.inputs if v not in term.body.terms)
-    key = node.op, term.value.index, node.attr("begin_mask").i, node.attr("end_mask").i, places, x.sources
-    return x._replace(sources=frozenset([key]), parents=x.lineage)
-
-
-def _lookup(term: Term, operands: list[Range], ranges: Ranges) -> Range:
-    table = operands[0]
-    if table.has(Trait.VARIES):
-        return table
-    rows = table.hull()
-    return rows._replace(traits=rows.traits | Trait.VARIES, degree=1, sources=frozenset([term]))
-
-
-def _indicator(term: Term, operands: list[Range], ranges: Ranges) -> Range:
-    length = -_length(ranges.extents.last_axis(term) or math.inf)
-    return algebra.join(operands)._replace(traits=Trait.VARIES, length=length, sources=frozenset([term]))
-
-
-def _power(term: Term, operands: list[Range], ranges: Ranges) -> Range:
-    exponent = ranges.exponent(term)
-    return _exponential(term, operands[::-1], ranges) if exponent is None else algebra.power(operands[0], exponent)
-
-
-def _absolute(term: Term, operands: list[Range], ranges: Ranges) -> Range:
-    x = operands[0]
-    if x.is_exact:
-        return exact(absolute(x.center), x.sources)
-    traits = x.traits & ~(Trait.LINEAR | Trait.PEAK | Trait.SHIFTED) | Trait.DECADES
-    return x.between(0.0, x.magnitudes)._replace(traits=traits, sign=1, slope=1)
-
-
-def _clamp(term: Term, operands: list[Range], ranges: Ranges) -> Range:
-    clamp = algebra.maximum if term.math is Math.MAXIMUM else algebra.minimum
-    return algebra.settled(clamp(operands[0], [*operands, _ZERO][1]), term)
-
-
-def _ramp(term: Term, operands: list[Range], ranges: Ranges) -> Range:
-    x = operands[0]
-    traits = x.traits & ~(Trait.LINEAR | Trait.DIFFERENCE | Trait.PEAK | Trait.SHIFTED)
-    traits |= Trait.NONE if term.node.op == "LeakyRelu" else Trait.SATURATED  # The others level off below zero.
-    return x._replace(traits=traits, sign=int(term.node.op == "Softplus"), floor=0.0)
-
-
-def _bounded(term: Term, operands: list[Range], ranges: Ranges) -> Range:
-    result = _fresh(term, operands, Trait.SATURATED if term.math is Math.SATURATE else Trait.NONE, degree=0)
-    return result._replace(center=0.5, radius=0.5, sign=1) if term.node.op in ("Sigmoid", "Relu6") else result
-
-
-def _exponential(term: Term, operands: list[Range], ranges: Ranges) -> Range:
-    x = operands[0]
-    if x.is_exact and term.node.op == "Exp":
-        return exact(np.exp(x.center), x.sources)
-    is_free = x.has(Trait.COMPUTED) and x.sign >= 0 and x.degree > 0
-    traits = Trait.DECADES | x.traits & Trait.RAW | (Trait.UNNORMALIZED if is_free else Trait.NONE)
-    result = _fresh(term, operands, traits, _EXPONENTIAL_DEGREE)
-    length = -OPEN if x.has(Trait.SHIFTED) and x.sign < 0 else 0
-    return result._replace(center=0.5, radius=0.5, sign=1, length=length, parents=x.sources)
-
-
-def _logarithm(term: Term, operands: list[Range], ranges: Ranges) -> Range:
-    x = operands[-1]
-    if x.is_exact and term.node.op == "Log":
-        return exact(np.log(x.center), x.sources)
-    # The logarithm of a sum of exponentials is a soft maximum.
-    is_peak = x.degree >= _EXPONENTIAL_DEGREE
-    return (
-        _fresh(term, operands, Trait.PEAK | Trait.LOG_TOTAL)._replace(parents=x.parents)
-        if is_peak
-        else _fresh(term, operands)
-    )
-
-
-def _round(term: Term, operands: list[Range], ranges: Ranges) -> Range:
-    x = operands[0]
-    traits = x.traits & (ORIGIN | Trait.RAW | Trait.COUNT) | Trait.ROUNDED
-    return x._replace(traits=traits, floor=0.0) if x.has(Trait.COMPUTED | Trait.RAW) else _bounded(term, [x], ranges)
-
-
-def _matmul(term: Term, operands: list[Range], ranges: Ranges) -> Range:
-    data, weight = sorted((operands * 2)[:2], key=lambda each: not each.has(Trait.VARIES))
-    is_layer, traits = not weight.has(Trait.VARIES), _matmul_traits(data, weight)
-    radius = plain(np.clip(weight.gain, 1 / _MOST_GAIN, _MOST_GAIN)) if is_layer else 1.0
-    if data.breaks_matmul(ranges.seeds.half) or weight.breaks_matmul(ranges.seeds.half):
-        radius = data.size * (middle(weight.gain) if is_layer else weight.size)
-    # Mixing the heads of an attention, or chaining two attentions, leaves the weights of an average.
-    length = min(data.length, 0) if data.has(Trait.DECADES) and (is_layer or weight.has(Trait.DECADES)) else 0
-    if ranges.sums_long(term):
-        length = OPEN
-        is_small = -1 not in (ranges.extents.shape(term) or (-1,))[-2:]
-        traits |= Trait.POOLED if is_small or (is_layer and data.has(Trait.POOLED)) else Trait.NONE
-    parents = (data.lineage if Trait.PRODUCT in traits else data.sources) | (
-        frozenset() if is_layer else weight.sources
-    )
-    result = _fresh(term, operands, traits)
-    return result._replace(radius=radius, sign=data.sign * weight.sign, length=length, parents=parents)
-
-
-def _matmul_traits(data: Range, weight: Range) -> Trait:
-    is_layer, traits = not weight.has(Trait.VARIES), Trait.COMPUTED
-    is_input = data.traits & ORIGIN == Trait.VARIES
-    if (data.has(Trait.LINEAR) or is_input) and (is_layer or not weight.has(Trait.COMPUTED)):
-        traits |= Trait.LINEAR
-    if is_layer and weight.sign > 0:  # A filter or a bank of bands leaves powers what they are.
-        traits |= data.traits & (Trait.SQUARE | Trait.PRODUCT | Trait.DECADES) | Trait.SUMMED
-    if data.has(Trait.DECADES) and weight.has(Trait.DECADES):
-        traits |= Trait.DECADES
-    if data.sources == weight.sources:
-        traits |= Trait.SQUARE | Trait.SIMILARITY
-    is_average = data.has(Trait.DECADES) or weight.has(Trait.DECADES)
-    return traits | Trait.SIMILARITY if not is_average and (data.length < 0 or not is_layer) else traits
-
-
-def _sum(term: Term, operands: list[Range], ranges: Ranges) -> Range:
-    x, count = operands[0].hull(), ranges.extents.reduced(term)
-    if not x.has(Trait.VARIES) and count is not None and count < math.inf:
-        return x.between(-x.largest if x.sign < 1 else 0.0, x.largest if x.sign > -1 else 0.0)._replace(floor=0.0)
-    traits = x.traits & ~(Trait.BIASED | Trait.SATURATED) | Trait.VARIES | Trait.SUMMED
-    traits |= Trait.NONE if x.has(Trait.COMPUTED) else Trait.POSITIONS
-    # A running total keeps its sequence's length, so the layers after it are not cheap.
-    traits |= Trait.POOLED if x.has(Trait.COMPUTED) and count == math.inf and term.node.op == "Sum" else Trait.NONE
-    return x._replace(traits=traits, length=x.length + (OPEN / 2 if count is None else _length(count)))
-
-
-def _mean(term: Term, operands: list[Range], ranges: Ranges) -> Range:
-    x = operands[0].hull()
-    is_variance_of_rows = Trait.BIASED | Trait.SQUARE in x.traits and ranges.extents.reduces_last_axis(term)
-    return x._replace(traits=x.traits | Trait.SUMMED, floor=max(x.floor, _BIASED_VARIANCE * is_variance_of_rows))
-
-
-def _normalize(term: Term, operands: list[Range], ranges: Ranges) -> Range:
-    result = _fresh(term, operands)
-    if term.node.op not in ops.FUSED_NORMS or term.value.index or len(operands) < 3:
-        return result
-    return algebra.add([algebra.multiply(result, operands[1]), operands[2]])
-
-
-def _peak(term: Term, operands: list[Range], ranges: Ranges) -> Range:
-    x = operands[0].hull()
-    return x._replace(traits=x.traits & ~Trait.LINEAR | Trait.PEAK, slope=1 if term.math is Math.LARGEST else -1)
-
-
-def _softmax(term: Term, operands: list[Range], ranges: Ranges) -> Range:
-    length = -_length(ranges.extents.last_axis(term) or math.inf)
-    result = _fresh(term, operands, Trait.SATURATED | Trait.DECADES, degree=0)
-    return result._replace(center=0.5, radius=0.5, sign=1, length=length)
-
-
-def _other(term: Term, operands: list[Range], ranges: Ranges) -> Range:
-    x = algebra.join(operands).hull()
-    traits = x.traits & ~(Trait.LINEAR | Trait.SQUARE | Trait.PEAK | Trait.SHIFTED | Trait.CAPPED | Trait.FLOORED)
-    radius = x.radius if x.has(Trait.VARIES) else x.largest  # It is no longer the constant that it was made from.
-    return x._replace(radius=radius, traits=traits, sign=0, floor=0.0, sources=frozenset([term]), parents=x.sources)
-
-
-# For each kind of math, the range of the result from those of its float operands, of which there is at least one.
-RULES: dict[Math, Callable[[Term, list[Range], Ranges], Range]] = {
-    Math.COPY: _join,
-    Math.CAST: _join,
-    Math.JOIN: _join,
-    Math.PART: _part,
-    Math.LOOKUP: _lookup,
-    Math.INDICATOR: _indicator,
-    Math.ADD: lambda term, operands, ranges: algebra.add(operands),
-    Math.NEGATE: lambda term, operands, ranges: algebra.negate(operands[0]),
-    Math.MULTIPLY: lambda term, operands, ranges: algebra.multiply(operands[0], operands[-1]),
-    Math.POWER: _power,
-    Math.ABSOLUTE: _absolute,
-    Math.MAXIMUM: _clamp,
-    Math.MINIMUM: _clamp,
-    Math.RAMP: _ramp,
-    Math.STEP: _bounded,
-    Math.SATURATE: _bounded,
-    Math.ANGLE: _bounded,
-    Math.PERIODIC: _bounded,
-    Math.EXPONENTIAL: _exponential,
-    Math.LOGARITHM: _logarithm,
-    Math.ROUND: _round,
-    Math.MATMUL: _matmul,
-    Math.SUM: _sum,
-    Math.MEAN: _mean,
-    Math.LARGEST: _peak,
-    Math.SMALLEST: _peak,
-    Math.SOFTMAX: _softmax,
-    Math.LOG_SOFTMAX: lambda term, operands, ranges: _fresh(term, operands, Trait.SHIFTED)._replace(sign=-1),
-    Math.NORMALIZE: _normalize,
-    Math.FACTORIZE: _other,
-    Math.OTHER: _other,
-}

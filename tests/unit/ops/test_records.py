@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from mprewrite import ops
 from mprewrite.analysis.numerics.demands import PASSED_ON
-from mprewrite.analysis.numerics.ranges import RULES
+from mprewrite.analysis.numerics.range_rules import RULES
 from mprewrite.analysis.numerics.terms import COMPOSITE
 from mprewrite.ir.dtypes import FLOAT32
 from mprewrite.ir.tensorflow_internals import registered_op_def
