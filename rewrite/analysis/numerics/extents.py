@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -60,6 +61,7 @@ class Extents:
         self._flow = flow
         self._shapes: dict[Term, Shape | None] = {}
         self._other_shapes: dict[Value, Shape | None] = {}
+        self.contracted = cache(self._contracted)
         self._inferred: dict[object, list[Shape | None]] = {}
 
     def last_axis(self, term: Term) -> float | None:
@@ -83,7 +85,7 @@ class Extents:
         shape, axes = self._rough_shape(operand), constant_integers(node.inputs[1], self._flow)
         return (None, None) if shape and any(not -len(shape) <= a < len(shape) for a in axes or ()) else (shape, axes)
 
-    def contracted(self, matmul: Term) -> float | None:
+    def _contracted(self, matmul: Term) -> float | None:
         """Return how many products a matmul or convolution adds up for each element of its result."""
         counts: list[float] = []
         # A weight's shape, or one that is stated, settles it without any inference.
