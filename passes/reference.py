@@ -20,7 +20,7 @@ from mprewrite.passes.precision.weights import variable_statistics
 
 
 class Reference:
-    """A prepared model and what is known of it. Nothing edits it, so all of that stays true."""
+    """A prepared model and what is known of it. Nothing edits it while plans are made, so that stays true."""
 
     def __init__(self, context: Context) -> None:
         self.model, self.analyses = context.model, context.analyses

@@ -12,7 +12,7 @@ from mprewrite.ir.tensors import constant_array, stored_elements
 from mprewrite.ops.schema import Math
 
 _CARRIERS = ops.computing(Math.COPY, Math.CAST)
-_MOST_AXES = 32
+MOST_AXES = 32
 
 
 def source_of(value: Value, flow: Flow) -> Value:
@@ -59,6 +59,6 @@ def constant_integers(value: Value, flow: Flow) -> list[int] | None:
     while value.node.op == "Identity" or (value.node.op == ARGUMENT and len(flow.crossed_from.get(value, ())) == 1):
         value = next(iter(flow.sources(value))).value
     count = math.prod(value.shape or ()) if value.node.op == "Const" and value.dtype in WIDE_INTEGERS else -1
-    if not 0 <= count <= _MOST_AXES:
+    if not 0 <= count <= MOST_AXES:
         return None
     return [int(element) for element in constant_array(value.node).ravel()]

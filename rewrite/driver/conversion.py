@@ -73,9 +73,8 @@ def convert_files(source: Source, out_dir: Path, options: Options, worker: Worke
         write_model(model, source, stage, report.changed)
         report.bytes_after = sum(file.stat().st_size for file in stage.rglob("*") if file.is_file())
         if options.onnx:
-            from mprewrite.driver.exporting import (
-                OnnxExport,
-            )  # Importing onnx takes time that most runs need not spend.
+            # Importing onnx takes time that most runs need not spend.
+            from mprewrite.driver.exporting import OnnxExport
 
             announce("export to ONNX")
             report.findings += OnnxExport(stage / source.file.name, compiler, samples, worker).run(report.errors)

@@ -49,7 +49,7 @@ def numpy_dtype(dtype: int) -> Any:
 
 @dataclass(frozen=True)
 class HalfFormat:
-    """A 16-bit float format and its limits. It holds every whole number up to `exact_integers`."""
+    """A 16-bit float format and its limits."""
 
     name: str
     dtype: int

@@ -1,6 +1,6 @@
 """What mprewrite knows of each TensorFlow op: one record for each, and the sets that follow from the records.
 
-An op without a record stays in float32, ends a loss-scaled region, and is not run if it keeps state.
+An op without a record stays in float32, and ends a loss-scaled region.
 """
 
 from __future__ import annotations

@@ -12,13 +12,13 @@ from collections.abc import Iterator
 from mprewrite import ops
 from mprewrite.analysis.numerics.estimates import Range, Trait, middle
 from mprewrite.analysis.numerics.ranges import Ranges
+from mprewrite.analysis.numerics.statistics import MOST_COORDINATES
 from mprewrite.analysis.numerics.terms import Term
 from mprewrite.ir.dtypes import BYTES, INTEGERS
 from mprewrite.ir.reachability import closure
 from mprewrite.ops.schema import Math
 from mprewrite.reasons import Rule
 
-_MOST_COORDINATES = 4  # Of a point in space, in homogeneous form.
 _HIGH_FREQUENCY = 8  # A gain that turns any input into many periods.
 
 
@@ -40,10 +40,10 @@ class Demand(enum.Flag):
     QUIET = enum.auto()  # That holds of its square, so noise from its loud elements must not cover its quiet ones.
 
 
-_POSITION = Demand.EXACT | Demand.PHASE
+POSITION = Demand.EXACT | Demand.PHASE
 _SMALL = Demand.NEAR_ZERO | Demand.LOGARITHM
 _SIGNAL = Demand.COMPLEMENT | Demand.REMAINDER | Demand.DISTANCE | Demand.QUIET
-_ORDER = _POSITION | Demand.RESOLUTION
+_ORDER = POSITION | Demand.RESOLUTION
 _ARITHMETIC = _ORDER | _SMALL | _SIGNAL | Demand.NONZERO
 _FIT = Demand.FINITE | Demand.OPERAND
 
@@ -56,7 +56,7 @@ PASSED_ON: dict[Math, Demand] = {
     **dict.fromkeys((Math.ABSOLUTE, Math.LARGEST, Math.SMALLEST), _ORDER | _SMALL),
     **dict.fromkeys((Math.RAMP, Math.SATURATE, Math.EXPONENTIAL, Math.LOGARITHM, Math.ROUND), _ORDER),
     **dict.fromkeys((Math.SOFTMAX, Math.LOG_SOFTMAX), _ORDER),
-    **dict.fromkeys((Math.STEP, Math.ANGLE, Math.PERIODIC, Math.NORMALIZE, Math.FACTORIZE, Math.INDICATOR), _POSITION),
+    **dict.fromkeys((Math.STEP, Math.ANGLE, Math.PERIODIC, Math.NORMALIZE, Math.FACTORIZE, Math.INDICATOR), POSITION),
     Math.MATMUL: Demand.NONE,
 }
 _NORMALIZERS = (Math.ADD, Math.NEGATE, Math.MULTIPLY, Math.NORMALIZE)
@@ -141,9 +141,9 @@ class Demands:
 
     def _through_matmul(self, term: Term) -> Demand:
         demand, operands = self._demands[term], self._ranges.operands(term)
-        if demand & _POSITION and self._moves_positions(term, demand):
+        if demand & POSITION and self._moves_positions(term, demand):
             self.kept_matmuls[term] = Rule.PHASE if Demand.PHASE in demand else Rule.COORDINATE
-            return demand & _POSITION
+            return demand & POSITION
         if Demand.LOGARITHM in demand and any(each.has(Trait.DECADES) for each in operands):
             self.kept_matmuls[term] = Rule.SPECTRUM
             return Demand.LOGARITHM
@@ -165,7 +165,7 @@ class Demands:
             middle(e.gain) > _HIGH_FREQUENCY for e in operands if not e.has(Trait.VARIES)
         ):
             return True
-        return 0 < (self._ranges.extents.contracted(matmul) or 0) <= _MOST_COORDINATES
+        return 0 < (self._ranges.extents.contracted(matmul) or 0) <= MOST_COORDINATES
 
     def _intact(self, term: Term, operand: Term) -> Demand:
         x = self._ranges[operand]

@@ -6,7 +6,7 @@ The answer comes from the shapes that the file states. Where it states none, Ten
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from mprewrite import ops
-from mprewrite.analysis.constants import constant_integers
+from mprewrite.analysis.constants import MOST_AXES, constant_integers
 from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.numerics.terms import Term
 from mprewrite.ir.calls import referenced_functions
@@ -25,7 +25,6 @@ from mprewrite.ir.tensorflow_internals import registered_op_def
 from mprewrite.ops.schema import Math, Tag
 
 _DEEPEST_SHAPE_ARITHMETIC = 12
-_MOST_AXES = 32
 _PASSES_SHAPE = ops.tagged(Tag.ALIAS)
 
 
@@ -87,17 +86,25 @@ class Extents:
 
     def _contracted(self, matmul: Term) -> float | None:
         """Return how many products a matmul or convolution adds up for each element of its result."""
-        counts: list[float] = []
+        inferred = self._contracted_counts(matmul, self.shape)
+        if _is_lopsided(matmul.node):
+            return max(inferred, default=None)
         # A weight's shape, or one that is stated, settles it without any inference.
-        for find_shape in (self._stated, self.shape):
-            for position, operand in reversed(list(enumerate(matmul.operands))):
-                shape = find_shape(operand)
-                axes = _contracted_axes(matmul.node, position, len(shape)) if shape else None
-                counts += [_count(shape[axis] for axis in axes)] if shape and axes is not None else []
-                if counts and counts[-1] < math.inf and not _is_lopsided(matmul.node):
-                    return counts[-1]
-            counts = counts if find_shape == self.shape else []
-        return max(counts, default=None)
+        for count in self._contracted_counts(matmul, self._stated):
+            if count < math.inf:
+                return count
+        found = None
+        for found in inferred:
+            if found < math.inf:
+                break
+        return found
+
+    def _contracted_counts(self, matmul: Term, find_shape: Callable[[Term], Shape | None]) -> Iterator[float]:
+        """Yield the length of the sum as each operand shows it, starting with the last, which is often a weight."""
+        for position, operand in reversed(list(enumerate(matmul.operands))):
+            shape = find_shape(operand)
+            if shape and (axes := _contracted_axes(matmul.node, position, len(shape))) is not None:
+                yield _count(shape[axis] for axis in axes)
 
     def _rough_shape(self, term: Term) -> Shape | None:
         stated = self._stated(term)
@@ -227,7 +234,7 @@ def _shape_arithmetic(value: Value, operands: list[list[_Size]]) -> list[_Size] 
             return [_product(operands[0])]
         case "AddV2" | "Sub" if len(_known(flat)) == 2:
             return [_Size(flat[0].factor + flat[1].factor * (-1 if node.op == "Sub" else 1))]
-        case "Range" if len(bounds := _known(flat)) == 3 and bounds[2] == 1 and bounds[1] - bounds[0] < _MOST_AXES:
+        case "Range" if len(bounds := _known(flat)) == 3 and bounds[2] == 1 and bounds[1] - bounds[0] < MOST_AXES:
             return [_Size(axis) for axis in range(*bounds)]
         case "Mul" if len(flat) == 2:
             return [_product(flat)]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from mprewrite import ops
 from mprewrite.analysis.numerics.algebra import SWAMPING
-from mprewrite.analysis.numerics.demands import Demand, Demands, reads_raw_input
+from mprewrite.analysis.numerics.demands import POSITION, Demand, Demands, reads_raw_input
 from mprewrite.analysis.numerics.estimates import Trait
 from mprewrite.analysis.numerics.patterns import cancelling_terms, running_sums
 from mprewrite.analysis.numerics.ranges import Ranges, Seeds
@@ -24,7 +24,6 @@ from mprewrite.reasons import Reason, Rule
 
 _HEADROOM = 16  # An estimate within this factor of half's limit is too close.
 _LARGEST_POOL = 64  # The CPU kernel sums the window in half.
-_POSITION = Demand.EXACT | Demand.PHASE
 
 _FINE_DETAIL = {Trait.SATURATED: Rule.SATURATION, Trait.OFFSET: Rule.OFFSET}
 # A tensor is at risk if its readers make this demand, and it has one of these traits (or whatever it has).
@@ -52,7 +51,7 @@ class Hazard(NamedTuple):
 def find_hazards(
     training: Training, half: HalfFormat, stored: Mapping[Variable, Statistics], measured: Mapping[NodeKey, float]
 ) -> list[Hazard]:
-    """Return a model's hazards, judged from values and dataflow, and never from names."""
+    """Return a model's hazards, judged from values and dataflow. Names only help to tell backward passes."""
     scaled = {value for step in training.steps for value in step.region.values}
     terms = find_terms(training.flow, training.use)
     ranges = Ranges(terms, training.flow, Seeds(half, stored, measured, scaled, _gradients(training)))
@@ -81,7 +80,7 @@ class _Finder:
             yield Hazard(term.value, reason, not term.is_step, x.breaks_matmul(self._half))
         if term.math is Math.MATMUL and (rule := self._matmul_rule(term)):
             yield Hazard(term.value, rule(), covers_matmuls=True)
-        if x.cancelled and demand & (Demand.NEAR_ZERO | Demand.RESOLUTION | _POSITION):
+        if x.cancelled and demand & (Demand.NEAR_ZERO | Demand.RESOLUTION | POSITION):
             parts = cancelling_terms(term, self._ranges)
             yield from (Hazard(part.value, Rule.CANCELLATION(), covers_matmuls=True) for part in parts)
         conflict = self._conflict(term)
@@ -121,11 +120,10 @@ class _Finder:
 
     def _conflict(self, term: Term) -> Rule | None:
         x, demand = self._ranges[term], self._demands[term]
-        adds_offset = term.math is Math.ADD and not all(e.has(Trait.COMPUTED) for e in self._ranges.operands(term))
         for trait, rule in _FINE_DETAIL.items() if Demand.RESOLUTION in demand else ():
             # Detail that an earlier op in half has lost, as a recurrent layer's gates do, cannot be kept.
             holders = [operand for operand in term.operands if self._ranges[operand].has(trait)]
-            is_new = not holders or (trait is Trait.OFFSET and adds_offset)
+            is_new = not holders or (trait is Trait.OFFSET and self._adds_offset(term))
             if x.has(trait) and (is_new or not self._detailed.isdisjoint(holders)):
                 self._detailed.add(term)
                 return rule
@@ -133,6 +131,9 @@ class _Finder:
             if need in demand and (traits is None or x.has(traits)):
                 return rule
         return Rule.OFFSET if Demand.INTACT in demand and not x.has(Trait.COMPUTED) else None
+
+    def _adds_offset(self, term: Term) -> bool:
+        return term.math is Math.ADD and not all(each.has(Trait.COMPUTED) for each in self._ranges.operands(term))
 
     def _op_rule(self, term: Term) -> Rule | None:
         """Return the rule by which the op is unsound in half on these operands, whoever reads it."""

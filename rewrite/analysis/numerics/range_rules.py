@@ -49,7 +49,7 @@ def _part(term: Term, operands: list[Range], ranges: Ranges) -> Range:
     if node.op == "StridedSlice" and not node.attr("shrink_axis_mask").i:
         whole = node.attr("begin_mask").i & node.attr("end_mask").i
         whole |= node.attr("new_axis_mask").i | node.attr("ellipsis_mask").i
-        if whole + 1 == 2 ** min(len(constant_integers(node.inputs[1], ranges.flow) or ()), 32):
+        if whole + 1 == 2 ** len(constant_integers(node.inputs[1], ranges.flow) or ()):
             return x
     places = tuple(tuple(constant_integers(v, ranges.flow) or [v]) for v in node.inputs if v not in term.body.terms)
     key = node.op, term.value.index, node.attr("begin_mask").i, node.attr("end_mask").i, places, x.sources

@@ -13,7 +13,7 @@ Numbers = float | Array  # One number for a whole tensor, or one for each column
 MOST_KEPT = 4096
 _CHUNK = 2**20
 _LARGEST_SMALL_INTEGER = 16
-_MOST_AXES = 4  # Of a list of points, in homogeneous coordinates.
+MOST_COORDINATES = 4  # Of a point in space, in homogeneous form.
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def _are_positions(rows: Array) -> bool:
     sample = rows.ravel()[-MOST_KEPT:]
     if np.abs(sample).max() > _LARGEST_SMALL_INTEGER and (sample == np.round(sample)).all():
         return True
-    if min(rows.shape) > _MOST_AXES:
+    if min(rows.shape) > MOST_COORDINATES:
         return False
-    steps = np.diff(np.unique(sample if rows.shape[1] > _MOST_AXES else rows[-MOST_KEPT:, -1]))
-    return len(steps) > _MOST_AXES and bool(np.ptp(steps) < 0.01 * steps.max())
+    steps = np.diff(np.unique(sample if rows.shape[1] > MOST_COORDINATES else rows[-MOST_KEPT:, -1]))
+    return len(steps) > MOST_COORDINATES and bool(np.ptp(steps) < 0.01 * steps.max())

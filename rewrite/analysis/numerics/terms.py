@@ -24,6 +24,7 @@ COMPOSITE = frozenset({Math.SUBTRACT, Math.DIVIDE, Math.SQUARED_DIFFERENCE, Math
 
 _NUMERIC = FLOATS | COMPLEXES | {VARIANT}
 _READS_NO_NUMBERS = (Math.SHAPE, Math.SEQUENCE, Math.RANDOM)
+_LOOP_PLUMBING = ops.V1_CONTROL_FLOW | ops.CONTAINER_OPS
 _LATE_OPERANDS = ops.MERGES | ops.tagged(Tag.POP)
 # Calls nested n deep can have 2**n sites, so past this many terms a function's calls share one set.
 _MOST_TERMS = 100_000
@@ -85,7 +86,7 @@ def find_terms(flow: Flow, use: VariableUse) -> list[Term]:
 
 def _is_loose_end(value: Value) -> bool:
     """Return whether a graph without signatures makes it for its caller. A loop leaves much else unread."""
-    return not (value.uses or value.index or value.node.op in ops.V1_CONTROL_FLOW | ops.CONTAINER_OPS)
+    return not (value.uses or value.index or value.node.op in _LOOP_PLUMBING)
 
 
 class _Expansion:

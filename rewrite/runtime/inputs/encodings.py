@@ -17,7 +17,7 @@ from mprewrite import ops
 from mprewrite.analysis.constants import source_of
 from mprewrite.analysis.flow import Flow
 from mprewrite.ir.dtypes import FLOAT32, STRING
-from mprewrite.ir.graph import Node, Shape, Use, Value, shape_of
+from mprewrite.ir.graph import Node, Shape, Value, shape_of
 from mprewrite.ir.tensors import stored_elements
 from mprewrite.ops.schema import Tag
 from mprewrite.runtime.worker import CannotRun
@@ -54,10 +54,7 @@ def made_up_string(value: Value, flow: Flow, side: int, random: np.random.Genera
 
 
 def _readers(value: Value, flow: Flow) -> Iterator[Node]:
-    def copies(use: Use) -> bool:
-        return flow.is_copy(use)
-
-    return (node for copy in flow.downstream([value], copies) for node, position in copy.uses if position == 0)
+    return (node for copy in flow.downstream([value], flow.is_copy) for node, position in copy.uses if position == 0)
 
 
 def _example(parser: Node, flow: Flow, side: int, random: np.random.Generator) -> bytes:
