@@ -119,5 +119,7 @@ class Compiler:
         run_passes(CONVERSIONS, context, self._announce)
         if context.report.changed:
             settle_swaps(context)
+        elif self.reference.is_respelled:
+            context.model = self._input()  # The analyses stay, so that the report counts the matmuls in its loops.
         confirm_choices(context.analyses.flow, self.options, context.report)
         return context

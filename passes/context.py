@@ -28,6 +28,7 @@ class Context:
     born_half: set[NodeKey] = field(default_factory=set)  # Matmuls that master-weights widened for the time being.
     steps: list[StepState] = field(default_factory=list)  # From loss-scale, for the two passes after it.
     is_simplified: bool = False
+    is_respelled: bool = False  # Whether dataset loops or pipelines were edited, which alone changes no result.
     analyses: Analyses = field(init=False)
 
     def __post_init__(self) -> None:

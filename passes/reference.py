@@ -9,6 +9,8 @@ from functools import cached_property
 from mprewrite.analysis.numerics.hazards import Hazard, find_hazards
 from mprewrite.analysis.numerics.statistics import Statistics
 from mprewrite.analysis.training.steps import Training
+from mprewrite.edit.dataset_loops import respell_dataset_loops
+from mprewrite.edit.pipelines import separate_pipelines
 from mprewrite.edit.specializing import specialize
 from mprewrite.edit.upgrades import upgrade_ops
 from mprewrite.ir.dtypes import Array, HalfFormat
@@ -28,7 +30,7 @@ class Reference:
     def __init__(self, context: Context) -> None:
         self.model, self.analyses = context.model, context.analyses
         self.report, self.born_half = context.report, frozenset(context.born_half)
-        self.is_simplified = context.is_simplified
+        self.is_simplified, self.is_respelled = context.is_simplified, context.is_respelled
         self._hazards: dict[object, list[Hazard]] = {}
         self._earlier_statistics: dict[Variable, Statistics] = {}
 
@@ -63,7 +65,8 @@ class Reference:
 
 def prepare(model: Model, options: Options, announce: Callable[[str], None]) -> Reference:
     """Repair the model in place, bring it into the form that planning expects, and number its nodes."""
-    context = Context(model, options)
+    has_loops = respell_dataset_loops(model)
+    context = Context(model, options, is_respelled=separate_pipelines(model) or has_loops)
     run_passes((*REPAIRS, ChannelsLast()), context, announce)
     if not {"plan-precision", "loss-scale"} <= set(options.skip):
         context.analyses = specialize(context.analyses)

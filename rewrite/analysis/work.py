@@ -35,10 +35,7 @@ def is_half(node: Node) -> bool:
 
 
 def hides_layers(node: Node) -> bool:
-    """Return whether a dataset op's function multiplies matrices and reads variables.
-
-    AutoGraph puts the body of `for batch in dataset` into such a function, where no pass goes.
-    """
+    """Return whether a dataset op's function, where no pass goes, multiplies matrices and reads variables."""
     if "Dataset" not in node.op:
         return False
     held = {inner.op for function in reachable_functions(referenced_functions(node)) for inner in function}

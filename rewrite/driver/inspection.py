@@ -9,6 +9,7 @@ from mprewrite import ops
 from mprewrite.analysis.analyses import Analyses
 from mprewrite.analysis.endpoints import find_endpoints
 from mprewrite.analysis.training.steps import Training
+from mprewrite.edit.dataset_loops import respell_dataset_loops
 from mprewrite.formats.locating import Source
 from mprewrite.formats.reading import read_model
 from mprewrite.ir.dtypes import dtype_name
@@ -17,13 +18,15 @@ from mprewrite.results import Description, SignatureInfo, TensorInfo
 
 def describe_model(source: Source) -> Description:
     model = read_model(source)
+    nodes = sum(len(graph.nodes) for graph in model.graphs())
+    respell_dataset_loops(model)
     training = Analyses(model).training
     matmuls = Counter(dtype_name(node.output.dtype) for node in training.flow.live_nodes if node.op in ops.MATMULS)
     return Description(
         format=source.kind.value,
         signatures=tuple(_signatures(training)),
         variables=tuple(TensorInfo(v.name, dtype_name(v.dtype), v.shape) for v in model.variables),
-        nodes=sum(len(graph.nodes) for graph in model.graphs()),
+        nodes=nodes,
         matmuls=dict(matmuls),
         trains=training.trains,
         scales_loss=any(step.own_scaler for step in training.steps),

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from mprewrite.ir.dtypes import BOOL, INT32, STRING, numpy_dtype
-from mprewrite.ir.graph import SCOPE, Graph, Node, Value
+from mprewrite.ir.graph import SCOPE, Graph, Node, Shape, Value
 from mprewrite.ir.tensorflow_internals import AttrValue, NodeDef, registered_op_def
 from mprewrite.ir.tensors import stored_elements
 
@@ -102,18 +102,24 @@ def _tensor(content: Any, dtype: int) -> Any:
     return tf.make_tensor_proto(np.asarray(content, object if dtype == STRING else numpy_dtype(dtype)), dtype)
 
 
+def _shape_proto(shape: Shape | None) -> Any:
+    return tf.TensorShape(shape and [None if size == -1 else size for size in shape]).as_proto()
+
+
 def _store(attr: AttrValue, kind: str, value: Any) -> None:
     if kind in ("list(type)", "list(int)"):
         attr.list.SetInParent()
         (attr.list.type if kind == "list(type)" else attr.list.i).extend(value)
+    elif kind == "list(shape)":
+        attr.list.shape.extend(map(_shape_proto, value))
     elif kind == "shape":
-        attr.shape.CopyFrom(tf.TensorShape(value).as_proto())
+        attr.shape.CopyFrom(_shape_proto(value))
     elif kind == "tensor":
         attr.tensor.CopyFrom(value)
     elif kind == "func":
         attr.func.name = value
     elif kind == "string":
-        attr.s = value.encode()
+        attr.s = value.encode() if isinstance(value, str) else value
     else:
         setattr(attr, {"type": "type", "int": "i", "bool": "b", "float": "f"}[kind], value)
 

@@ -44,7 +44,7 @@ def _unconverted(flow: Flow, heavy: list[Node]) -> Iterator[tuple[str, str]]:
     hidden = {node.graph for node in heavy if node.op in ops.MATMULS}
     for node in flow.live_nodes if hidden else ():
         if hides_layers(node):
-            cure = "loop over iter(dataset) to have them converted"
-            yield node.origin, f"runs layers in a function of its own, which stays float32; {cure}"
+            cure = "call them in a loop over the dataset, or over iter(dataset), to have them converted"
+            yield node.origin, f"runs layers in an input pipeline, which stays float32; {cure}"
         elif not callees(node) and hidden & reachable_functions(referenced_functions(node)).keys():
             yield f"{node.op} ({node.origin})", "runs matmuls in a function of its own, which stays float32"

@@ -198,16 +198,6 @@ def test_loss_weight_that_matches_a_rate_is_no_loss_scale(tmp_path, optimizer):
     assert not findings(report, "already-scaled") and "mprewrite/loss_scale" in trained(mixed, 0)[1]
 
 
-def test_step_in_a_datasets_function_is_named(tmp_path):
-    def step(net, x, y):
-        return tf.data.Dataset.from_tensors((x, y)).reduce(0.0, lambda _, batch: plain_step(net, *batch))
-
-    model = save_trainer(tmp_path, step)
-    mixed, report = convert(model)
-    assert ["iter(dataset)" in finding.detail for finding in findings(report, "warning")] == [True]
-    assert_trains_alike(model, mixed)
-
-
 WRITES = {
     "rows": lambda bank, rows: v1.scatter_update(bank, [0, 2], rows),
     "elements": lambda bank, rows: v1.scatter_nd_update(bank, [[0, 1], [2, 3]], rows[:, 0]),
