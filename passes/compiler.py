@@ -18,6 +18,7 @@ from mprewrite.passes.context import Context
 from mprewrite.passes.layout.channels_last import ChannelsLast
 from mprewrite.passes.pipeline import CONVERSIONS, PLANNING, dump, run_passes
 from mprewrite.passes.precision.choices import confirm_choices
+from mprewrite.passes.precision.fine_tuning import warn_of_unscaled_fine_tuning
 from mprewrite.passes.precision.plan import Evidence, Plan, Policy
 from mprewrite.passes.precision.plan_precision import make_plan
 from mprewrite.passes.reference import prepare
@@ -112,11 +113,15 @@ class Compiler:
 
     def _convert(self, model: Model, plan: Plan) -> Context:
         context = Context(model, self.options, deepcopy(self.reference.report), plan)
+        may_be_tuned = not self._policy.stores_weights and self.options.dtype == "float16"
+        trains = may_be_tuned and self.reference.training.trains  # Asked now, as the model may be the reference's own.
         context.report.decisions = plan.decisions(self.target.half.name)
         undo_upgrades(node for node in model.nodes() if not plan.is_half(node))
         dump(PLANNING, context)
         unfold_float32_weights(context)
         run_passes(CONVERSIONS, context, self._announce)
+        if may_be_tuned:
+            warn_of_unscaled_fine_tuning(context, trains)
         if context.report.changed:
             settle_swaps(context)
         elif self.reference.is_respelled:

@@ -29,6 +29,8 @@ def storage_obstacle(variable: Variable, model: Model, use: VariableUse) -> str:
         return f"{accesses.escapes[0].node.origin} uses it in a way that cannot be retyped"
     if any(handle in use.foreign for handle in accesses.handles):
         return "a function reads it where callers may pass a variable of their own"
+    if use.may_be_passed(variable):
+        return "callers may pass it to a function that writes its arguments"
     return ""
 
 

@@ -62,11 +62,24 @@ class PruneVariables:
         leftovers = _leftover_slots(model)
         for key in leftovers:
             context.note(self, "pruned", key, "is optimizer state that only the checkpoint holds")
+        if dead or leftovers:
+            self._note_restoring(context, len(dead) + len(leftovers))
         if dead:
             remove_variables(model, list(dead))
         if model.checkpoint:
             model.checkpoint.removed.update(leftovers)
         return bool(dead or leftovers)
+
+    def _note_restoring(self, context: Context, count: int) -> None:
+        """Say what the removal means for the code that built the model, which still expects those variables."""
+        if any(program.meta.HasField("object_graph_def") for program in context.model.programs):
+            outcome = "restores only the rest, and assert_existing_objects_matched fails"
+        else:
+            outcome = "cannot restore the result with a saver of all its variables"
+        may_store_half = context.options.weights != "float32" and "store-weights" not in context.options.skip
+        flags = f"--skip {self.name}" + " --weights float32" * may_store_half
+        subject, verb = ("1 variable", "is") if count == 1 else (f"{count} variables", "are")
+        context.note(self, "not-restorable", subject, f"{verb} gone, so the original code {outcome}; use {flags}")
 
 
 def _leftover_slots(model: Model) -> list[str]:
@@ -91,6 +104,7 @@ def _unused(candidates: list[Variable], model: Model, use: VariableUse) -> dict[
         variable
         for variable in candidates
         if not (use.of[variable].writes or use.of[variable].escapes or variable.fixed_because)
+        if not use.may_be_passed(variable)
         if bound.isdisjoint(variable.object_ids.items()) and named.isdisjoint(variable.handles)
     )
     while True:  # A variable that initializes a kept one is needed too.

@@ -69,7 +69,8 @@ def find_endpoints(training: Training, signature: str | None) -> list[Endpoint]:
         endpoint.ranked = frozenset(name for name, t in endpoint.outputs.items() if program.main.find(t) in ranked)
         if fed_writes and not fed_writes.isdisjoint(nodes := endpoint.nodes(program)):
             written = (variable for node in nodes for variable in training.writes.get(node, ()))
-            handles = (next(n for n in v.handles if n.graph is program.main) for v in written if v.dtype in FLOATS)
+            own = (variable for variable in written if variable.handles and variable.dtype in FLOATS)
+            handles = (next(node for node in variable.handles if node.graph is program.main) for variable in own)
             endpoint.updated = sorted({node.name for node in handles if "mprewrite/" not in node.name})
     serves = ["serve" in program.meta.meta_info_def.tags for program in training.flow.model.programs]
     return sorted(found, key=lambda e: (bool(e.updated), not serves[e.program], e.name != "serving_default"))

@@ -161,6 +161,8 @@ class Training:
 
     def _obstacle(self, step: Step) -> str:
         """Return why the step cannot be scaled, or "" if it can."""
+        if any(variable in self.use.fed_variables for variable in step.variables):
+            return "its variables are inputs of the graph, so nothing would initialize a scale; use mprewrite.function"
         region, home = step.region, step.home
         below = self.flow.with_callees([home])
         edges: list[Use] = [*region.exits(), *region.entries()]

@@ -60,8 +60,8 @@ def _links(model: Model) -> Iterator[list[Fact]]:
         restore = program.main.nodes.get(program.meta.saver_def.restore_op_name.partition(":")[0])
         restoring = executed([restore] if restore else [])
         has_objects = program.meta.HasField("object_graph_def")
-        for variable, accesses in use.of.items():
-            node = variable.handles[0]
+        for variable in model.variables:
+            node, accesses = variable.handles[0], use.of[variable]
             if node.graph is not program.main:
                 continue
             handle: Fact = ("handle", node)

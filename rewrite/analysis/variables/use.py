@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from mprewrite import ops
@@ -12,7 +12,7 @@ from mprewrite.analysis.implementations import is_swappable
 from mprewrite.analysis.variables import savers
 from mprewrite.ir.calls import callees
 from mprewrite.ir.dtypes import RESOURCE
-from mprewrite.ir.graph import RESULT, Node, Use, Value
+from mprewrite.ir.graph import RESULT, Node, Use, Value, shape_of
 from mprewrite.ir.model import Variable
 from mprewrite.ir.reachability import closure
 from mprewrite.ir.variable_collections import variable_definitions
@@ -29,6 +29,14 @@ def is_write(node: Node) -> bool:
     if not node.op.removeprefix("Resource").startswith(_WRITER_PREFIXES) or not node.input_ports:
         return False
     return node.input_ports[0].is_ref or node.input_ports[0].fixed == RESOURCE
+
+
+def _callers_variable(name: str, handles: Iterable[Value], write: Node) -> Variable:
+    """Describe a variable that is only known by its handles: as a function's signature does, or else by a write."""
+    parameters = (handle.node.graph.parameters.get(handle.node) for handle in handles)
+    stated = next((data for each in parameters if each for data in each.definition.handle_data), None)
+    dtype = stated.dtype if stated else write.attr("dtype").type or write.attr("T").type
+    return Variable(name, dtype, shape_of(stated.shape) if stated else None, fixed_because="it is the caller's own")
 
 
 @dataclass
@@ -74,12 +82,11 @@ class VariableUse:
         # Where a caller may pass a variable of its own, so that the dtype read there is not ours to change.
         self.foreign = closure(strangers, self._aliases)
         for variable in model.variables:
-            handles = closure([*(node.output for node in variable.handles), *captures[variable]], self._aliases)
-            self.of[variable] = accesses = Accesses(list(handles))
-            for handle in handles:
-                self.variables_at[handle].append(variable)
-                for use in handle.uses:
-                    self._classify(use, variable, accesses)
+            self._follow(variable, [*(node.output for node in variable.handles), *captures[variable]])
+        inputs = (node.output for program in model.programs for node in program.main if node.op in ops.PLACEHOLDERS)
+        # The callers' variables that the model writes. They are in `of`, but not among the model's own.
+        self.fed_variables = self._written_through(value for value in inputs if value.dtype == RESOURCE)
+        self.passed_variables = self._written_through(strangers)
         traced = {(entry.op, entry.position) for accesses in self.of.values() for entry in accesses.entries}
         self.keys_saved_obscurely = {
             key
@@ -87,6 +94,29 @@ class VariableUse:
             for position, key in enumerate(savers.listed_strings(node, 1))
             if node.op == savers.SAVE and (node, position) not in traced
         }
+
+    def _follow(self, variable: Variable, starts: list[Value]) -> None:
+        self.of[variable] = accesses = Accesses(list(closure(starts, self._aliases)))
+        for handle in accesses.handles:
+            self.variables_at[handle].append(variable)
+            for use in handle.uses:
+                self._classify(use, variable, accesses)
+
+    def _written_through(self, inputs: Iterable[Value]) -> list[Variable]:
+        """Make up and follow a variable for each input that leads to a write, unless it stands for a known one."""
+        found = []
+        for start in (value for value in inputs if value not in self.variables_at):
+            handles = closure([start], self._aliases)
+            if writes := [use.node for handle in handles for use in handle.uses if is_write(use.node)]:
+                found.append(_callers_variable(start.node.name, handles, writes[0]))
+                self._follow(found[-1], [start])
+        return found
+
+    def may_be_passed(self, variable: Variable) -> bool:
+        """Return whether a caller could hand this variable to a saved function that writes its argument."""
+        return bool(variable.object_ids) and any(
+            other.dtype == variable.dtype and other.shape in (None, variable.shape) for other in self.passed_variables
+        )
 
     def _aliases(self, handle: Value) -> Iterator[Value]:
         for use in handle.uses:
