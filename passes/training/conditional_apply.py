@@ -13,101 +13,133 @@ After:
 
 That is the form at the top level. In a function the writes move into an If.
 
-It leaves alone the writes that belong to no step. A write that runs with a step but cannot wait for its flag still
-runs, and takes finite values only if its op allows that.
+It leaves alone the writes that are no updates: metrics, data cursors and seeds. An update that the gradients wait
+for is taken back on a skipped step. Forward state, and each update that no flag covers, takes finite values only.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
+from mprewrite import ops
+from mprewrite.analysis.constants import source_of, uniform_value
 from mprewrite.analysis.flow import Flow
+from mprewrite.analysis.training.roles import Role
 from mprewrite.analysis.training.step_callers import StepCallers
-from mprewrite.analysis.training.step_writes import step_writes
-from mprewrite.analysis.training.steps import Step
+from mprewrite.analysis.training.step_writes import Skipping
+from mprewrite.analysis.training.steps import Step, Training
 from mprewrite.analysis.variables.use import is_write
 from mprewrite.edit.builder import Builder
 from mprewrite.edit.functions import always_run
 from mprewrite.edit.variables.changes import handle_in
-from mprewrite.ir.calls import callees
 from mprewrite.ir.dtypes import FLOAT32, FLOATS, INT64
-from mprewrite.ir.graph import Graph, Node, Value
-from mprewrite.ir.reachability import closure
+from mprewrite.ir.graph import Node, Value
+from mprewrite.ir.model import Variable
 from mprewrite.loss_scale import LossScale
 from mprewrite.passes.context import Context
 from mprewrite.passes.training.gating.callers import CallerGates
-from mprewrite.passes.training.gating.finite_writes import take_finite_values_only
+from mprewrite.passes.training.gating.finite_writes import is_guarded, take_finite_values_only, written_position
 from mprewrite.passes.training.gating.numeric_checks import hold_back_numeric_checks
-from mprewrite.passes.training.gating.writes import gate_in_place, gate_with_if, writes_under
+from mprewrite.passes.training.gating.restores import add_restores
+from mprewrite.passes.training.gating.writes import IsHeld, gate_in_place, gate_with_if
 from mprewrite.passes.training.step_state import StepState
 
 
 class ConditionalApply:
-    """The pass that makes each step's writes wait for its flag, and updates the loss scale."""
+    """The pass that makes each step's updates wait for its flag, and updates the loss scale."""
 
     name: ClassVar[str] = "conditional-apply"
 
     def run(self, context: Context) -> bool:
-        flags = {state: state.flag for state in context.steps if state.flag is not None}
-        if not flags or context.loss_scale is None:
+        if context.loss_scale is None or not (context.steps or context.plan.half_ops()):
             return False
         # The steps were found before loss-scale edited the model, and must be seen as they were then.
-        flow, training = context.analyses.flow, context.steps[0].training
-        by_home: dict[Graph, dict[Step, StepState]] = defaultdict(dict)
+        training = context.steps[0].training if context.steps else context.analyses.training
+        if not training.strays and all(_skips_by_itself(step) for step in training.steps):
+            return False
+        flags = {state: state.flag for state in context.steps if state.flag is not None}
         for state, flag in flags.items():
-            by_home[state.step.home][state.step] = state
-            hold_back_numeric_checks(state, flag, flow)
-        sorted_writes = {
-            home: step_writes(home, {step: flags[state] for step, state in states.items()}, training)
-            for home, states in by_home.items()
-        }
-        callers = StepCallers(training, by_home)
-        self._protect_callers(callers, context)
-        gates = {state.step: _update_state(state, flag, context.loss_scale, flow) for state, flag in flags.items()}
-        for home, states in by_home.items():
-            _order_updates(list(states.values()), gates)
-            writes = sorted_writes[home]
-            for write in _writes_of(writes.early):
-                if not _belongs_to_inner_step(write, home, by_home):
-                    self._protect(write, context)
-            _gate(writes.waiting, states, gates, flow)
-            for step in states:
-                count = sum(step in steps for steps in writes.waiting.values())
+            hold_back_numeric_checks(state, flag, context.analyses.flow)
+        skipping = Skipping(training, {state.step: flag for state, flag in flags.items()})
+        exposed = list(_exposed_writes(training, skipping))
+        is_edited = [self._protect(write, training, skipping, context) for write in exposed]
+        if flags:
+            self._hold_back(flags, skipping, context.loss_scale, context)
+        return bool(flags) or any(is_edited)
+
+    def _protect(self, write: Node, training: Training, skipping: Skipping, context: Context) -> bool:
+        if take_finite_values_only(write, training.writes[write], or_zero=skipping.undone.get(write, False)):
+            context.note(self, "finite-only", write, "is not held back by a flag, so it takes finite values only")
+            return True
+        context.note(self, "warning", write, "cannot wait for the flag, and may write values that are not finite")
+        return False
+
+    def _hold_back(self, flags: dict[StepState, Value], skipping: Skipping, rule: LossScale, context: Context) -> None:
+        flow, training = context.analyses.flow, context.steps[0].training
+        states = {state.step: state for state in flags}
+        callers = StepCallers(training, skipping.by_home)
+        # Gating replaces writes by copies, so all that is asked of the originals is asked first.
+        nodes = [node for writes in skipping.by_home.values() for node in writes.waiting | writes.early]
+        nodes += [node for writers in callers.writers.values() for node in writers]
+        updates = {node: skipping.updates_under(node) for node in nodes}
+        gates = {}
+        for state, flag in flags.items():
+            early = [node for node, steps in skipping.by_home[state.step.home].early.items() if state.step in steps]
+            changed = {node: [v for write in updates[node] for v in training.writes[write]] for node in early}
+            gates[state.step] = _update_state(state, _take_back(changed, state, flag, flow), rule, flow)
+        for home, writes in skipping.by_home.items():
+            _order_updates([state for state in flags if state.step.home is home], gates)
+            for steps, nodes in _by_steps(writes.waiting).items():
+                flag = states[steps[0]].builder.all_of([gates[step] for step in steps])
+                _gate(nodes, states[steps[0]], flag, flow, _among([write for n in nodes for write in updates[n]]))
+            for step in (step for step in states if step.home is home):
+                count = sum(step in steps for steps in (writes.waiting | writes.early).values())
                 context.note(self, "gated", step.name, f"{count} updates are skipped when a gradient is not finite")
-        own_flags = {home: [flags[state] for state in states.values()] for home, states in by_home.items()}
-        for graph, count in CallerGates(callers, own_flags, flow).apply():
+        own_flags = {home: [flags[state] for state in flags if state.step.home is home] for home in skipping.by_home}
+        is_held = _among([write for writes in updates.values() for write in writes])
+        for graph, count in CallerGates(callers, own_flags, flow).apply(updates.get, is_held):
             context.note(self, "gated", graph.origin, f"{count} updates are skipped when every step that it calls is")
-        return True
-
-    def _protect_callers(self, callers: StepCallers, context: Context) -> None:
-        """Make the writes that a caller computes from its steps' results take finite values only.
-
-        With one step of several skipped, a caller's writes still run, and may be given that step's loss.
-        """
-        for graph, writers in callers.writers.items():
-            fed = closure(callers.calls_in(graph), lambda node: [u.node for value in node.outputs for u in value.uses])
-            for write in _writes_of(node for node in writers if node in fed):
-                self._protect(write, context)
-
-    def _protect(self, write: Node, context: Context) -> None:
-        if not any(value.dtype in FLOATS for value in write.inputs[1:]):
-            return
-        if take_finite_values_only(write, context.steps[0].training.writes.get(write, [])):
-            context.note(self, "finite-only", write, "cannot wait for the flag, so it takes finite values only")
-        else:
-            context.note(self, "warning", write, "cannot wait for the flag, and may write values that are not finite")
 
 
-def _writes_of(nodes: Iterable[Node]) -> dict[Node, None]:
-    return dict.fromkeys(
-        write for node in nodes for write in ([node] if is_write(node) else writes_under(callees(node)))
-    )
+def _skips_by_itself(step: Step) -> bool:
+    return step.own_scaler is not None and step.own_scaler.skips_bad_steps
 
 
-def _belongs_to_inner_step(write: Node, home: Graph, by_home: dict[Graph, dict[Step, StepState]]) -> bool:
-    return write.graph is not home and write.graph in by_home
+def _among(writes: list[Node]) -> IsHeld:
+    serials = {write.serial for write in writes}
+    return lambda node: node.serial in serials
+
+
+def _exposed_writes(training: Training, skipping: Skipping) -> Iterator[Node]:
+    """Yield the writes through which an overflow could reach a weight or forward state, although flags hold."""
+    flow, roles = training.flow, training.roles
+    covered = {
+        w for writes in skipping.by_home.values() for node in writes.waiting for w in skipping.updates_under(node)
+    }
+    for step in filter(_skips_by_itself, training.steps):
+        below = {} if step.home.is_top_level else flow.with_callees([step.home])
+        covered.update(step.behind(step.fed_writes), (write for write in training.writes if write.graph in below))
+    for write in training.writes:
+        value = write.inputs[written_position(write)]
+        if roles.of_write(write) not in (Role.UPDATE, Role.FORWARD) or value.dtype not in FLOATS or is_guarded(write):
+            continue
+        is_copy = write.op in ops.ASSIGNMENTS and source_of(value, flow).node.op in ops.STORED
+        # The flag tests gradients only, and an update may use more of the forward pass, such as the loss.
+        is_covered = write in covered and not (write in skipping.held and roles.bypasses_gradients(write))
+        if not (is_covered or is_copy or uniform_value(value, flow) is not None):
+            yield write
+
+
+def _take_back(changed: Mapping[Node, list[Variable]], state: StepState, flag: Value, flow: Flow) -> Value:
+    """Make a skipped step restore what it changed ahead of its flag. Return a copy of the flag that waits for that."""
+    restores = add_restores(changed, state, flag)
+    if not restores:
+        return flag
+    restored = state.builder.after(flag, *restores)
+    _gate(restores, state, state.builder.value("LogicalNot", flag), flow, is_write)
+    return restored
 
 
 def _update_state(state: StepState, flag: Value, rule: LossScale, flow: Flow) -> Value:
@@ -149,21 +181,23 @@ def _order_updates(states: list[StepState], gates: dict[Step, Value]) -> None:
                 state.scale.node.add_control(gates[earlier.step].node)
 
 
-def _gate(waiting: dict[Node, list[Step]], states: dict[Step, StepState], gates: dict[Step, Value], flow: Flow) -> None:
+def _by_steps(waiting: dict[Node, list[Step]]) -> dict[tuple[Step, ...], list[Node]]:
     groups: dict[tuple[Step, ...], list[Node]] = defaultdict(list)
     for node, awaited in waiting.items():
         groups[tuple(awaited)].append(node)
-    for steps, nodes in groups.items():
-        state, home = states[steps[0]], steps[0].home
-        flag = state.builder.all_of([gates[step] for step in steps])
-        if not home.is_top_level and not state.frames(home).has_control_flow:
-            gate_with_if(nodes, flag, flow)
-            continue
-        switches: dict[Value, Node] = {}
-        for node, local in [(node, state.bring(flag, node)) for node in nodes]:
-            if not is_write(node):
-                gate_with_if([node], local, flow)
-            elif all(value.port.is_ref for value in node.outputs):
-                if local not in switches:
-                    switches[local] = Builder(home).node("Switch", local, local)
-                gate_in_place(node, switches[local])
+    return groups
+
+
+def _gate(nodes: list[Node], state: StepState, flag: Value, flow: Flow, is_held: IsHeld) -> None:
+    home = state.step.home
+    if not home.is_top_level and not state.frames(home).has_control_flow:
+        gate_with_if(nodes, flag, flow, is_held)
+        return
+    switches: dict[Value, Node] = {}
+    for node, local in [(node, state.bring(flag, node)) for node in nodes]:
+        if not is_write(node):
+            gate_with_if([node], local, flow, is_held)
+        elif all(value.port.is_ref for value in node.outputs):
+            if local not in switches:
+                switches[local] = Builder(home).node("Switch", local, local)
+            gate_in_place(node, switches[local])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from mprewrite.analysis.training.roles import Roles
 from mprewrite.analysis.training.steps import Step, Training
 from mprewrite.edit.builder import Builder
 from mprewrite.edit.carrying import carry_in, carry_out
@@ -25,6 +26,7 @@ class StepState:
     variables: dict[str, Variable] = field(default_factory=dict)  # By role: loss_scale, good_steps, skipped_steps.
     scale: Value | None = None
     checked: list[Value] = field(init=False)
+    roles: Roles = field(init=False)
     flag: Value | None = None
     _frames: dict[Graph, Frames] = field(default_factory=dict)
     _passed: dict[tuple[Value, Node], dict[Graph, Value]] = field(default_factory=dict)
@@ -33,6 +35,7 @@ class StepState:
     def __post_init__(self) -> None:
         step, frames = self.step, self.frames(self.step.home)
         self.nesting, self.checked = step.nesting, step.finished
+        self.roles = self.training.roles  # Found now, ahead of the edits that would mislead the analysis.
         inside = [v for v in step.region.values if v.node.graph is step.home and frames.of_value(v) == self.nesting]
         # Builds what happens once per step, also where the step lies in a v1 loop or branch.
         self.builder = Builder(step.home).within(inside[0]) if self.nesting and inside else Builder(step.home)

@@ -44,6 +44,10 @@ class Net(tf.Module):
         self.count.assign_add(1)
 
 
+def state_variable(name, initial):
+    return tf.Variable(initial, trainable=False, name=name)
+
+
 def plain_step(net, x, y):
     loss, gradients = net.gradients(x, y)
     net.descend(gradients)

@@ -1,8 +1,8 @@
-"""Holding back the writes of a function that calls training steps: metrics, counters, an accumulated update."""
+"""Holding back the updates of a function that calls training steps: counters, averages, an accumulated update."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from mprewrite.analysis.flow import Flow
@@ -15,7 +15,7 @@ from mprewrite.ir.frames import Frames
 from mprewrite.ir.graph import Graph, Node, Value
 from mprewrite.ir.reachability import closure
 from mprewrite.ops import BATCHING_CALLS, CALLERS, LOOPS
-from mprewrite.passes.training.gating.writes import gate_with_if
+from mprewrite.passes.training.gating.writes import IsHeld, gate_with_if
 
 
 class _Outcome(NamedTuple):
@@ -26,21 +26,23 @@ class _Outcome(NamedTuple):
 
 
 class CallerGates:
-    """Makes a function skip its own writes if every step that it calls was skipped."""
+    """Makes a function skip its own updates if every step that it calls was skipped."""
 
     def __init__(self, callers: StepCallers, flags: Mapping[Graph, list[Value]], flow: Flow) -> None:
         self._callers, self._flags, self._flow = callers, flags, flow
         self._outcomes: dict[Graph, _Outcome] = {}
 
-    def apply(self) -> Iterator[tuple[Graph, int]]:
-        """Gate the writes. Yield each function with the number of its writes that now wait."""
-        reporting = [graph for graph in self._callers.writers if self._can_report(graph)]
+    def apply(self, updates: Callable[[Node], object], is_held: IsHeld) -> Iterator[tuple[Graph, int]]:
+        """Gate the writes and calls that `updates` accepts. Yield each function with the number that now wait."""
+        writers = {graph: list(filter(updates, nodes)) for graph, nodes in self._callers.writers.items()}
+        reporting = [graph for graph in writers if writers[graph] and self._can_report(graph)]
         for graph, outcome in [(graph, self._outcome(graph)) for graph in reporting]:
             ahead = closure(self._callers.calls_in(graph), Node.predecessors)
-            if waiting := [node for node in self._callers.writers[graph] if node not in ahead]:
+            if waiting := [node for node in writers[graph] if node not in ahead]:
                 builder = Builder(graph)
                 any_applied = builder.value("LogicalNot", outcome.all_skipped)
-                gate_with_if(waiting, builder.value("LogicalOr", outcome.all_applied, any_applied), self._flow)
+                goes_on = builder.value("LogicalOr", outcome.all_applied, any_applied)
+                gate_with_if(waiting, goes_on, self._flow, is_held)
                 yield graph, len(waiting)
 
     def _below(self, call: Node) -> list[Graph]:

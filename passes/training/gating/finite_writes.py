@@ -3,27 +3,43 @@
 from __future__ import annotations
 
 from mprewrite.edit.builder import Builder
-from mprewrite.ir.graph import Node, Value, shape_of
+from mprewrite.ir.graph import SCOPE, Node, Value, shape_of
 from mprewrite.ir.model import Variable
 
 _NEUTRAL = {"Add": "ZerosLike", "Sub": "ZerosLike", "Mul": "OnesLike", "Div": "OnesLike"}
 _SLICE_MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 
 
-def take_finite_values_only(write: Node, variables: list[Variable]) -> bool:
-    """Make a write leave an element as it is where the new value is not finite. Return whether that was possible."""
-    op = write.op.removeprefix("Resource").removesuffix("VariableOp")
-    if not op.startswith(("Assign", "Scatter", "StridedSliceAssign")):
-        return False
-    builder, value = Builder.beside(write), write.inputs[-1]
-    if op[-3:] in _NEUTRAL:
+def written_position(write: Node) -> int:
+    """Return which input holds what is written, or for an optimizer's op the gradient."""
+    gradients = (use.position for use in write.reads() if use.port.argument in ("grad", "gradient", "delta"))
+    return next(gradients, len(write.inputs) - 1)
+
+
+def is_guarded(write: Node) -> bool:
+    """Return whether an earlier rewrite added the write, gated it, or made it take finite values only."""
+    source = write.inputs[written_position(write)].node
+    is_filtered = source.op.startswith("Select") and source.origin.startswith(f"{SCOPE}/")
+    return is_filtered or write.origin.startswith(f"{SCOPE}/") or write.origin.endswith(f"/{SCOPE}_gated")
+
+
+def take_finite_values_only(write: Node, variables: list[Variable], or_zero: bool = False) -> bool:
+    """Make a write leave an element as it is where the new value is not finite. Return whether that was possible.
+
+    With `or_zero` it writes zero there. An optimizer's op gets zero for such an element of its gradient.
+    """
+    op, position = write.op.removeprefix("Resource").removesuffix("VariableOp"), written_position(write)
+    builder, value = Builder.beside(write), write.inputs[position]
+    if or_zero or "Apply" in op:
+        choice, fallback = "Select", builder.value("ZerosLike", value)
+    elif op[-3:] in _NEUTRAL:
         choice, fallback = "Select", builder.value(_NEUTRAL[op[-3:]], value)
     elif op == "Assign" and _may_resize(write, variables):
         return False
     else:
         # A write to a part of a variable may broadcast its value.
         choice, fallback = "Select" if op == "Assign" else "SelectV2", _overwritten(write, op, builder)
-    write.set_input(len(write.inputs) - 1, builder.value(choice, builder.value("IsFinite", value), value, fallback))
+    write.set_input(position, builder.value(choice, builder.value("IsFinite", value), value, fallback))
     return True
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable
 
 from mprewrite import ops
 from mprewrite.analysis.flow import Flow
@@ -14,6 +14,8 @@ from mprewrite.ir.frames import topological_order
 from mprewrite.ir.graph import ARGUMENT, SCOPE, Graph, Node, Value
 from mprewrite.ir.reachability import closure
 from mprewrite.ops import CALLERS
+
+IsHeld = Callable[[Node], bool]  # It is asked of copies too.
 
 
 def gate_in_place(write: Node, switch: Node) -> None:
@@ -45,8 +47,8 @@ def gate_in_place(write: Node, switch: Node) -> None:
     write.add_control(builder.control_for(applied))
 
 
-def gate_with_if(writes: list[Node], flag: Value, flow: Flow) -> Node:
-    """Move the writes, and what lies between them, into one If, whose other branch only computes."""
+def gate_with_if(writes: list[Node], flag: Value, flow: Flow, is_held: IsHeld) -> Node:
+    """Move the writes, and what lies between them, into one If, whose other branch lacks the writes that are held."""
     graph = flag.node.graph
     inside = writes if graph.is_top_level else _region(writes, flag)
     members = set(inside)
@@ -58,7 +60,7 @@ def gate_with_if(writes: list[Node], flag: Value, flow: Flow) -> Node:
         if graph.is_top_level or any(use.node not in members for use in value.uses)
     ]
     applying, skipping = (_branch(graph, stem, inside, inputs, outputs) for stem in ("apply", "skip"))
-    _remove_writes(skipping)
+    _remove_writes(skipping, is_held)
     _prune(skipping)
     choice = Builder(graph).node(
         "If",
@@ -123,26 +125,27 @@ def _branch(graph: Graph, stem: str, inside: list[Node], inputs: list[Value], ou
     return branch
 
 
-def _remove_writes(graph: Graph) -> None:
-    graph.remove([node for node in graph if is_write(node) and not node.outputs])
+def _remove_writes(graph: Graph, is_held: IsHeld) -> None:
+    graph.remove([node for node in graph if is_write(node) and is_held(node) and not node.outputs])
     for node in graph:
         for reference in function_references(node) if node.op in CALLERS else []:
             function = graph.program.functions.get(reference.name)
-            if function and writes_under([function]):
+            if function and any(map(is_held, _writes_under([function]))):
                 clone = clone_function(function)
                 reference.name = clone.name
-                _remove_writes(clone)
+                _remove_writes(clone, is_held)
 
 
-def writes_under(functions: Iterable[Graph]) -> list[Node]:
+def _writes_under(functions: list[Graph]) -> list[Node]:
     """Return the writes in these functions and in all that they call."""
     graphs = closure(functions, lambda graph: [function for node in graph for function in callees(node)])
     return [node for graph in graphs for node in graph if is_write(node)]
 
 
 def _prune(graph: Graph) -> None:
-    """Remove from a skipping branch what no result needs, calls included, as their writes are gone."""
-    roots = [*graph.results, *graph.arguments, *(node for node in graph.effects if node.op not in CALLERS)]
+    """Remove from a skipping branch what no result needs, and the calls whose writes are all gone."""
+    effects = [node for node in graph.effects if node.op not in CALLERS or _writes_under(callees(node))]
+    roots = [*graph.results, *graph.arguments, *effects]
     needed = closure(roots, lambda node: [value.node for value in node.inputs])
     orphaned = [f for node in graph if node not in needed for f in callees(node) if f.origin != f.name]
     graph.remove([node for node in graph if node not in needed])

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from mprewrite import ops
 from mprewrite.analysis.flow import carries_numbers
 from mprewrite.analysis.numerics.hazards import Hazard
+from mprewrite.analysis.training.inner_passes import faint_inner_passes
 from mprewrite.analysis.training.steps import Step, Training
 from mprewrite.ir.graph import Use
 from mprewrite.reasons import Rule
@@ -17,10 +18,11 @@ def training_hazards(training: Training, is_scaled: bool, allows_unscaled: bool)
 
     Unless `allows_unscaled`, these include every gradient that no loss scale protects.
     """
+    flow, gradients = training.flow, training.gradients
+    if not allows_unscaled:
+        yield from _inner_hazards(training)
     if not training.writes:
         return
-    flow = training.flow
-    gradients = {value for step in training.steps for value in step.region.tainted} | training.stray_gradients.keys()
     matmuls = [node.output for node in flow.live_nodes if node.op in ops.MATMULS and node.output not in gradients]
     ahead_of_matmul = flow.upstream(matmuls)
 
@@ -45,6 +47,21 @@ def training_hazards(training: Training, is_scaled: bool, allows_unscaled: bool)
     for value in flow.upstream(written, lambda use: stays_behind_matmuls(use) and use.value not in gradients):
         if value not in gradients and value not in ahead_of_matmul and value.node.op not in ops.FUSED_NORMS:
             yield Hazard(value, Rule.UPDATE())
+
+
+def _inner_hazards(training: Training) -> Iterator[Hazard]:
+    """Yield the faint gradients that feed a forward pass, and what is made of them on the way there."""
+    flow = training.flow
+    for values in faint_inner_passes(flow, training.gradients):
+        for value in values:
+            yield Hazard(value, Rule.UNSCALED_GRADIENT(), covers_matmuls=True, covers_readers=True)
+
+        def is_on_the_way(use: Use) -> bool:
+            return carries_numbers(use) and use.node.op not in ops.MATMULS and use.value not in training.gradients
+
+        head = flow.upstream(values, lambda use: is_on_the_way(use) and use.value.node.op not in ops.MATMULS)
+        for value in flow.downstream(values, is_on_the_way) | head:
+            yield Hazard(value, Rule.UNSCALED_GRADIENT())
 
 
 def _gradient_hazards(step: Step) -> Iterator[Hazard]:

@@ -18,7 +18,7 @@ from mprewrite.ops.schema import Tag
 
 _BACKWARD_SCOPE = re.compile(r"(^|/)(gradients(_\d+)?|gradient_tape|[^/]+_grad(_\d+)?)/")
 _EMPTY = ops.tagged(Tag.EMPTY)
-_TAIL = ops.MOVEMENT | {"AddN", "Cast", "UnsortedSegmentSum"}
+TAIL = ops.MOVEMENT | {"AddN", "Cast", "UnsortedSegmentSum"}
 
 
 def has_backward_scope(node: Node) -> bool:
@@ -130,7 +130,7 @@ class Region:
         """Yield the copies and sums of a gradient. With them in the region it is unscaled once, and outside loops."""
         for use in filter(carries_numbers, value.uses):
             node = use.node
-            if node.op == RESULT or (node.op in _TAIL and not self._flow.crosses(use)):
+            if node.op == RESULT or (node.op in TAIL and not self._flow.crosses(use)):
                 for target in self._flow.targets(use):
                     if target in self.tainted and self._operands(target) is not None:
                         yield target

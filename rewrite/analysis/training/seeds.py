@@ -35,7 +35,7 @@ def backward_passes(flow: Flow, writes: Mapping[Node, list[Variable]]) -> tuple[
 
     The latter feed a loss or an output, as a gradient penalty does, and so count as forward.
     """
-    candidates = [node.output for node in _in_build_order(flow) if _is_ones(node, flow)]
+    candidates = [node.output for node in in_build_order(flow) if _is_ones(node, flow)]
     named = [seed for seed in reversed(candidates) if _is_named_seed(seed.node)]
     others = [seed for seed in reversed(candidates) if not _is_named_seed(seed.node)]
     training: list[BackwardPass] = []
@@ -67,7 +67,12 @@ def backward_passes(flow: Flow, writes: Mapping[Node, list[Variable]]) -> tuple[
     return training[::-1], forward
 
 
-def _in_build_order(flow: Flow) -> Iterator[Node]:
+def named_seeds(flow: Flow) -> list[Value]:
+    """Return the tensors of ones that are named as TensorFlow names a seed."""
+    return [node.output for node in flow.live_nodes if _is_named_seed(node) and _is_ones(node, flow)]
+
+
+def in_build_order(flow: Flow) -> Iterator[Node]:
     """Yield the nodes, with a function's own where it is first called.
 
     So the ones in a forward loop come before the seed.

@@ -1,89 +1,135 @@
-"""Which writes belong to which training step, and which of them can wait for its flag."""
+"""Which updates belong to which training step, and which of them can wait for its flag."""
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from mprewrite import ops
+from mprewrite.analysis.training.roles import Role
 from mprewrite.analysis.training.steps import Step, Training
+from mprewrite.ir.calls import callees
+from mprewrite.ir.frames import topological_order
 from mprewrite.ir.graph import Graph, Node, Value
-from mprewrite.ir.model import Variable
 from mprewrite.ir.reachability import closure
-
-_INPUT_OPS = re.compile("IteratorGetNext|QueueDequeue|ReaderRead|PyFunc|Unstage")  # Each begins a family of op names.
 
 
 @dataclass
 class StepWrites:
-    """A graph's writes, split into those that wait for a step's flag and those that cannot."""
+    """A graph's updates, as writes or as calls that write, each with the steps that it belongs to."""
 
-    waiting: dict[Node, list[Step]] = field(default_factory=lambda: defaultdict(list))  # Writes, or calls that write.
-    early: list[Node] = field(default_factory=list)  # These run with a step but cannot wait for it.
-
-
-def step_writes(home: Graph, flags: Mapping[Step, Value], training: Training) -> StepWrites:
-    """Assign the writes in `home` to its steps. `flags` holds those steps, in the order in which they run."""
-    writers = training.writers_in(home)
-    ahead = {step: step.ahead_of([flag.node]) for step, flag in flags.items()}
-    fed = {step: [training.in_home(node, home) for node in step.fed_writes] for step in flags}
-    if home.is_top_level:
-        return _at_top_level({node: training.writes.get(node, []) for node in writers}, ahead, fed)
-    return _in_function(writers, ahead, fed)
+    waiting: dict[Node, list[Step]] = field(default_factory=dict)
+    early: dict[Node, list[Step]] = field(default_factory=dict)  # The gradients wait for these, so they cannot wait.
 
 
-def _data_predecessors(node: Node) -> list[Node]:
-    return [value.node for value in node.inputs if not value.port.is_ref and value.node.op != "_Arg"]
+class Skipping:
+    """Decides what a skipped step does with each write of a model.
+
+    `by_home` lists the updates of the steps. `held` are the writes under those, and under the steps' callers.
+    `undone` are the temporary changes that no one step holds both ends of, and that therefore happen.
+    """
+
+    def __init__(self, training: Training, flags: Mapping[Step, Value]) -> None:
+        self._training, self._flags = training, flags
+        self._homes = {step.home for step in training.steps}
+        self.held = {write for write in training.writes if training.roles.of_write(write) is Role.UPDATE}
+        self.undone: dict[Node, bool] = {}  # With whether the write stashes a term that is added and subtracted.
+        self.by_home = self._assign()
+        self._free_split_changes()
+        if self.undone:
+            self.held -= self.undone.keys()
+            self.by_home = self._assign()
+
+    def updates_under(self, node: Node) -> list[Node]:
+        """Return the held writes that the node is or calls, other than those that a step further in has to itself."""
+        graphs = closure(callees(node), lambda graph: [f for other in graph for f in callees(other)])
+        inner = self._training.flow.with_callees(graph for graph in graphs if graph in self._homes)
+        fed = {write for step in self._flags if step.home is node.graph for write in step.fed_writes} if inner else ()
+        writes = (other for graph in graphs for other in graph if graph not in inner or other in fed)
+        return [write for write in (node, *writes) if write in self.held]
+
+    def _assign(self) -> dict[Graph, StepWrites]:
+        result = {}
+        for home in dict.fromkeys(step.home for step in self._flags):
+            ahead = {step: step.ahead_of([flag.node]) for step, flag in self._flags.items() if step.home is home}
+            writers = {node: found for node in self._training.writers_in(home) if (found := self.updates_under(node))}
+            sort = _at_top_level if home.is_top_level else _in_function
+            result[home] = writes = StepWrites()
+            for node, steps in sort(writers, ahead, self._training):
+                if waited_for := [step for step in steps if node not in ahead[step]]:
+                    writes.waiting[node] = waited_for
+                else:
+                    writes.early[node] = steps
+        return result
+
+    def _free_split_changes(self) -> None:
+        """Let a change and its undoing both happen, unless one step holds both back."""
+        steps_of: dict[Node, set[Step]] = defaultdict(set)
+        for writes in self.by_home.values() if self._training.undoings else ():
+            for node, steps in (writes.waiting | writes.early).items():
+                for write in self.updates_under(node):
+                    steps_of[write].update(steps)
+        together = [pair for pair in self._training.undoings if steps_of[pair.change] & steps_of[pair.undo]]
+        settled = {write for pair in together for write in (pair.change, pair.undo)}
+        for pair in self._training.undoings:
+            is_update_too = any(pair.undo in step.fed_writes for step in steps_of[pair.undo] - steps_of[pair.change])
+            if pair.undo not in settled and not is_update_too:
+                self.undone |= dict.fromkeys((pair.undo, pair.change) if pair.subtracts else (pair.undo,), False)
+                self.undone |= dict.fromkeys(pair.stashing, pair.subtracts)
 
 
-def _in_function(writers: list[Node], ahead: dict[Step, dict[Node, None]], fed: dict[Step, list[Node]]) -> StepWrites:
-    """Assign every write of a function to a step; where one step follows another, to the one that it serves."""
-    result, steps = StepWrites(), list(fed)
-    behind = {step: step.behind(fed[step]) for step in steps}
-    inputs = {
-        step: closure([node for node in writers if node in behind[step]], _data_predecessors) for step in steps[1:]
-    }
-    for node in writers:
-        possible = [step for step in steps if node not in ahead[step]]
-        if len(possible) > 1:
-            followed = [step for step in possible if node in behind[step]]
-            # A step counter follows no gradient, but what it reads does feed its own step's updates.
-            sources = [source for source in closure([node], Node.predecessors) if source.op in ops.RESOURCE_READS]
-            served = [step for step in possible[1:] if any(source in inputs[step] for source in sources)]
-            possible = followed or served or possible[:1]
-        if possible:
-            result.waiting[node].append(possible[-1])
-        else:
-            result.early.append(node)
-    return result
+Ahead = Mapping[Step, Mapping[Node, None]]
+
+
+def _in_function(
+    writers: dict[Node, list[Node]], ahead: Ahead, training: Training
+) -> Iterator[tuple[Node, list[Step]]]:
+    """Give every update of a function to a step; where one step follows another, to the one that it serves."""
+    steps = list(ahead)
+    if len(steps) == 1:
+        yield from ((node, steps) for node in writers)
+        return
+    served = _served(writers, steps, training)
+    latest: dict[Node, int] = {}  # The last step that a node waits for. An update cannot belong to an earlier one.
+    for node in topological_order(steps[0].home):
+        latest[node] = max((latest[before] for before in node.predecessors()), default=0)
+        if node in writers:
+            index = max(latest[node], served[node])
+            latest[node] = latest[node] if node in ahead[steps[index]] else index
+            yield node, [steps[index]]
+
+
+def _served(writers: dict[Node, list[Node]], steps: list[Step], training: Training) -> dict[Node, int]:
+    """Return for each update the position of its step: by its gradients, its variables, or its place in the code."""
+    place = {node: i for i, node in enumerate(steps[0].home)}
+    ready = [max((place[training.in_home(v.node, step.home)] for v in step.finished), default=0) for step in steps]
+    fed, tied = [set(step.fed_writes) for step in steps], [training.roles.tied_to(step.variables) for step in steps]
+    served, counters = {}, []
+    for node, writes in writers.items():
+        variables = [variable for write in writes for variable in training.writes[write]]
+        possible = [i for i, each in enumerate(fed) if not each.isdisjoint(writes)]
+        possible = possible or [i for i, each in enumerate(tied) if not each.keys().isdisjoint(variables)]
+        if not possible:
+            counters.append(node)
+        possible = possible or list(range(len(steps)))
+        served[node] = max((i for i in possible if ready[i] <= place[node]), default=possible[0])
+    if len(counters) == len(steps):  # One each, whether they come before, between or after the updates.
+        served.update((node, i) for i, node in enumerate(counters))
+    return served
 
 
 def _at_top_level(
-    writers: dict[Node, list[Variable]], ahead: dict[Step, dict[Node, None]], fed: dict[Step, list[Node]]
-) -> StepWrites:
-    """Assign to each step the writes downstream of its gradients, and the unfed writes that are grouped with them.
-
-    A grouped write to a trained variable belongs to the step even if fed, as sparse weight decay is by its indices.
-    """
-    result = StepWrites()
-    graph = next(iter(writers)).graph
-    inputs = [node for node in graph if node.op in ("Placeholder", "PlaceholderV2") or _INPUT_OPS.match(node.op)]
-    needs_input = closure(inputs, Node.successors)
-    behind = {step: step.behind(fed[step]) for step in fed}
-    grouped = {step: step.ahead_of(behind[step]) for step in fed}
-    after_matmul = closure([node for node in graph if node.op in ops.MATMULS], Node.successors)
-    trained = {variable for step in fed for node in behind[step] for variable in writers.get(node, [])}
-    for node, written in writers.items():
-        steps = [step for step in fed if node in behind[step] and node not in ahead[step]]
-        companions = [step for step in fed if node in grouped[step]]
-        if not steps and companions and (node not in needs_input or trained.intersection(written)):
+    writers: dict[Node, list[Node]], ahead: Ahead, training: Training
+) -> Iterator[tuple[Node, list[Step]]]:
+    """Give each step the updates downstream of its gradients, and those that are grouped with them."""
+    behind = {step: step.behind(training.in_home(node, step.home) for node in step.fed_writes) for step in ahead}
+    grouped = {step: step.ahead_of(behind[step]) for step in ahead}
+    for node in writers:
+        steps = [step for step in ahead if node in behind[step]]
+        if not steps and (companions := [step for step in ahead if node in grouped[step]]):
             # Waiting for a step that its group does not always run would demand that step's feeds.
-            groups = [user for user in closure([node], Node.successors) if any(user in behind[s] for s in fed)]
-            steps = [s for s in companions if node not in ahead[s] and all(group in behind[s] for group in groups)]
+            groups = [user for user in closure([node], Node.successors) if any(user in behind[s] for s in ahead)]
+            steps = [step for step in companions if all(group in behind[step] for group in groups)]
+            steps = steps or [step for step in companions if node in ahead[step]][:1]
         if steps:
-            result.waiting[node] = steps
-        elif node in needs_input and (companions or node in after_matmul):
-            result.early.append(node)
-    return result
+            yield node, steps

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from networkx.utils import UnionFind
 
 from mprewrite import ops
 from mprewrite.analysis.flow import Flow, carries_numbers
+from mprewrite.analysis.training.influence import Influence
 from mprewrite.analysis.training.own_scaler import OwnScaler, find_own_scaler
+from mprewrite.analysis.training.roles import Roles
 from mprewrite.analysis.training.scaled_region import Region, is_zero, looks_backward, tainted_by
-from mprewrite.analysis.training.seeds import BackwardPass, backward_passes
+from mprewrite.analysis.training.seeds import BackwardPass, backward_passes, in_build_order
+from mprewrite.analysis.training.undoing import Undoing, Undoings
 from mprewrite.analysis.training.updates import Updates
 from mprewrite.analysis.variables.use import VariableUse
 from mprewrite.ir.calls import callees
@@ -20,7 +24,7 @@ from mprewrite.ir.frames import Frames, Nesting, common_nesting, loops
 from mprewrite.ir.graph import Graph, Node, Use, Value
 from mprewrite.ir.model import Variable
 from mprewrite.ir.reachability import closure
-from mprewrite.ops import CALLERS, NEXT_ITERATIONS
+from mprewrite.ops import CALLERS, LOOPS, NEXT_ITERATIONS
 
 
 @dataclass(eq=False)
@@ -73,6 +77,26 @@ class Training:
     def trains(self) -> bool:
         return bool(self.steps or self.strays)
 
+    @cached_property
+    def gradients(self) -> dict[Value, None]:
+        """Every tensor that is computed from a backward pass that ends in updates."""
+        return {value: None for step in self.steps for value in step.region.tainted} | self.stray_gradients
+
+    @cached_property
+    def roles(self) -> Roles:
+        influence = Influence(self.flow, self.use, self.writes)
+        backward = {value: None for step in self.steps for value in step.region.values}
+        backward |= {value: None for value in self.stray_gradients if looks_backward(value.node)}
+        return Roles(influence, self.gradients, backward, self.updates.from_slots, self._order)
+
+    @cached_property
+    def undoings(self) -> list[Undoing]:
+        return Undoings(self.flow, self.use, self.writes, self._order).pairs
+
+    @cached_property
+    def _order(self) -> dict[Node, int]:
+        return {node: i for i, node in enumerate(in_build_order(self.flow))}
+
     def writers_in(self, graph: Graph) -> list[Node]:
         """Return the graph's writes, and its calls under which something is written."""
         writing = self.flow.with_callers(node.graph for node in self.writes)
@@ -97,9 +121,23 @@ class Training:
         common = [graph for graph in callers[0] if all(graph in others for others in callers)]
         return min(common, key=lambda graph: len(self.flow.with_callees([graph])), default=None)
 
+    def _without_outer_metrics(self, backward: BackwardPass) -> BackwardPass:
+        """Leave out the scalars that a step's callers write from its results, such as a sum of gradient norms."""
+        tensors = [node for node in backward.fed_writes if any(v.shape != () for v in self.writes[node])]
+        home = (
+            self._home(replace(backward, fed_writes=tensors)) if 0 < len(tensors) < len(backward.fed_writes) else None
+        )
+        if home is None:
+            return backward
+        below = self.flow.with_callees([home])
+        outer = [node for node in backward.fed_writes if node.graph not in below]
+        if any(self.updates.feeds_a_pass(variable) for node in outer for variable in self.writes[node]):
+            return backward
+        return replace(backward, fed_writes=[node for node in backward.fed_writes if node not in outer])
+
     def _steps(self) -> Iterator[Step]:
         by_home: dict[Graph, list[BackwardPass]] = {}
-        for backward in self.passes:
+        for backward in map(self._without_outer_metrics, self.passes):
             by_home.setdefault(self._home(backward) or backward.seed.node.graph.program.main, []).append(backward)
         for home, passes in by_home.items():
             yield from (self._step(home, group) for group in self._groups(home, passes))
@@ -140,20 +178,30 @@ class Training:
     def _groups(self, home: Graph, passes: list[BackwardPass]) -> list[list[BackwardPass]]:
         """Group backward passes into steps.
 
-        Passes that feed one write are one step. In a function so are all that wait for the same updates.
+        Passes that feed one write are one step. In a function so are all that wait for the same updates. So is a
+        pass that perturbs the weights, with those that run before the perturbation is undone.
         """
         same: UnionFind[object] = UnionFind()
         for i, backward in enumerate(passes):
             same.union(i, *backward.fed_writes)
         below = self.flow.with_callees([home])
         stages = [0] * len(passes)
-        if len(passes) > 1 and not home.is_top_level:
+        if len(passes) > 1:
             updates = {self.in_home(n, home) for other in passes for n in other.fed_writes if n.graph in below}
+            ahead = []
             for i, backward in enumerate(passes):
                 ends = [self.in_home(v.node, home) for v in backward.region.values if v.node.graph in below]
-                earlier = updates.intersection(closure(ends, Node.predecessors)).difference(ends)
-                stages[i] = len(earlier)
-                same.union(i, frozenset(earlier))
+                ahead.append(closure(ends, Node.predecessors).keys() - ends)
+                if not home.is_top_level:
+                    stages[i] = len(earlier := frozenset(updates & ahead[i]))
+                    same.union(i, earlier)
+            for pair in self.undoings:
+                if pair.change.graph in below and pair.undo.graph in below:
+                    change, undo = self.in_home(pair.change, home), self.in_home(pair.undo, home)
+                    perturbing = [i for i, each in enumerate(passes) if each.region.tainted.keys() & pair.terms]
+                    perturbed = [i for i, nodes in enumerate(ahead) if change in nodes and undo not in nodes]
+                    if perturbing and perturbed:
+                        same.union(*perturbing, *perturbed)
         groups: dict[object, list[BackwardPass]] = {}
         for i in sorted(range(len(passes)), key=stages.__getitem__):
             groups.setdefault(same[i], []).append(passes[i])
@@ -174,8 +222,11 @@ class Training:
             if use.value.dtype == VARIANT or use.port.argument == "flow_in":
                 return f"{use.node.name} mixes gradients with other values in a tensor list or array"
         checked = step.ahead_of(self.in_home(value.node, home) for value in step.finished)
+        frames = Frames(home)
         for write in step.fed_writes:
-            if self.in_home(write, home) in checked:
+            # Any other early write is taken back on a skipped step. One bad turn must not take back a whole loop.
+            node, sites = self.in_home(write, home), self.path_from(home, write.graph)
+            if node in checked and (frames.of_node(node) != step.nesting or any(s.op in LOOPS for s in sites)):
                 return f"{write.name} is applied before the gradients are complete"
         return ""
 

@@ -38,9 +38,13 @@ class Updates:
         return closure((read for node in fed if node in self._writes for read in self._slot_reads(node)), onward)
 
     def _slot_reads(self, write: Node) -> Iterator[Value]:
-        for reads in map(self._use.values_read, self._writes[write]):
-            if not any(read in self._passes for read in reads):
-                yield from reads
+        for variable in self._writes[write]:
+            if not self.feeds_a_pass(variable):
+                yield from self._use.values_read(variable)
+
+    def feeds_a_pass(self, variable: Variable) -> bool:
+        """Return whether gradients are computed from the variable."""
+        return any(read in self._passes for read in self._use.values_read(variable))
 
     @cached_property
     def values(self) -> dict[Value, None]:

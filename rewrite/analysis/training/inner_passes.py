@@ -1,0 +1,67 @@
+"""Backward passes whose gradients feed a forward pass, as in adversarial training or a gradient penalty."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator
+
+from mprewrite import ops
+from mprewrite.analysis.constants import uniform_value
+from mprewrite.analysis.flow import Flow, carries_numbers
+from mprewrite.analysis.training.linearity import linearity
+from mprewrite.analysis.training.scaled_region import TAIL, is_zero, looks_backward
+from mprewrite.analysis.training.seeds import named_seeds
+from mprewrite.ir.graph import Use, Value
+from mprewrite.ir.reachability import closure
+
+_SHRINKING = ops.DIVISIONS | {"SigmoidGrad", "AvgPoolGrad", "AvgPool3DGrad"}
+_SMALL_FACTOR = 1 / 16
+
+
+def faint_inner_passes(flow: Flow, outer: Container[Value]) -> Iterator[dict[Value, None]]:
+    """Yield the tensors of each inner pass that may underflow. `outer` holds the gradients that end in updates.
+
+    The step's loss scale cannot serve such a pass: its overflows would spoil the loss that a skipped step reports.
+    """
+    for seed in named_seeds(flow):
+        if seed in outer:
+            continue
+        values = closure([seed], lambda value: [v for v in _next_gradients(value, flow) if v not in outer])
+        matmuls = [value for value in values if value.node.op in ops.HALF_BY_DEFAULT | ops.RECURRENT_GRADIENTS]
+        if matmuls and _shrinks(values, matmuls, flow) and _feeds_forward(values, flow, outer):
+            yield values
+
+
+def _next_gradients(value: Value, flow: Flow) -> Iterator[Value]:
+    for use in filter(carries_numbers, value.uses):
+        if flow.crosses(use) or use.node.op in TAIL or (looks_backward(use.node) and not _is_offset(use, flow)):
+            yield from flow.targets(use)
+
+
+def _is_offset(use: Use, flow: Flow) -> bool:
+    """Return whether the tensor is added to forward data, as a mask is in a forward pass that is recomputed."""
+    rule = linearity(use.node)
+    others = (other.value for other in use.node.reads() if other != use and carries_numbers(other))
+    is_sum = rule is not None and not rule.is_product and use.node.op in ops.ARITHMETIC
+    return is_sum and not looks_backward(use.value.node) and not all(is_zero(other, flow) for other in others)
+
+
+def _shrinks(values: dict[Value, None], matmuls: list[Value], flow: Flow) -> bool:
+    """Return whether the pass may make its ones small. If not, its tensors are sized like activations."""
+    late = flow.downstream(matmuls, lambda use: use.value in values)
+    for value in values:
+        if value.node.op in ops.MOVEMENT or value in flow.crossed_from or value.node.op in ops.MATMULS:
+            continue
+        factors = [use.value for use in flow.sources(value) if carries_numbers(use) and use.value not in values]
+        if value.node.op in _SHRINKING or (value not in late and any(uniform_value(f, flow) != 1 for f in factors)):
+            return True
+        if value.node.op == "Mul" and any(abs(uniform_value(f, flow) or 1) < _SMALL_FACTOR for f in factors):
+            return True
+    return False
+
+
+def _feeds_forward(values: dict[Value, None], flow: Flow, outer: Container[Value]) -> bool:
+    """Return whether the gradients reach a loss or a later layer, or a Sign, which makes an input for one."""
+    return any(
+        value in outer or value.node.op == "Sign" or (value.node.op in ops.MATMULS and value not in values)
+        for value in flow.downstream(values)
+    )
