@@ -113,15 +113,15 @@ class Compiler:
 
     def _convert(self, model: Model, plan: Plan) -> Context:
         context = Context(model, self.options, deepcopy(self.reference.report), plan)
-        may_be_tuned = not self._policy.stores_weights and self.options.dtype == "float16"
-        trains = may_be_tuned and self.reference.training.trains  # Asked now, as the model may be the reference's own.
+        # Asked before any pass runs, as the model may be the reference's own.
+        is_for_fine_tuning = self.options.weights == "float32" and not self.reference.training.trains
         context.report.decisions = plan.decisions(self.target.half.name)
         undo_upgrades(node for node in model.nodes() if not plan.is_half(node))
         dump(PLANNING, context)
         unfold_float32_weights(context)
         run_passes(CONVERSIONS, context, self._announce)
-        if may_be_tuned:
-            warn_of_unscaled_fine_tuning(context, trains)
+        if is_for_fine_tuning:
+            warn_of_unscaled_fine_tuning(context)
         if context.report.changed:
             settle_swaps(context)
         elif self.reference.is_respelled:

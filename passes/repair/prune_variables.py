@@ -62,7 +62,7 @@ class PruneVariables:
         leftovers = _leftover_slots(model)
         for key in leftovers:
             context.note(self, "pruned", key, "is optimizer state that only the checkpoint holds")
-        if dead or leftovers:
+        if model.checkpoint and (dead or leftovers):
             self._note_restoring(context, len(dead) + len(leftovers))
         if dead:
             remove_variables(model, list(dead))
@@ -71,9 +71,9 @@ class PruneVariables:
         return bool(dead or leftovers)
 
     def _note_restoring(self, context: Context, count: int) -> None:
-        """Say what the removal means for the code that built the model, which still expects those variables."""
+        """Report that the code which built the model, and still expects those variables, cannot restore them."""
         if any(program.meta.HasField("object_graph_def") for program in context.model.programs):
-            outcome = "restores only the rest, and assert_existing_objects_matched fails"
+            outcome = "can restore only the rest, and fails assert_existing_objects_matched"
         else:
             outcome = "cannot restore the result with a saver of all its variables"
         may_store_half = context.options.weights != "float32" and "store-weights" not in context.options.skip
