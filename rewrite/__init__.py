@@ -3,7 +3,7 @@
 The names in `__all__` are the public API. Every submodule is private and may change.
 """
 
-from mprewrite.api import bench, compare, inspect, rewrite, rewrite_graph
+from mprewrite.api import bench, compare, function, inspect, rewrite, rewrite_graph
 from mprewrite.errors import ModelError, MprewriteError, UsageError
 from mprewrite.gates import GateError
 from mprewrite.loss_scale import LossScale
@@ -24,6 +24,7 @@ __all__ = [
     "UsageError",
     "bench",
     "compare",
+    "function",
     "inspect",
     "rewrite",
     "rewrite_graph",

@@ -2,54 +2,33 @@
 
 from __future__ import annotations
 
-import gc
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
+from mprewrite.errors import UsageError
 from mprewrite.formats.destination import check_destination
 from mprewrite.formats.locating import locate
+from mprewrite.live.options import check_options
 from mprewrite.options import Options, PathLike
 from mprewrite.report import Report
 from mprewrite.results import Comparison, Description, Timing
+from mprewrite.runtime.garbage import RARE_COLLECTION
 from mprewrite.runtime.worker import Worker
+
+if TYPE_CHECKING:
+    from mprewrite.live.function import MixedFunction
 
 Proto = TypeVar("Proto")
 Progress = Callable[[str], None]
 
 
-class _RareCollection:
-    """Makes Python's collector run rarely while any call is at work: it would walk the growing IR and find nothing."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._calls = 0
-        self._theirs = self._ours = gc.get_threshold()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._calls:
-                self._theirs = youngest, *older = gc.get_threshold()
-                gc.set_threshold(max(youngest, 200_000) if youngest else 0, *older)
-                self._ours = gc.get_threshold()
-            self._calls += 1
-
-    def __exit__(self, *exception: object) -> None:
-        with self._lock:
-            self._calls -= 1
-            if not self._calls and gc.get_threshold() == self._ours:  # The caller may have set others meanwhile.
-                gc.set_threshold(*self._theirs)
-
-
-_RARE_COLLECTION = _RareCollection()
-
-
 @contextmanager
 def _working(runs_models: bool) -> Iterator[Worker]:
     """Yield a worker, with garbage collection slowed meanwhile. It starts at once if a model will be run."""
-    with _RARE_COLLECTION, Worker() as worker:
+    with RARE_COLLECTION, Worker() as worker:
         if runs_models:
             worker.start()
         yield worker
@@ -75,6 +54,26 @@ def rewrite_graph(graph: Proto, options: Options | None = None) -> tuple[Proto, 
         from mprewrite.driver.conversion import convert_proto
 
         return convert_proto(graph, options, worker, lambda stage: None)
+
+
+@overload
+def function(fn: Callable[..., Any], options: Options | None = None) -> MixedFunction: ...
+@overload
+def function(fn: None = None, options: Options | None = None) -> Callable[[Callable[..., Any]], MixedFunction]: ...
+def function(fn: Callable[..., Any] | None = None, options: Options | None = None) -> Callable[..., Any]:
+    """Return what `tf.function(fn)` would, but in mixed precision, and with loss scaling if it trains.
+
+    It runs on the caller's own variables, which stay as they are. Without `fn`, it returns a decorator.
+    """
+    options = options or Options()
+    check_options(options)
+    if fn is None:
+        return partial(function, options=options)
+    if not callable(fn):
+        raise UsageError(f"fn is of type {type(fn).__name__}. Give a callable, and give any options as options=.")
+    from mprewrite.live.function import MixedFunction
+
+    return MixedFunction(fn, options)
 
 
 def inspect(model: PathLike) -> Description:

@@ -46,6 +46,11 @@ def _convert(
         context.report.verdict_detail = "--no-verify was given"
         return context
 
+    return convert_with(compiler, rewrite)
+
+
+def convert_with(compiler: Compiler, rewrite: Callable[[Compiler], Context]) -> Context:
+    """Return what `rewrite` makes of the model, unsimplified if simplifying did not help, with the report's figures."""
     is_simplified = compiler.reference.is_simplified
     try:
         context = rewrite(compiler)

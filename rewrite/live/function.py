@@ -1,0 +1,196 @@
+"""The callable that `mprewrite.function` returns.
+
+It is a tf.function whose body traces the user's function in float32, rewrites that trace, and calls the result. So
+arguments, results, retracing and the creation of variables are TensorFlow's own.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import inspect
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import tensorflow as tf
+
+from mprewrite.errors import UsageError
+from mprewrite.ir import tensorflow_internals as internals
+from mprewrite.ir.graph import SCOPE, Graph
+from mprewrite.live import replicas
+from mprewrite.live.converting import convert_trace
+from mprewrite.live.reading import read_trace
+from mprewrite.live.registering import register
+from mprewrite.live.stalls import StallWatch
+from mprewrite.live.state import State
+from mprewrite.live.tracing import is_traced_for_rewriting, trace_call
+from mprewrite.options import Options, chosen_loss_scale
+from mprewrite.report import Report
+from mprewrite.runtime.garbage import RARE_COLLECTION
+
+_GRADIENT_CURE = "Put the tape and the update inside the function that you give to mprewrite.function."
+
+
+class _Caller(enum.Enum):
+    """Who calls. Each has traces of its own, and a SavedModel holds only Python's."""
+
+    PYTHON = enum.auto()
+    GRAPH = enum.auto()
+    XLA = enum.auto()
+    REPLICAS = enum.auto()
+
+
+class MixedFunction(internals.Trackable):  # type: ignore[misc]
+    """A function that runs in mixed precision. `report` describes its latest trace, and is None before the first."""
+
+    def __init__(self, fn: Callable[..., Any], options: Options) -> None:
+        self._fn: Any = fn._fn if isinstance(fn, MixedFunction) else fn
+        functools.update_wrapper(self, self._fn, updated=())
+        self.__name__: str = getattr(self._fn, "__name__", type(self._fn).__name__)
+        self.report: Report | None = None
+        self._options, self._attribute = options, ""
+        scale = chosen_loss_scale(options)
+        self._state, self._stalls = State(scale), StallWatch(scale, self._warn)
+        self._functions: dict[_Caller, Any] = {}
+        self._warnings: set[str] = set()
+
+    @property
+    def loss_scale(self) -> Any:
+        """The variable that holds the loss scale."""
+        return self._state.find("loss_scale")
+
+    @property
+    def skipped_steps(self) -> Any:
+        """The variable that counts the steps that were skipped because a gradient was not finite."""
+        return self._state.find("skipped_steps")
+
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if tf.config.functions_run_eagerly():
+            self._warn("runs in float32 and without loss scaling while tf.config.run_functions_eagerly is on.")
+            return self._fn(*args, **kwargs)
+        caller = _Caller.PYTHON if tf.executing_eagerly() else _Caller.XLA if internals.is_compiling() else _Caller.GRAPH
+        if replicas.is_in_replica() and caller is not _Caller.XLA and replicas.can_leave_replica():
+            return replicas.call_once(lambda *given: self._call(_Caller.REPLICAS, given, {}), args, kwargs)
+        return self._call(caller, args, kwargs)
+
+    def _call(self, caller: _Caller, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if caller is not _Caller.PYTHON and is_traced_for_rewriting():
+            return self._float32_for(caller)(*args, **kwargs)  # The enclosing one rewrites it along with the rest.
+        result = self._function_for(caller)(*args, **kwargs)
+        self._stalls.note_call()
+        return result
+
+    def get_concrete_function(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Return the mixed-precision trace for these arguments, as a tf.function does."""
+        return self._function_for(_Caller.PYTHON).get_concrete_function(*args, **kwargs)
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._attribute = name
+
+    def __get__(self, instance: Any, owner: type | None = None) -> MixedFunction:
+        """Return the instance's own method, with its own state. It becomes an attribute, which a tf.Module tracks."""
+        if instance is None or not hasattr(self._fn, "__get__") or inspect.ismethod(self._fn):
+            return self
+        name = self._attribute
+        if inspect.getattr_static(type(instance), name, None) is not self:  # It must not hide a subclass's method.
+            name = "_" + getattr(self, "__qualname__", name).replace(".", "_")
+        if not hasattr(instance, "__dict__"):
+            raise UsageError(f"A {type(instance).__name__} has no __dict__ to keep the state of {name} in. Add one.")
+        if not isinstance(method := vars(instance).get(name), MixedFunction):
+            method = MixedFunction(self._fn.__get__(instance, owner), self._options)
+            if name not in vars(instance):
+                with suppress(AttributeError):  # A frozen dataclass refuses.
+                    setattr(instance, name, method)
+            vars(instance).setdefault(name, method)
+        return method
+
+    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        function = self._functions.get(_Caller.PYTHON)
+        if save_type == "checkpoint" or (function is None and self._float32.input_signature is None):
+            return self._state.by_name()
+        function = self._function_for(_Caller.PYTHON)
+        function._trackable_children(save_type, **kwargs)  # Tracing may add a set of variables.
+        return {**self._state.by_name(), "__call__": function}
+
+    def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
+        """Return the variable that a checkpoint names, so that restoring need not wait for a trace to ask for it."""
+        return self._state.find(name)
+
+    @functools.cached_property
+    def _float32(self) -> Any:
+        is_traceable = isinstance(self._fn, tf.types.experimental.PolymorphicFunction)
+        return self._fn if is_traceable else tf.function(self._fn)
+
+    def _function_for(self, caller: _Caller) -> Any:
+        if caller not in self._functions:
+
+            def mixed(*args: Any, **kwargs: Any) -> Any:
+                with RARE_COLLECTION:
+                    return self._trace(caller, args, kwargs)
+
+            mixed.__name__ = self._float32.name
+            signature = None
+            if caller is not _Caller.REPLICAS:
+                signature = self._float32.input_signature
+                with suppress(ValueError):  # A built-in has none.
+                    vars(mixed)["__signature__"] = inspect.signature(self._fn, follow_wrapped=False)
+            reduces = getattr(self._float32, "_reduce_retracing", False)
+            function = tf.function(mixed, signature, autograph=False, reduce_retracing=reduces)
+            self._functions.setdefault(caller, function)
+        return self._functions[caller]
+
+    def _float32_for(self, caller: _Caller) -> Any:
+        return self._float32_in_replicas if caller is _Caller.REPLICAS else self._float32
+
+    @functools.cached_property
+    def _float32_in_replicas(self) -> Any:
+        return tf.function(lambda strategy, args, kwargs: strategy.run(self._fn, args, kwargs))
+
+    def _trace(self, caller: _Caller, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Add a call of the rewritten function to the graph being traced, and return its results."""
+        trace = trace_call(self._float32_for(caller), args, kwargs)
+        captures = trace.captured_inputs
+        given = [each for each in tf.nest.flatten((args, kwargs)) if isinstance(each, tf.Variable)]
+        read = functools.partial(read_trace, trace, captures, [*trace.variables, *given])
+        context = convert_trace(read, self.__name__, self._options)
+        self.report = context.report
+        for finding in context.report.findings:
+            if finding.kind == "warning":
+                self._warn(f"{finding.subject} {finding.detail}.")
+        root = context.model.programs[0].functions[trace.name.decode()]
+        return self._call_rewritten(trace, captures, root, is_compiled=caller is _Caller.XLA)
+
+    def _call_rewritten(self, trace: Any, captures: list[Any], root: Graph, is_compiled: bool) -> Any:
+        added = [root.parameters[argument].captured for argument in root.arguments[len(captures) :]]
+        names = [variable.name.removeprefix(f"{SCOPE}/") for variable in added if variable]
+        if names and replicas.is_in_replica() and tf.distribute.get_strategy().num_replicas_in_sync > 1:
+            raise UsageError(
+                f"{self.__name__} trains within one replica, from where it cannot make all of them skip together. "
+                "Wrap the whole of strategy.run instead: mprewrite.function(lambda x: strategy.run(step, (x,)))."
+            )
+        suffixes = [name.removeprefix("skipped_steps") for name in names if name.startswith("skipped_steps")]
+        with ExitStack() as stack:
+            for suffix in suffixes:
+                stack.enter_context(self._stalls.counting(self._state.set_of(suffix), f"loss_scale{suffix}" in names))
+            handles = [self._state.find(name).handle for name in names]
+            call = internals.add_call(register(root, is_compiled), [*captures, *handles])
+        internals.set_gradient(call, functools.partial(self._differentiate, trace, bool(names)))
+        for output, original in zip(call.outputs, trace.outputs, strict=True):
+            output.set_shape(original.shape)
+        return trace.function_type.pack_output(call.outputs)
+
+    def _differentiate(self, trace: Any, trains: bool, call: Any, *upstream: Any) -> Any:
+        """Serve a tape outside the function from the float32 trace, because nothing would scale its gradients."""
+        if trains:
+            raise UsageError(f"{self.__name__} takes a training step, and a tape records it. Call it outside the tape.")
+        if not is_traced_for_rewriting(at_any_depth=True):
+            self._warn(f"runs in float32 where a gradient is taken through it from outside. {_GRADIENT_CURE}")
+        return internals.differentiate_instead(trace, call, upstream)
+
+    def _warn(self, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings.add(text)
+            warnings.warn(f"mprewrite.function({self.__name__}): {text}", RuntimeWarning, stacklevel=2)

@@ -1,0 +1,109 @@
+"""Warning of a step that keeps being skipped although its scale can fall no further.
+
+The graph counts such skips in `stalled_steps`, and Python reads the count after every few calls. No op calls back
+into Python, because XLA could not compile one and a SavedModel could not hold one.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import tensorflow as tf
+
+from mprewrite.ir.tensorflow_internals import capture_on_each_call, function_being_traced, in_save_context
+from mprewrite.loss_scale import LossScale
+
+_PATIENCE = 10
+_CALLS_PER_CHECK = 5  # Reading a variable waits for the device.
+
+
+class StallWatch:
+    """Counts the consecutive skips that no lower scale can cure, and warns once."""
+
+    def __init__(self, scale: LossScale | None, warn: Callable[[str], None]) -> None:
+        self._scale, self._warn = scale, warn
+        self._counters: dict[int, tuple[Any, str]] = {}  # Each with the cause of a stall, and the cure.
+        self._calls = 0
+        self._has_warned = False
+        self._token: Any = None
+
+    @contextmanager
+    def counting(self, variables: Mapping[str, Any], is_scaled: bool) -> Iterator[None]:
+        """Trace the ops that count one set's stalled steps, round the ops that take those steps."""
+        counter, skipped, scale = variables["stalled_steps"], variables["skipped_steps"], self._scale
+        assert scale is not None
+        before = skipped.read_value()
+        yield
+        added = skipped - before
+        is_stalled = tf.equal(variables["good_steps"], 0) if is_scaled else added > 0
+        if is_scaled and scale.dynamic:
+            is_stalled &= variables["loss_scale"] <= scale.min_scale
+        counter.assign((counter + added) * tf.cast(is_stalled, tf.int64), read_value=False)
+        self._counters[id(counter)] = counter, _explanation(scale if is_scaled else None)
+
+    def note_call(self) -> None:
+        """Check if it is time to. While a caller is being traced, arrange for that after its calls instead."""
+        if not self._counters:
+            return
+        if not tf.executing_eagerly():
+            self._follow_caller()
+        elif self._is_due():
+            self._check()
+
+    def _is_due(self) -> bool:
+        self._calls += 1
+        return self._calls % _CALLS_PER_CHECK == 1 and not self._has_warned
+
+    def _follow_caller(self, is_in_loop: bool = False) -> None:
+        """Give the function being traced an input that Python supplies on each call, and drops when that is over."""
+        graph = function_being_traced()
+        if graph is None or in_save_context():
+            return
+        is_in_loop = is_in_loop or _is_within_loop(graph)
+        if self._token is None:
+            with tf.init_scope():
+                self._token = tf.constant(True)
+
+        def supply() -> Any:
+            if in_save_context():  # Saving needs the same tensor each time.
+                return self._token
+            if not tf.executing_eagerly():
+                self._follow_caller(is_in_loop)
+                return tf.constant(True)
+            if self._has_warned or not (is_in_loop or self._is_due()):
+                return self._token
+            token = tf.constant(True)
+            weakref.finalize(token, self._check).atexit = False
+            return token
+
+        capture_on_each_call(graph, (id(self), is_in_loop), supply)
+
+    def _check(self) -> None:
+        for counter, explanation in list(self._counters.values()):
+            if not self._has_warned and tf.executing_eagerly() and (count := int(counter.numpy())) >= _PATIENCE:
+                self._has_warned = True
+                self._warn(f"the last {count} steps were skipped, so nothing is being learned. {explanation}")
+
+
+def _is_within_loop(function: Any) -> bool:
+    """Return whether the ops being traced lie in a loop of this function."""
+    graph = tf.compat.v1.get_default_graph()
+    while graph is not function and "While" not in type(graph).__name__:
+        graph = graph.outer_graph
+    return graph is not function
+
+
+def _explanation(scale: LossScale | None) -> str:
+    causes = "the data holds NaN or infinity, or the model overflows in half"
+    cure = "Check the data; then try dtype='bfloat16', or keep_float32 for the ops that overflow."
+    if scale is None:
+        return f"Their gradients are not finite: the function's own loss scale is too high, {causes}. {cure}"
+    if scale.dynamic:
+        return f"Their gradients are not finite even at the smallest loss scale, {scale.min_scale:g}: {causes}. {cure}"
+    return (
+        f"Their gradients are not finite at the fixed loss scale {scale.initial_scale:g}. "
+        f"Use loss_scale='dynamic', in case that is too high. Otherwise {causes}. {cure}"
+    )

@@ -1,0 +1,34 @@
+"""Tracing one call of the user's function in float32."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from mprewrite.ir.tensorflow_internals import function_being_traced
+
+_CALLING_GRAPHS: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def trace_call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Return a concrete function that makes this call. It has no parameters, so every tensor arrives as a capture."""
+
+    def call() -> Any:
+        _CALLING_GRAPHS.add(tf.compat.v1.get_default_graph())
+        return function(*args, **kwargs)
+
+    return tf.function(call, autograph=False).get_concrete_function()
+
+
+def is_traced_for_rewriting(at_any_depth: bool = False) -> bool:
+    """Return whether the function being traced is one that `trace_call` was given, or else lies below such a one.
+
+    One below is a plain tf.function, which keeps its trace for other callers too.
+    """
+    caller = getattr(function_being_traced(), "outer_graph", None)
+    while at_any_depth and caller is not None and caller not in _CALLING_GRAPHS:
+        caller = getattr(caller, "outer_graph", None)
+    return caller is not None and caller in _CALLING_GRAPHS
