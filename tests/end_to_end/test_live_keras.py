@@ -1,0 +1,112 @@
+"""`fit` and fine-tuning through `mprewrite.function`."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+
+import mprewrite
+from support.graphs import normal
+from support.live import assert_moved_alike, mixed, values
+from support.trainers import X, Y
+
+pytestmark = pytest.mark.filterwarnings("error:mprewrite")
+TOKENS = np.random.default_rng(0).integers(10, size=(16, 3))
+SAMPLE_WEIGHTS = np.abs(normal(16))
+
+
+def recurrent(library):
+    layers = library.layers
+    return [
+        library.Input((3,), dtype="int64"),
+        layers.Embedding(10, 8),
+        layers.LSTM(8),
+        layers.BatchNormalization(),
+        layers.Dropout(0.2, seed=1),
+        layers.Dense(4),
+    ]
+
+
+def dense(library):
+    return [library.Input((8,)), library.layers.Dense(8, "tanh"), library.layers.Dense(4)]
+
+
+def compiled(library, layers, **settings):
+    library.utils.set_random_seed(0)
+    model = library.Sequential(layers(library))
+    model.compile(library.optimizers.SGD(0.02, momentum=0.5), "mse", **settings)
+    return model
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras", "tf-keras"])
+@pytest.mark.parametrize(
+    ("layers", "x", "settings"),
+    [(recurrent, TOKENS, {"steps_per_execution": 2}), (dense, X, {"jit_compile": True})],
+    ids=["recurrent", "jit"],
+)
+def test_fit_follows_float32_and_the_model_stays_usable(tmp_path, library, layers, x, settings):
+    def fit(model):
+        return model.fit(x, Y, 8, 2, verbose=0, shuffle=False, sample_weight=SAMPLE_WEIGHTS).history["loss"]
+
+    reference = compiled(library, layers, **settings)
+    start, losses = reference.get_weights(), fit(reference)
+    model = compiled(library, layers, **settings)
+    model.train_step = mixed(model.train_step, initial_scale=256)
+    assert fit(model) == pytest.approx(losses, rel=0.01)
+    assert_moved_alike(start, reference.get_weights(), model.get_weights())
+    report = model.train_step.report
+    assert report.half_matmuls == report.matmuls and int(model.train_step.skipped_steps) == 0
+
+    model.save(tmp_path / "model.keras")
+    predicted = model.predict(x, verbose=0)
+    np.testing.assert_allclose(library.models.load_model(tmp_path / "model.keras")(x), predicted, atol=1e-5)
+    assert model.evaluate(x, Y, verbose=0) == pytest.approx(np.mean(np.square(predicted - Y)), rel=1e-4)
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras", "tf-keras"])
+def test_fit_warns_of_a_stall_and_keeps_its_weights(library):
+    model = compiled(library, dense)
+    start = model.get_weights()
+    model.train_step = mixed(model.train_step, initial_scale=2)
+    with pytest.warns(RuntimeWarning, match="steps were skipped"):
+        model.fit(X, Y * np.nan, batch_size=1, verbose=0)
+    np.testing.assert_equal(model.get_weights(), start)
+
+
+@pytest.fixture(scope="module")
+def exports(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("exports")
+    compiled(keras, dense).export(folder / "original", verbose=False)
+    for weights in ("float32", "auto"):
+        mprewrite.rewrite(folder / "original", folder / weights, mprewrite.Options(weights=weights, verify=False))
+    return folder
+
+
+def fine_tuned(folder, wrap, as_layer=False):
+    """Return the weights before and after steps whose gradients would vanish in half without a scale."""
+    loaded = keras.layers.TFSMLayer(str(folder)) if as_layer else tf.saved_model.load(str(folder))
+    weights, optimizer = list(loaded.trainable_variables), keras.optimizers.SGD(1e5, momentum=0.5)
+    start = values(weights)
+
+    @wrap
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            loss = 1e-6 * tf.reduce_mean(tf.square((loaded if as_layer else loaded.serve)(x) - y))
+        optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+
+    for _ in range(3):
+        step(X, Y)
+    return start, values(weights)
+
+
+@pytest.mark.parametrize("as_layer", [False, True])
+@pytest.mark.parametrize("name", ["original", "float32"])
+def test_loaded_model_is_fine_tuned(exports, name, as_layer):
+    start, expected = fine_tuned(exports / "original", tf.function, as_layer)
+    assert_moved_alike(start, expected, fine_tuned(exports / name, mprewrite.function, as_layer)[1])
+
+
+def test_weights_stored_in_half_are_refused_with_the_cure(exports):
+    with pytest.raises(mprewrite.ModelError, match="--weights float32"):
+        fine_tuned(exports / "auto", mprewrite.function)
