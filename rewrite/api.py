@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 from mprewrite.errors import UsageError
 from mprewrite.formats.destination import check_destination
 from mprewrite.formats.locating import locate
+from mprewrite.live.keras_steps import drop_keras_trace
 from mprewrite.live.options import check_options
 from mprewrite.options import Options, PathLike
 from mprewrite.report import Report
@@ -73,6 +74,7 @@ def function(fn: Callable[..., Any] | None = None, options: Options | None = Non
         raise UsageError(f"fn is of type {type(fn).__name__}. Give a callable, and give any options as options=.")
     from mprewrite.live.function import MixedFunction
 
+    drop_keras_trace(fn)
     return MixedFunction(fn, options)
 
 

@@ -3,40 +3,67 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
+from mprewrite.analysis.training.scaled_region import looks_backward
 from mprewrite.analysis.training.seeds import backward_passes
 from mprewrite.analysis.training.steps import Training
 from mprewrite.driver.conversion import convert_with
-from mprewrite.errors import ModelError
 from mprewrite.gates import enforce_gates
-from mprewrite.ir.dtypes import FLOAT16, HALVES
+from mprewrite.ir.dtypes import FLOATS, HALVES
 from mprewrite.ir.graph import Value
 from mprewrite.ir.model import Model
+from mprewrite.ops import LOOPS
 from mprewrite.options import Options, chosen_loss_scale
 from mprewrite.passes.compiler import Compiler
 from mprewrite.passes.context import Context
 from mprewrite.passes.precision.plan import Evidence
+from mprewrite.passes.repair.master_weights import MasterWeights
+from mprewrite.passes.simplify.simplify import Simplify
+from mprewrite.passes.training.conditional_apply import ConditionalApply
+from mprewrite.passes.training.gating.finite_writes import is_guarded, take_finite_values_only
 from mprewrite.passes.training.loss_scale import ScaleLoss
 from mprewrite.reasons import Rule
+from mprewrite.report import Finding
 
 
 def convert_trace(read: Callable[[], Model], name: str, options: Options) -> Context:
     """Return the rewritten model of a trace, with its report."""
-    context = convert_with(Compiler(read, options, lambda stage: None), _rewrite)
+    widening: list[Finding] = []
+
+    def prepared() -> Model:
+        model = read()
+        widening[:] = _widen_trained_variables(model, options)
+        for variable in model.variables:
+            variable.fixed_because = "it is the caller's own"
+        return model
+
+    context = convert_with(Compiler(prepared, options, lambda stage: None), _rewrite)
     report = context.report
+    report.findings[:0] = widening
     report.source, report.source_format = name, "function"
     report.verdict_detail = "mprewrite.function makes no trial run, which would change the caller's variables"
     enforce_gates(report, options)
     return context
 
 
+def loops_over_steps(context: Context) -> bool:
+    """Return whether one call may take any number of training steps."""
+    flow = context.analyses.flow
+    callers = flow.with_callers(state.step.home for state in context.steps)
+    return any(site.op in LOOPS for graph in callers for site in flow.sites.get(graph, []))
+
+
 def _rewrite(compiler: Compiler) -> Context:
+    if compiler.reference.is_simplified and any(map(looks_backward, compiler.reference.model.nodes())):
+        compiler = compiler.without(Simplify.name)  # It drops multiplications by one, and so the seeds.
     training = compiler.reference.training
-    _refuse_float16_weights(training)
     returned = _returned_gradients(training) if chosen_loss_scale(compiler.options) else []
     is_half = any(value.dtype in HALVES for value in returned)
     evidence = Evidence({value.node.key: Rule.UNSCALED_GRADIENT() for value in returned})
     context = compiler.apply_in_place(compiler.plan(evidence))
+    if context.loss_scale and not training.trains:
+        _protect_weights(context)
     if returned:
         outcome = "although part of them is half" if is_half else "and stay float32"
         detail = f"reach no update, so they are not scaled {outcome}; to train, apply them within the same function"
@@ -44,14 +71,28 @@ def _rewrite(compiler: Compiler) -> Context:
     return context
 
 
-def _refuse_float16_weights(training: Training) -> None:
-    """Raise ModelError if a step trains a float16 variable. Updates vanish there, or divide by an epsilon of 0."""
-    trained = (variable for written in training.writes.values() for variable in written if variable.trainable)
-    if training.trains and (narrow := next((variable for variable in trained if variable.dtype == FLOAT16), None)):
-        raise ModelError(
-            f"The function trains {narrow.name}, which is float16 and would lose its updates or become NaN. "
-            "Create it in float32; to fine-tune a rewritten model, rewrite the original with --weights float32."
-        )
+def _widen_trained_variables(model: Model, options: Options) -> list[Finding]:
+    """Make the model take in float32 the half variables that it trains, so that it can run on copies of them."""
+    if MasterWeights.name in options.skip or not any(variable.dtype in HALVES for variable in model.variables):
+        return []
+    context = Context(model, replace(options, dtype="bfloat16"))  # The pass then widens both formats.
+    MasterWeights().run(context)
+    detail = "is half, so it is trained through a float32 copy"
+    findings = context.report.findings
+    return [replace(each, detail=detail) if each.kind == "master-weight" else each for each in findings]
+
+
+def _protect_weights(context: Context) -> None:
+    """Keep NaN out of the weights and slots of a function that applies the gradients of another.
+
+    After that one's skipped steps, it may well divide a sum of 0 by a count of 0.
+    """
+    writes = context.analyses.training.writes
+    if any("Apply" in write.op or variable.trainable for write, written in writes.items() for variable in written):
+        for write, written in writes.items():
+            is_model = any(each.dtype in FLOATS and (each.trainable or each.shape != ()) for each in written)
+            if is_model and not is_guarded(write) and take_finite_values_only(write, written):
+                context.note(ConditionalApply(), "finite-only", write, "takes finite values only")
 
 
 def _returned_gradients(training: Training) -> list[Value]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import enum
 import functools
 import inspect
+import operator
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -18,9 +19,12 @@ import tensorflow as tf
 
 from mprewrite.errors import UsageError
 from mprewrite.ir import tensorflow_internals as internals
+from mprewrite.ir.dtypes import FLOAT32, HALVES
 from mprewrite.ir.graph import SCOPE, Graph
 from mprewrite.live import replicas
-from mprewrite.live.converting import convert_trace
+from mprewrite.live.converting import convert_trace, loops_over_steps
+from mprewrite.live.keras_steps import compilation_of
+from mprewrite.live.master_copies import MasterCopies
 from mprewrite.live.reading import read_trace
 from mprewrite.live.registering import register
 from mprewrite.live.stalls import StallWatch
@@ -41,6 +45,10 @@ class _Caller(enum.Enum):
     XLA = enum.auto()
     REPLICAS = enum.auto()
 
+    @classmethod
+    def current(cls) -> _Caller:
+        return cls.PYTHON if tf.executing_eagerly() else cls.XLA if internals.is_compiling() else cls.GRAPH
+
 
 class MixedFunction(internals.Trackable):  # type: ignore[misc]
     """A function that runs in mixed precision. `report` describes its latest trace, and is None before the first."""
@@ -48,11 +56,16 @@ class MixedFunction(internals.Trackable):  # type: ignore[misc]
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:
         self._fn: Any = fn._fn if isinstance(fn, MixedFunction) else fn
         functools.update_wrapper(self, self._fn, updated=())
+        del vars(self)["__wrapped__"]  # A tf.function that got this one as an argument would unwrap it.
+        with suppress(ValueError):  # A built-in has none.
+            self.__signature__ = inspect.signature(self._fn)
         self.__name__: str = getattr(self._fn, "__name__", type(self._fn).__name__)
         self.report: Report | None = None
         self._options, self._attribute = options, ""
         scale = chosen_loss_scale(options)
         self._state, self._stalls = State(scale), StallWatch(scale, self._warn)
+        self._copies = MasterCopies(self._handle_deferred_dependencies)
+        self._compilation = compilation_of(self._fn)
         self._functions: dict[_Caller, Any] = {}
         self._warnings: set[str] = set()
 
@@ -71,10 +84,20 @@ class MixedFunction(internals.Trackable):  # type: ignore[misc]
         if tf.config.functions_run_eagerly():
             self._warn("runs in float32 and without loss scaling while tf.config.run_functions_eagerly is on.")
             return self._fn(*args, **kwargs)
-        caller = _Caller.PYTHON if tf.executing_eagerly() else _Caller.XLA if internals.is_compiling() else _Caller.GRAPH
+        if self._compilation:
+            self._follow_compilation()
+        caller = _Caller.current()
         if replicas.is_in_replica() and caller is not _Caller.XLA and replicas.can_leave_replica():
             return replicas.call_once(lambda *given: self._call(_Caller.REPLICAS, given, {}), args, kwargs)
         return self._call(caller, args, kwargs)
+
+    def _follow_compilation(self) -> None:
+        """Forget the traces if the Keras model has been compiled again: its optimizer or loss may have changed."""
+        before, self._compilation = self._compilation, compilation_of(self._fn)
+        if any(map(operator.is_not, before, self._compilation)):
+            self._functions = {}
+            for name in ("_float32", "_float32_in_replicas"):
+                vars(self).pop(name, None)
 
     def _call(self, caller: _Caller, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if caller is not _Caller.PYTHON and is_traced_for_rewriting():
@@ -101,23 +124,34 @@ class MixedFunction(internals.Trackable):  # type: ignore[misc]
             raise UsageError(f"A {type(instance).__name__} has no __dict__ to keep the state of {name} in. Add one.")
         if not isinstance(method := vars(instance).get(name), MixedFunction):
             method = MixedFunction(self._fn.__get__(instance, owner), self._options)
-            if name not in vars(instance):
-                with suppress(AttributeError):  # A frozen dataclass refuses.
-                    setattr(instance, name, method)
-            vars(instance).setdefault(name, method)
+            if vars(instance).setdefault(name, method) is method and isinstance(instance, internals.Trackable):
+                instance._track_trackable(method, name, overwrite=True)
         return method
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copy and pickle the function and its scale, but no trace: those hold the original's variables."""
+        values = {name: variable.numpy() for name, variable in self._state.by_name().items()}
+        return MixedFunction, (self._fn, self._options), values
+
+    def __setstate__(self, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            self._state.find(name).assign(value)
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         function = self._functions.get(_Caller.PYTHON)
         if save_type == "checkpoint" or (function is None and self._float32.input_signature is None):
-            return self._state.by_name()
+            return self._variables_by_name()
         function = self._function_for(_Caller.PYTHON)
         function._trackable_children(save_type, **kwargs)  # Tracing may add a set of variables.
-        return {**self._state.by_name(), "__call__": function}
+        return {**self._variables_by_name(), "__call__": function}
+
+    def _variables_by_name(self) -> dict[str, Any]:
+        return self._state.by_name() | self._copies.by_name()
 
     def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
         """Return the variable that a checkpoint names, so that restoring need not wait for a trace to ask for it."""
-        return self._state.find(name)
+        copies = self._copies.by_name()
+        return copies[name] if name in copies else self._state.find(name)
 
     @functools.cached_property
     def _float32(self) -> Any:
@@ -160,6 +194,8 @@ class MixedFunction(internals.Trackable):  # type: ignore[misc]
         for finding in context.report.findings:
             if finding.kind == "warning":
                 self._warn(f"{finding.subject} {finding.detail}.")
+        if loops_over_steps(context):
+            self._stalls.check_every_call()
         root = context.model.programs[0].functions[trace.name.decode()]
         return self._call_rewritten(trace, captures, root, is_compiled=caller is _Caller.XLA)
 
@@ -175,8 +211,10 @@ class MixedFunction(internals.Trackable):  # type: ignore[misc]
         with ExitStack() as stack:
             for suffix in suffixes:
                 stack.enter_context(self._stalls.counting(self._state.set_of(suffix), f"loss_scale{suffix}" in names))
-            handles = [self._state.find(name).handle for name in names]
-            call = internals.add_call(register(root, is_compiled), [*captures, *handles])
+            inputs = [*captures, *(self._state.find(name).handle for name in names)]
+            for i, name in _widened(root, trace).items():
+                inputs[i] = stack.enter_context(self._copies.standing_in(inputs[i], trace.inputs[i], name))
+            call = internals.add_call(register(root, is_compiled), inputs)
         internals.set_gradient(call, functools.partial(self._differentiate, trace, bool(names)))
         for output, original in zip(call.outputs, trace.outputs, strict=True):
             output.set_shape(original.shape)
@@ -185,7 +223,7 @@ class MixedFunction(internals.Trackable):  # type: ignore[misc]
     def _differentiate(self, trace: Any, trains: bool, call: Any, *upstream: Any) -> Any:
         """Serve a tape outside the function from the float32 trace, because nothing would scale its gradients."""
         if trains:
-            raise UsageError(f"{self.__name__} takes a training step, and a tape records it. Call it outside the tape.")
+            return _failing_gradients(call, f"{self.__name__} takes a training step, so it has no gradient.")
         if not is_traced_for_rewriting(at_any_depth=True):
             self._warn(f"runs in float32 where a gradient is taken through it from outside. {_GRADIENT_CURE}")
         return internals.differentiate_instead(trace, call, upstream)
@@ -194,3 +232,22 @@ class MixedFunction(internals.Trackable):  # type: ignore[misc]
         if text not in self._warnings:
             self._warnings.add(text)
             warnings.warn(f"mprewrite.function({self.__name__}): {text}", RuntimeWarning, stacklevel=2)
+
+
+def _widened(root: Graph, trace: Any) -> dict[int, str]:
+    """Return the position and name of each half variable of the trace that the rewritten function takes in float32."""
+    contents = enumerate(map(internals.content_of, trace.inputs))
+    half = {i: root.parameters[root.arguments[i]].captured for i, each in contents if each and each[0] in HALVES}
+    return {i: variable.name for i, variable in half.items() if variable and variable.dtype == FLOAT32}
+
+
+def _failing_gradients(call: Any, message: str) -> list[Any]:
+    """Return gradients that raise when they are computed. An eager tape builds them even if nobody asks for them."""
+
+    def zeros(value: Any) -> Any:
+        if content := internals.content_of(value):
+            return tf.identity(tf.zeros((), content[0])) if tf.as_dtype(content[0]).is_floating else None
+        return tf.identity(tf.zeros_like(value)) if value.dtype.is_floating else None
+
+    with tf.control_dependencies([tf.raw_ops.Assert(condition=False, data=[message])]):
+        return [zeros(value) for value in call.inputs]

@@ -40,8 +40,6 @@ def read_trace(trace: Any, captures: list[Any], variables: Iterable[Any]) -> Mod
     for node in model.nodes():
         # These name Python functions that refer to the trace's own tensors. The result is never differentiated.
         node.drop_attr("_gradient_op_type")
-    for variable in model.variables:
-        variable.fixed_because = "it is the caller's own"
     return model
 
 

@@ -26,7 +26,7 @@ class StallWatch:
     def __init__(self, scale: LossScale | None, warn: Callable[[str], None]) -> None:
         self._scale, self._warn = scale, warn
         self._counters: dict[int, tuple[Any, str]] = {}  # Each with the cause of a stall, and the cure.
-        self._calls = 0
+        self._calls, self._calls_per_check = 0, _CALLS_PER_CHECK
         self._has_warned = False
         self._token: Any = None
 
@@ -44,6 +44,10 @@ class StallWatch:
         counter.assign((counter + added) * tf.cast(is_stalled, tf.int64), read_value=False)
         self._counters[id(counter)] = counter, _explanation(scale if is_scaled else None)
 
+    def check_every_call(self) -> None:
+        """Check after each call from now on, because one call may take any number of steps."""
+        self._calls_per_check = 1
+
     def note_call(self) -> None:
         """Check if it is time to. While a caller is being traced, arrange for that after its calls instead."""
         if not self._counters:
@@ -55,7 +59,7 @@ class StallWatch:
 
     def _is_due(self) -> bool:
         self._calls += 1
-        return self._calls % _CALLS_PER_CHECK == 1 and not self._has_warned
+        return (self._calls - 1) % self._calls_per_check == 0 and not self._has_warned
 
     def _follow_caller(self, is_in_loop: bool = False) -> None:
         """Give the function being traced an input that Python supplies on each call, and drops when that is over."""

@@ -1,7 +1,6 @@
 """Two real worker processes on loopback."""
 
 import json
-import socket
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
@@ -12,15 +11,10 @@ import tensorflow as tf
 
 import mprewrite
 from support.graphs import normal, v1, v1_graph
+from support.loopback import free_address
 from support.saved import ROOT
 
 START = normal(8, 2)
-
-
-def free_address():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 def worker_graph(device, combine):

@@ -50,7 +50,7 @@ def test_decorated_methods_have_state_for_each_instance():
     assert [float(each.step.loss_scale) for each in (first, second)] == [1024, 512]
     assert len(first.variables) == 4
     assert_half_of(first.predict(X), first.serve(X))
-    assert_half_of(second.predict(X), Trainer.serve(second, X))
+    assert_half_of(second.predict(X), second.serve(X))
     alive = weakref.ref(second)
     del second
     gc.collect()
@@ -147,7 +147,7 @@ def test_side_effects_happen_on_applied_and_skipped_steps(tmp_path):
             tf.py_function(lambda loss: seen.append(float(loss)), [loss], [])
             table.insert(key := tf.constant(7, tf.int64), table.lookup(key) + 1)
             with writer.as_default():
-                tf.summary.write("loss", loss, step=table.lookup(key))
+                tf.summary.write("loss", loss, step=tf.reshape(table.lookup(key), []))
             return tf.random.uniform([]), generator.normal([]), tf.cast(table.lookup(key), tf.float32)
 
         step = wrap(step)
@@ -212,6 +212,10 @@ def test_step_under_an_unrelated_tape_still_trains():
         with tf.GradientTape():
             step(X, Y)
     assert_trained(net)
+    with tf.GradientTape() as tape:
+        loss = step(X, Y)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="has no gradient"):
+        tape.gradient(loss, net.weights)
 
 
 def test_returned_gradients_stay_float32_with_a_warning():

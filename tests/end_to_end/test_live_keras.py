@@ -8,7 +8,7 @@ import tf_keras
 
 import mprewrite
 from support.graphs import normal
-from support.live import assert_moved_alike, mixed, values
+from support.live import assert_moved_alike, compiled, dense, mixed, values
 from support.trainers import X, Y
 
 pytestmark = pytest.mark.filterwarnings("error:mprewrite")
@@ -23,20 +23,9 @@ def recurrent(library):
         layers.Embedding(10, 8),
         layers.LSTM(8),
         layers.BatchNormalization(),
-        layers.Dropout(0.2, seed=1),
+        layers.Dropout(0.2 if library is keras else 0, seed=1),  # Keras 2 changes the seed on every trace.
         layers.Dense(4),
     ]
-
-
-def dense(library):
-    return [library.Input((8,)), library.layers.Dense(8, "tanh"), library.layers.Dense(4)]
-
-
-def compiled(library, layers, **settings):
-    library.utils.set_random_seed(0)
-    model = library.Sequential(layers(library))
-    model.compile(library.optimizers.SGD(0.02, momentum=0.5), "mse", **settings)
-    return model
 
 
 @pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras", "tf-keras"])
@@ -101,12 +90,7 @@ def fine_tuned(folder, wrap, as_layer=False):
 
 
 @pytest.mark.parametrize("as_layer", [False, True])
-@pytest.mark.parametrize("name", ["original", "float32"])
+@pytest.mark.parametrize("name", ["original", "float32", "auto"])
 def test_loaded_model_is_fine_tuned(exports, name, as_layer):
     start, expected = fine_tuned(exports / "original", tf.function, as_layer)
     assert_moved_alike(start, expected, fine_tuned(exports / name, mprewrite.function, as_layer)[1])
-
-
-def test_weights_stored_in_half_are_refused_with_the_cure(exports):
-    with pytest.raises(mprewrite.ModelError, match="--weights float32"):
-        fine_tuned(exports / "auto", mprewrite.function)

@@ -18,7 +18,7 @@ def stepper(step=plain_step, **options):
 
 
 def values(variables):
-    return [np.array(variable) for variable in variables]
+    return [np.asarray(variable).copy() for variable in variables]
 
 
 def float32_weights(steps=3, step=plain_step):
@@ -38,3 +38,14 @@ def assert_moved_alike(start, expected, actual, tolerance=0.03):
 
 def assert_trained(net, steps=3, step=plain_step):
     assert_moved_alike(Net().weights, float32_weights(steps, step), net.weights)
+
+
+def dense(library):
+    return [library.Input((8,)), library.layers.Dense(8, "tanh"), library.layers.Dense(4)]
+
+
+def compiled(library, layers, **settings):
+    library.utils.set_random_seed(0)
+    model = library.Sequential(layers(library))
+    model.compile(library.optimizers.SGD(0.02, momentum=0.5), "mse", **settings)
+    return model

@@ -1,0 +1,56 @@
+"""Training the caller's half variables through float32 copies, because small updates vanish in half."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import tensorflow as tf
+
+from mprewrite.errors import ModelError
+from mprewrite.ir.graph import SCOPE
+from mprewrite.ir.tensorflow_internals import ResourceVariable, content_of
+
+
+class MasterCopies:
+    """Holds a float32 copy of each half variable that a function trains. `on_new` is told of each by name."""
+
+    def __init__(self, on_new: Callable[[str, Any], None]) -> None:
+        self._on_new = on_new
+        self._copies: dict[Any, Any] = {}
+
+    def by_name(self) -> dict[str, Any]:
+        return {_name(i): copy for i, copy in enumerate(self._copies.values())}
+
+    @contextmanager
+    def standing_in(self, handle: Any, argument: Any, name: str) -> Iterator[Any]:
+        """Yield the handle of a variable's copy, and trace the ops that keep the two in line round its use.
+
+        `argument` is the variable's handle within the trace, which knows its dtype and shape.
+        """
+        content = content_of(argument)
+        if tf.is_symbolic_tensor(handle) or content is None or not tf.TensorShape(content[1]).is_fully_defined():
+            raise ModelError(
+                f"The function trains {name}, which is half and would lose its updates. It can have no float32 copy, "
+                "as it is an argument or has no fixed shape. Create it in float32, or let the function capture it."
+            )
+        dtype, copy = tf.as_dtype(content[0]), self._copy_of(handle, tf.TensorShape(content[1]))
+        stored, kept = tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype), copy.read_value()
+        # Where they differ by more than rounding, someone else has written the variable.
+        copy.assign(tf.where(tf.cast(kept, dtype) == stored, kept, tf.cast(stored, tf.float32)), read_value=False)
+        yield copy.handle
+        rounded = tf.cast(copy.read_value(), dtype)
+        tf.raw_ops.AssignVariableOp(resource=handle, value=rounded)
+
+    def _copy_of(self, handle: Any, shape: Any) -> Any:
+        if handle.ref() not in self._copies:
+            name = _name(len(self._copies))
+            with tf.init_scope(), tf.name_scope(f"{SCOPE}/"), tf.device(handle.device):
+                self._copies[handle.ref()] = ResourceVariable(tf.zeros(shape), trainable=False, name=name)
+                self._on_new(name, self._copies[handle.ref()])
+        return self._copies[handle.ref()]
+
+
+def _name(number: int) -> str:
+    return f"master_copy_{number}"

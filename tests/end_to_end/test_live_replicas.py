@@ -1,0 +1,51 @@
+"""`mprewrite.function` under tf.distribute: a bad batch on one replica makes all of them skip."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import keras
+
+from support.live import assert_moved_alike, compiled, dense, float32_weights
+from support.loopback import free_address
+from support.saved import ROOT
+from support.trainers import Net, X, Y
+
+
+def run_workers(*arguments):
+    """Start one process for each list of arguments, and return their outcomes."""
+    path = os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
+    with ExitStack() as stack:
+        processes = []
+        for each in arguments:
+            command = [sys.executable, "-m", "support.replica_worker", *each]
+            process = subprocess.Popen(command, stdout=subprocess.PIPE, env={**os.environ, "PYTHONPATH": path})
+            processes.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        return [json.loads(process.communicate(timeout=240)[0]) for process in processes]
+
+
+def assert_skipped_together(outcomes, start, expected):
+    first, second = (replica for outcome in outcomes for replica in outcome["replicas"])
+    assert first == second
+    assert_moved_alike(start, expected, first)
+    assert all(outcome["state"] == [512, 1, True] for outcome in outcomes)
+
+
+def test_mirrored_replicas_skip_together_in_run_and_in_fit():
+    (outcomes,) = run_workers([])
+    for name in ("plain", "clipped"):
+        assert_skipped_together([outcomes[name]], Net().weights, float32_weights())
+    model = compiled(keras, dense)
+    start = model.get_weights()
+    model.fit(X, Y, len(X), epochs=3, verbose=0)
+    assert_skipped_together([outcomes["fit"]], start, model.get_weights())
+
+
+def test_workers_skip_together():
+    cluster = {"worker": [free_address(), free_address()]}
+    workers = run_workers(*([json.dumps({"cluster": cluster, "task": {"type": "worker", "index": i}})] for i in (0, 1)))
+    for name in ("plain", "clipped"):
+        assert_skipped_together([outcomes[name] for outcomes in workers], Net().weights, float32_weights())
