@@ -71,7 +71,9 @@ class MixedFunction(internals.Trackable):  # type: ignore[misc]
         if tf.config.functions_run_eagerly():
             self._warn("runs in float32 and without loss scaling while tf.config.run_functions_eagerly is on.")
             return self._fn(*args, **kwargs)
-        caller = _Caller.PYTHON if tf.executing_eagerly() else _Caller.XLA if internals.is_compiling() else _Caller.GRAPH
+        caller = (
+            _Caller.PYTHON if tf.executing_eagerly() else _Caller.XLA if internals.is_compiling() else _Caller.GRAPH
+        )
         if replicas.is_in_replica() and caller is not _Caller.XLA and replicas.can_leave_replica():
             return replicas.call_once(lambda *given: self._call(_Caller.REPLICAS, given, {}), args, kwargs)
         return self._call(caller, args, kwargs)

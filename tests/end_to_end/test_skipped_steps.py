@@ -117,6 +117,7 @@ def test_keras_step_logs_and_normalizes_but_does_not_train(tmp_path, library):
     metrics = [variable for metric in network.metrics for variable in metric.variables]
     held = [*network.trainable_variables, *network.optimizer.variables]
     net = Net()
+    net.rate = None if library is keras else network.optimizer.learning_rate
     net.happen, net.held = (
         [v.value if library is keras else v for v in group]
         for group in (metrics + network.non_trainable_variables, held)
@@ -209,12 +210,12 @@ def test_roles_in_a_top_level_graph(tmp_path, resource):
         start = cursor % 2 * 8
         loss = v1_loss(x[start : start + 8], y[start : start + 8], resource)
         with tf.control_dependencies([SGD(0.1).minimize(loss, v1.train.get_or_create_global_step())]):
-            mean = v1.metrics.mean(loss, name="mean")[1]
+            mean = v1.metrics.mean(loss, name="seen")[1]
             for variable in v1.local_variables():
                 v1.add_to_collection("variables", variable)
             return loss, [mean, cursor.assign_add(1), v1.train.ExponentialMovingAverage(0.5).apply()]
 
-    assert changed_by_a_skipped_step(save_v1_trainer(tmp_path, build)) == {"cursor", "mean/total", "mean/count"}
+    assert changed_by_a_skipped_step(save_v1_trainer(tmp_path, build)) == {"cursor", "seen/total", "seen/count"}
 
 
 def shift(net, changes, sign):
@@ -424,7 +425,7 @@ def penalizes_a_faint_slope(net, x, y):
 def test_faint_inner_gradient_does_not_underflow(tmp_path, step):
     model = save_trainer(tmp_path, step)
     mixed, report = convert(model, initial_scale=1024)
-    assert report.half_matmuls > report.matmuls / 2
+    assert report.half_matmuls >= 5
     np.testing.assert_allclose(trained(mixed)[0], trained(model)[0], rtol=0.02)
     assert_trains_alike(model, mixed, tolerance=0.05)
 

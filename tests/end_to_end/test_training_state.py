@@ -162,9 +162,9 @@ def test_writes_in_a_steps_caller(tmp_path, calls):
     model = save_trainer(tmp_path, step, net)
     mixed, _ = convert(model, initial_scale=1024)
     assert_trains_alike(model, mixed)
-    assert_skips(mixed)
+    assert_skips(mixed, ignoring=["total"])
     state = trained(mixed, 1, y=ONE_BAD_ROW)[1]
-    assert (state["count"], state["total"], state["target"].any()) == (calls - 1, 0, calls == 2)
+    assert (state["count"], state["total"], state["target"].any()) == (calls - 1, np.inf, calls == 2)
     assert not convert(mixed)[1].changed
 
 

@@ -59,7 +59,7 @@ class Counters:
     def _is_data(self, value: Value) -> bool:
         node = value.node
         if value.dtype == RESOURCE or value in self._influence.flow.crossed_from:
-            return False
+            return self._is_computed(value)
         is_given = node.op == ARGUMENT or node.op in ops.PLACEHOLDERS or node.op in ops.SHAPE_READERS
         is_stored = node.op in ops.STORED or node in self._influence.writes
         return is_given or self._is_computed(value) or (node.is_stateful and not is_stored)

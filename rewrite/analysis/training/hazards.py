@@ -63,6 +63,14 @@ def _inner_hazards(training: Training) -> Iterator[Hazard]:
         for value in flow.downstream(values, is_on_the_way) | head:
             yield Hazard(value, Rule.UNSCALED_GRADIENT())
 
+        # A gradient with respect to a faint tensor is as loud as that is faint, so no one scale suits it and the rest.
+        readers = (use.node for value in values for use in value.uses if carries_numbers(use))
+        adjoints = [operand for node in readers for operand in node.inputs if operand in training.gradients]
+        for value in flow.upstream(
+            adjoints, lambda use: use.value in training.gradients and use.node.op not in ops.MATMULS
+        ):
+            yield Hazard(value, Rule.UNSCALED_GRADIENT(), covers_matmuls=True)
+
 
 def _gradient_hazards(step: Step) -> Iterator[Hazard]:
     for value in step.head:

@@ -64,8 +64,10 @@ class Roles:
         """Return the variables, the weights and averages that follow from them, and the state that steers all these."""
         influence = self._influence
         updated = influence.fed_by(variables, lambda v: v in self.activations or v.node.op in _SUMMARIZING)
-        steering = influence.feeding(influence.operands(updated), lambda v: self._is_computed(v) or _is_drawn(v))
-        return updated | steering
+        return updated | influence.feeding(influence.operands(updated), self._is_outside_the_optimizer)
+
+    def _is_outside_the_optimizer(self, value: Value) -> bool:
+        return value in self.activations or value in self._backward or ops.is_random(value.node.op)
 
     def _stays_forward(self, use: Use) -> bool:
         is_data = use.node.op not in ops.SHAPE_READERS and use.node not in self._influence.writes
@@ -130,7 +132,3 @@ class Roles:
         observed = [variable for variable, role in self.of.items() if role is Role.OBSERVATION]
         self._assign(counters.of_metrics([v for v in counting if v not in self.of], observed), Role.OBSERVATION)
         self._assign(counting, Role.UPDATE)
-
-
-def _is_drawn(value: Value) -> bool:
-    return ops.is_random(value.node.op)
