@@ -166,6 +166,8 @@ class MixedFunction(internals.Trackable):  # type: ignore[misc]
                     return self._trace(caller, args, kwargs)
 
             mixed.__name__ = self._float32.name
+            # TensorFlow warns of frequent traces of one code object, and would count all live functions together.
+            mixed.__code__ = mixed.__code__.replace(co_name=f"{mixed.__name__}_{id(self):x}")
             signature = None
             if caller is not _Caller.REPLICAS:
                 signature = self._float32.input_signature

@@ -1,7 +1,9 @@
 """`mprewrite.function` stands where `tf.function` would."""
 
 import collections
+import copy
 import gc
+import pickle
 import subprocess
 import sys
 import weakref
@@ -55,6 +57,21 @@ def test_decorated_methods_have_state_for_each_instance():
     del second
     gc.collect()
     assert alive() is None
+
+
+class Learner(Net):
+    step = mprewrite.function(plain_step, mprewrite.Options(initial_scale=1024))
+
+
+def test_copy_of_an_instance_trains_its_own_variables_from_the_same_scale():
+    original = Learner()
+    original.step(X, POISON)
+    twin = copy.deepcopy(original)
+    for _ in range(3):
+        twin.step(X, Y)
+    assert_trained(twin)
+    assert (int(original.count), float(twin.step.loss_scale)) == (0, 512)
+    assert float(pickle.loads(pickle.dumps(mixed(tf.square, initial_scale=8))).loss_scale) == 8
 
 
 @pytest.mark.parametrize(

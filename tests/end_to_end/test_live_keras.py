@@ -63,6 +63,24 @@ def test_fit_warns_of_a_stall_and_keeps_its_weights(library):
     np.testing.assert_equal(model.get_weights(), start)
 
 
+@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras", "tf-keras"])
+def test_wrapping_after_a_fit_and_compiling_again_both_take_effect(library):
+    def train(wrap):
+        model = compiled(library, dense)
+        model.fit(X, Y, verbose=0, shuffle=False)
+        model.train_step = wrap(model.train_step)
+        model.fit(X, Y, verbose=0, shuffle=False)
+        start, model.layers[0].trainable = model.get_weights(), False
+        model.compile(library.optimizers.SGD(0.1), "mae")
+        model.fit(X, Y, verbose=0, shuffle=False)
+        np.testing.assert_equal(model.get_weights()[:2], start[:2])
+        return start, model.get_weights()
+
+    (start, expected), (middle, actual) = train(lambda step: step), train(mprewrite.function)
+    assert not np.array_equal(start[0], middle[0])
+    assert_moved_alike(start, expected, actual)
+
+
 @pytest.fixture(scope="module")
 def exports(tmp_path_factory):
     folder = tmp_path_factory.mktemp("exports")

@@ -1,5 +1,6 @@
 """The scale of a live function: saving it, restoring it, and warning when it can fall no further."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -111,3 +112,28 @@ def test_scattered_skips_do_not_warn():
         step(X, POISON if i % 8 else Y)
     assert int(step.skipped_steps) == 21
     assert np.isfinite(net.w1).all()
+
+
+def test_half_variables_keep_small_updates_through_assignments_and_checkpoints(tmp_path):
+    def trainer(dtype, wrap):
+        weight, optimizer = tf.Variable(tf.ones((8, 4), dtype)), keras.optimizers.Adam(1e-4)
+        optimizer.build([weight])
+
+        def step():
+            with tf.GradientTape() as tape:
+                loss = 1e-3 * tf.reduce_mean(tf.square(X @ tf.cast(weight, tf.float32) - Y))
+            optimizer.apply([tape.gradient(loss, weight)], [weight])
+
+        return tf.train.Checkpoint(weight=weight, optimizer=optimizer, step=wrap(step))
+
+    reference, first, resumed = trainer(tf.float32, tf.function), trainer(tf.float16, mixed), trainer(tf.float16, mixed)
+    for _ in range(50):  # Each update is a tenth of half's spacing, and Adam's second moment underflows there.
+        reference.step(), first.step()
+    np.testing.assert_allclose(first.weight, reference.weight, atol=6e-4)
+    resumed.read(first.write(str(tmp_path / "c")))
+    for _ in range(20):
+        first.step(), resumed.step()
+    np.testing.assert_array_equal(first.weight, resumed.weight)
+    first.weight.assign(tf.zeros_like(first.weight))
+    first.step()
+    assert 0 < np.abs(first.weight).max() < 2e-4

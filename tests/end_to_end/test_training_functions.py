@@ -243,8 +243,12 @@ OPTIMIZERS = [
     st.integers(1, 15),
 )
 def test_random_networks_train_bit_for_bit(tmp_path_factory, make_optimizer, activation, exponent):
-    net = Net(activation=activation)
-    net.optimizer = make_optimizer()
+    net, live_net, options = (
+        Net(activation=activation),
+        Net(activation=activation),
+        {**NO_CASTS, "loss_scale": 2**exponent},
+    )
+    net.optimizer, live_net.optimizer = make_optimizer(), make_optimizer()
 
     def step(net, x, y):
         loss, gradients = net.gradients(x, y)
@@ -252,10 +256,18 @@ def test_random_networks_train_bit_for_bit(tmp_path_factory, make_optimizer, act
         return loss
 
     model = save_trainer(tmp_path_factory.mktemp("random"), step, net)
-    result, report = convert(model, **{**NO_CASTS, "loss_scale": 2**exponent})
+    result, report = convert(model, **options)
     assert findings(report, "scaled")
     assert_same(trained(model)[1], own(trained(result)[1]))
     assert_skips(result)
+
+    traced = tf.function(lambda x, y: step(live_net, x, y), net.train.input_signature, autograph=False)
+    live = mprewrite.function(traced, mprewrite.Options(**options))
+    for _ in range(3):
+        assert live(X, Y) == net.train(X, Y)["loss"]
+        live(X, POISON)
+    assert findings(live.report, "scaled")
+    np.testing.assert_equal(*([weight.numpy() for weight in each.weights] for each in (net, live_net)))
 
 
 def test_tiny_gradients_learn_only_with_scaling(tmp_path):
