@@ -430,6 +430,25 @@ def test_faint_inner_gradient_does_not_underflow(tmp_path, step):
     assert_trains_alike(model, mixed, tolerance=0.05)
 
 
+@pytest.mark.parametrize("mask", [lambda y: tf.one_hot(tf.argmax(y, 1), 4), lambda y: tf.cast(y > 0, tf.float32)])
+def test_inner_pass_from_picked_outputs_is_half(tmp_path, mask):
+    def penalty(net, x, y):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            picked = net.predict(x) * mask(y)
+        return tf.reduce_mean(tf.square(tape.gradient(picked, x)))
+
+    def step(net, x, y):
+        loss, gradients = net.gradients(x, y, lambda x, y: penalty(net, x, y))
+        net.descend(gradients)
+        return loss
+
+    model = save_trainer(tmp_path, step)
+    mixed, report = convert(model, initial_scale=1024)
+    assert report.half_matmuls == report.matmuls
+    assert_trains_alike(model, mixed)
+
+
 def test_mask_in_a_recomputed_forward_pass_is_no_inner_seed(tmp_path):
     def step(net, x, y):
         mask = tf.ones_like(x)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Container, Iterator
 
 from mprewrite import ops
-from mprewrite.analysis.constants import uniform_value
+from mprewrite.analysis.constants import source_of, uniform_value
 from mprewrite.analysis.flow import Flow, carries_numbers
 from mprewrite.analysis.training.linearity import linearity
 from mprewrite.analysis.training.scaled_region import TAIL, is_zero, looks_backward
 from mprewrite.analysis.training.seeds import named_seeds
+from mprewrite.ir.dtypes import FLOATS
 from mprewrite.ir.graph import Use, Value
 from mprewrite.ir.reachability import closure
 
@@ -52,11 +53,19 @@ def _shrinks(values: dict[Value, None], matmuls: list[Value], flow: Flow) -> boo
         if value.node.op in ops.MOVEMENT or value in flow.crossed_from or value.node.op in ops.MATMULS:
             continue
         factors = [use.value for use in flow.sources(value) if carries_numbers(use) and use.value not in values]
-        if value.node.op in _SHRINKING or (value not in late and any(uniform_value(f, flow) != 1 for f in factors)):
+        if value.node.op in _SHRINKING or (value not in late and not all(_only_picks(f, flow) for f in factors)):
             return True
         if value.node.op == "Mul" and any(abs(uniform_value(f, flow) or 1) < _SMALL_FACTOR for f in factors):
             return True
     return False
+
+
+def _only_picks(factor: Value, flow: Flow) -> bool:
+    """Return whether no element of the factor lies strictly between 0 and 1 in size, as in a mask."""
+    source, number = source_of(factor, flow), uniform_value(factor, flow)
+    if source.node.op == "OneHot":
+        return all(_only_picks(value, flow) for value in source.node.inputs[2:])
+    return source.dtype not in FLOATS or (number is not None and not 0 < abs(number) < 1)
 
 
 def _feeds_forward(values: dict[Value, None], flow: Flow, outer: Container[Value]) -> bool:
