@@ -74,7 +74,7 @@ def function_being_traced() -> Any:
 
 def content_of(handle: Any) -> tuple[int, Any] | None:
     """Return the dtype and shape proto of the variable behind a graph's tensor, or None if it is no such handle."""
-    contents = get_resource_handle_data(handle).shape_and_type if handle.dtype == tf.resource else ()
+    contents = get_resource_handle_data(handle).shape_and_type if handle.dtype == tf.resource else []
     return (contents[0].dtype, contents[0].shape) if len(contents) == 1 else None
 
 

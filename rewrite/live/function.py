@@ -19,12 +19,12 @@ import tensorflow as tf
 
 from mprewrite.errors import UsageError
 from mprewrite.ir import tensorflow_internals as internals
-from mprewrite.ir.dtypes import FLOAT32, HALVES
 from mprewrite.ir.graph import SCOPE, Graph
 from mprewrite.live import replicas
 from mprewrite.live.converting import convert_trace, loops_over_steps
+from mprewrite.live.gradients import failing_gradients
 from mprewrite.live.keras_steps import compilation_of
-from mprewrite.live.master_copies import MasterCopies
+from mprewrite.live.master_copies import MasterCopies, widened_inputs
 from mprewrite.live.reading import read_trace
 from mprewrite.live.registering import register
 from mprewrite.live.stalls import StallWatch
@@ -56,7 +56,7 @@ class MixedFunction(internals.Trackable):  # type: ignore[misc]
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:
         self._fn: Any = fn._fn if isinstance(fn, MixedFunction) else fn
         functools.update_wrapper(self, self._fn, updated=())
-        del vars(self)["__wrapped__"]  # A tf.function that got this one as an argument would unwrap it.
+        delattr(self, "__wrapped__")  # A tf.function that got this one as an argument would unwrap it.
         with suppress(ValueError):  # A built-in has none.
             self.__signature__ = inspect.signature(self._fn)
         self.__name__: str = getattr(self._fn, "__name__", type(self._fn).__name__)
@@ -97,7 +97,7 @@ class MixedFunction(internals.Trackable):  # type: ignore[misc]
         if any(map(operator.is_not, before, self._compilation)):
             self._functions = {}
             for name in ("_float32", "_float32_in_replicas"):
-                vars(self).pop(name, None)
+                self.__dict__.pop(name, None)
 
     def _call(self, caller: _Caller, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if caller is not _Caller.PYTHON and is_traced_for_rewriting():
@@ -122,10 +122,11 @@ class MixedFunction(internals.Trackable):  # type: ignore[misc]
             name = "_" + getattr(self, "__qualname__", name).replace(".", "_")
         if not hasattr(instance, "__dict__"):
             raise UsageError(f"A {type(instance).__name__} has no __dict__ to keep the state of {name} in. Add one.")
-        if not isinstance(method := vars(instance).get(name), MixedFunction):
-            method = MixedFunction(self._fn.__get__(instance, owner), self._options)
-            if vars(instance).setdefault(name, method) is method and isinstance(instance, internals.Trackable):
-                instance._track_trackable(method, name, overwrite=True)
+        if isinstance(known := vars(instance).get(name), MixedFunction):
+            return known
+        method = MixedFunction(self._fn.__get__(instance, owner), self._options)
+        if vars(instance).setdefault(name, method) is method and isinstance(instance, internals.Trackable):
+            instance._track_trackable(method, name, overwrite=True)
         return method
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -214,7 +215,7 @@ class MixedFunction(internals.Trackable):  # type: ignore[misc]
             for suffix in suffixes:
                 stack.enter_context(self._stalls.counting(self._state.set_of(suffix), f"loss_scale{suffix}" in names))
             inputs = [*captures, *(self._state.find(name).handle for name in names)]
-            for i, name in _widened(root, trace).items():
+            for i, name in widened_inputs(root, trace).items():
                 inputs[i] = stack.enter_context(self._copies.standing_in(inputs[i], trace.inputs[i], name))
             call = internals.add_call(register(root, is_compiled), inputs)
         internals.set_gradient(call, functools.partial(self._differentiate, trace, bool(names)))
@@ -225,7 +226,7 @@ class MixedFunction(internals.Trackable):  # type: ignore[misc]
     def _differentiate(self, trace: Any, trains: bool, call: Any, *upstream: Any) -> Any:
         """Serve a tape outside the function from the float32 trace, because nothing would scale its gradients."""
         if trains:
-            return _failing_gradients(call, f"{self.__name__} takes a training step, so it has no gradient.")
+            return failing_gradients(call, f"{self.__name__} takes a training step, so it has no gradient.")
         if not is_traced_for_rewriting(at_any_depth=True):
             self._warn(f"runs in float32 where a gradient is taken through it from outside. {_GRADIENT_CURE}")
         return internals.differentiate_instead(trace, call, upstream)
@@ -234,22 +235,3 @@ class MixedFunction(internals.Trackable):  # type: ignore[misc]
         if text not in self._warnings:
             self._warnings.add(text)
             warnings.warn(f"mprewrite.function({self.__name__}): {text}", RuntimeWarning, stacklevel=2)
-
-
-def _widened(root: Graph, trace: Any) -> dict[int, str]:
-    """Return the position and name of each half variable of the trace that the rewritten function takes in float32."""
-    contents = enumerate(map(internals.content_of, trace.inputs))
-    half = {i: root.parameters[root.arguments[i]].captured for i, each in contents if each and each[0] in HALVES}
-    return {i: variable.name for i, variable in half.items() if variable and variable.dtype == FLOAT32}
-
-
-def _failing_gradients(call: Any, message: str) -> list[Any]:
-    """Return gradients that raise when they are computed. An eager tape builds them even if nobody asks for them."""
-
-    def zeros(value: Any) -> Any:
-        if content := internals.content_of(value):
-            return tf.identity(tf.zeros((), content[0])) if tf.as_dtype(content[0]).is_floating else None
-        return tf.identity(tf.zeros_like(value)) if value.dtype.is_floating else None
-
-    with tf.control_dependencies([tf.raw_ops.Assert(condition=False, data=[message])]):
-        return [zeros(value) for value in call.inputs]

@@ -9,7 +9,8 @@ from typing import Any
 import tensorflow as tf
 
 from mprewrite.errors import ModelError
-from mprewrite.ir.graph import SCOPE
+from mprewrite.ir.dtypes import FLOAT32, HALVES
+from mprewrite.ir.graph import SCOPE, Graph
 from mprewrite.ir.tensorflow_internals import ResourceVariable, content_of
 
 
@@ -50,6 +51,13 @@ class MasterCopies:
                 self._copies[handle.ref()] = ResourceVariable(tf.zeros(shape), trainable=False, name=name)
                 self._on_new(name, self._copies[handle.ref()])
         return self._copies[handle.ref()]
+
+
+def widened_inputs(root: Graph, trace: Any) -> dict[int, str]:
+    """Return the position and name of each half variable of the trace that its rewrite, `root`, takes in float32."""
+    contents = enumerate(map(content_of, trace.inputs))
+    half = {i: root.parameters[root.arguments[i]].captured for i, each in contents if each and each[0] in HALVES}
+    return {i: variable.name for i, variable in half.items() if variable and variable.dtype == FLOAT32}
 
 
 def _name(number: int) -> str:
