@@ -17,7 +17,8 @@ from digits import cnn, digits, transformer
 
 import mprewrite
 
-SEEDS, EPOCHS, BATCH, TIMED_STEPS, FIRST_CALLS = (0, 1, 2), 40, 50, 1500, 5
+SEEDS, EPOCHS, BATCH, FIRST_CALLS = (0, 1, 2), 40, 50, 5
+TURNS, STEPS_PER_TURN = 150, 10
 TRAIN, TEST = digits()
 VARIANTS = ("float32", "mprewrite, saved", "mprewrite, live", "Keras mixed_float16")
 BATCH_OF_IMAGES = [tf.constant(array[:BATCH]) for array in TRAIN]
@@ -70,10 +71,11 @@ def learn(trainer, seed):
     return losses, 100 * np.mean(trainer.predict(TEST[0]).numpy().argmax(1) == TEST[1])
 
 
-def step_seconds(trainer):
+def step_seconds(trainer, steps=1):
     start = time.perf_counter()
-    trainer.train(*BATCH_OF_IMAGES).numpy()
-    return time.perf_counter() - start
+    for _ in range(steps):
+        trainer.train(*BATCH_OF_IMAGES).numpy()
+    return (time.perf_counter() - start) / steps
 
 
 def print_step_times(build, scratch):
@@ -88,8 +90,10 @@ def print_step_times(build, scratch):
         "Keras": make_trainer(build, 0, "mixed_float16", is_scaled=True),
         "Keras, unscaled": make_trainer(build, 0, "mixed_float16"),
     }
-    seconds = take_turns({name: partial(step_seconds, trainer) for name, trainer in trainers.items()}, TIMED_STEPS)
-    print(f"{build.__name__}, ms per step:", *(f"{n} {1000 * np.median(s[50:]):.2f};" for n, s in seconds.items()))
+    # Several steps a turn, or the caches would favour whichever follows a graph like its own.
+    turns = {name: partial(step_seconds, trainer, STEPS_PER_TURN) for name, trainer in trainers.items()}
+    seconds = take_turns(turns, TURNS)
+    print(f"{build.__name__}, ms per step:", *(f"{n} {1000 * np.median(s[5:]):.2f};" for n, s in seconds.items()))
 
 
 def print_first_calls(build):

@@ -26,6 +26,7 @@ from networkx.utils import UnionFind
 
 from mprewrite import ops
 from mprewrite.analysis.flow import carries_numbers
+from mprewrite.analysis.shapes import tensor_shape
 from mprewrite.edit.builder import Builder
 from mprewrite.edit.retyping import hand_over_name, reconcile
 from mprewrite.edit.variables.changes import add_variables, handle_in
@@ -149,7 +150,9 @@ class _Scaler:
 
     def _unscale(self, value: Value) -> Value:
         if value not in self._unscaled:
-            self._unscaled[value] = self._combine("RealDiv", value)
+            self._unscaled[value] = unscaled = self._combine("RealDiv", value)
+            if value.shape is not None:  # With a known rank, the finite check needs no reshape.
+                unscaled.node.proto.attr["_output_shapes"].list.shape.append(tensor_shape(value.shape).as_proto())
         return self._unscaled[value]
 
     def apply(self, exits: list[Use], entries: list[Use]) -> None:

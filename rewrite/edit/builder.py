@@ -83,6 +83,8 @@ class Builder:
 
     def reduce(self, op: str, value: Value) -> Value:
         """Reduce over every axis."""
+        if value.shape is not None:
+            return self.value(op, value, self.constant(list(range(len(value.shape))), INT32))
         return self.value(op, self.value("Reshape", value, self.constant([-1], INT32)), self.constant([0], INT32))
 
     def all_of(self, flags: Sequence[Value]) -> Value:

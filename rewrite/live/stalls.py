@@ -1,7 +1,8 @@
 """Warning of a step that keeps being skipped although its scale can fall no further.
 
-The graph counts such skips in `stalled_steps`, and Python reads the count after every few calls. No op calls back
-into Python, because XLA could not compile one and a SavedModel could not hold one.
+The graph counts such skips in `stalled_steps`, and Python reads the count as soon as it may be high enough, but no
+sooner, as that waits for the device. No op calls back into Python: XLA could not compile one, and a SavedModel
+could not hold one.
 """
 
 from __future__ import annotations
@@ -17,7 +18,6 @@ from mprewrite.ir.tensorflow_internals import capture_on_each_call, function_bei
 from mprewrite.loss_scale import LossScale
 
 _PATIENCE = 10
-_CALLS_PER_CHECK = 5  # Reading a variable waits for the device.
 
 
 class StallWatch:
@@ -26,7 +26,7 @@ class StallWatch:
     def __init__(self, scale: LossScale | None, warn: Callable[[str], None]) -> None:
         self._scale, self._warn = scale, warn
         self._counters: dict[int, tuple[Any, str]] = {}  # Each with the cause of a stall, and the cure.
-        self._calls, self._calls_per_check = 0, _CALLS_PER_CHECK
+        self._calls_to_check, self._checks_every_call = 1, False
         self._has_warned = False
         self._token: Any = None
 
@@ -46,7 +46,7 @@ class StallWatch:
 
     def check_every_call(self) -> None:
         """Check after each call from now on, because one call may take any number of steps."""
-        self._calls_per_check = 1
+        self._checks_every_call = True
 
     def note_call(self) -> None:
         """Check if it is time to. While a caller is being traced, arrange for that after its calls instead."""
@@ -58,8 +58,8 @@ class StallWatch:
             self._check()
 
     def _is_due(self) -> bool:
-        self._calls += 1
-        return (self._calls - 1) % self._calls_per_check == 0 and not self._has_warned
+        self._calls_to_check -= 1
+        return (self._calls_to_check <= 0 or self._checks_every_call) and not self._has_warned
 
     def _follow_caller(self, is_in_loop: bool = False) -> None:
         """Give the function being traced an input that Python supplies on each call, and drops when that is over."""
@@ -86,10 +86,17 @@ class StallWatch:
         capture_on_each_call(graph, (id(self), is_in_loop), supply)
 
     def _check(self) -> None:
-        for counter, explanation in list(self._counters.values()):
-            if not self._has_warned and tf.executing_eagerly() and (count := int(counter.numpy())) >= _PATIENCE:
-                self._has_warned = True
-                self._warn(f"the last {count} steps were skipped, so nothing is being learned. {explanation}")
+        if self._has_warned or not tf.executing_eagerly():
+            return
+        count, explanation = max((_read(counter), text) for counter, text in list(self._counters.values()))
+        self._calls_to_check = _PATIENCE - count
+        if count >= _PATIENCE:
+            self._has_warned = True
+            self._warn(f"the last {count} steps were skipped, so nothing is being learned. {explanation}")
+
+
+def _read(counter: Any) -> int:
+    return int(tf.raw_ops.ReadVariableOp(resource=counter.handle, dtype=counter.dtype))
 
 
 def _is_within_loop(function: Any) -> bool:

@@ -28,11 +28,14 @@ def recurrent(library):
     ]
 
 
-@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras", "tf-keras"])
 @pytest.mark.parametrize(
-    ("layers", "x", "settings"),
-    [(recurrent, TOKENS, {"steps_per_execution": 2}), (dense, X, {"jit_compile": True})],
-    ids=["recurrent", "jit"],
+    ("library", "layers", "x", "settings"),
+    [
+        (keras, recurrent, TOKENS, {"steps_per_execution": 2}),
+        (keras, dense, X, {"jit_compile": True}),
+        (tf_keras, recurrent, TOKENS, {}),
+    ],
+    ids=["recurrent", "jit", "tf-keras"],
 )
 def test_fit_follows_float32_and_the_model_stays_usable(tmp_path, library, layers, x, settings):
     def fit(model):

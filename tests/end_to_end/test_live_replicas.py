@@ -36,8 +36,7 @@ def assert_skipped_together(outcomes, start, expected):
 
 def test_mirrored_replicas_skip_together_in_run_and_in_fit():
     (outcomes,) = run_workers([])
-    for name in ("plain", "clipped"):
-        assert_skipped_together([outcomes[name]], Net().weights, float32_weights())
+    assert_skipped_together([outcomes["run"]], Net().weights, float32_weights())
     model = compiled(keras, dense)
     start = model.get_weights()
     model.fit(X, Y, len(X), epochs=3, verbose=0)
@@ -47,5 +46,4 @@ def test_mirrored_replicas_skip_together_in_run_and_in_fit():
 def test_workers_skip_together():
     cluster = {"worker": [free_address(), free_address()]}
     workers = run_workers(*([json.dumps({"cluster": cluster, "task": {"type": "worker", "index": i}})] for i in (0, 1)))
-    for name in ("plain", "clipped"):
-        assert_skipped_together([outcomes[name] for outcomes in workers], Net().weights, float32_weights())
+    assert_skipped_together([outcomes["run"] for outcomes in workers], Net().weights, float32_weights())

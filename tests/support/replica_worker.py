@@ -32,13 +32,14 @@ def outcome(strategy, weights, step):
     return {"replicas": [[weight.tolist() for weight in copy] for copy in copies], "state": state}
 
 
-def run_steps(strategy, clip):
+def run_steps(strategy):
     """Take three steps and a bad one, each replica on its half of the batch."""
     with strategy.scope():
         net, optimizer = Net(), keras.optimizers.SGD(0.1)
 
     def in_replica(x, y):
-        gradients = [clip(gradient) / 2 for gradient in net.gradients(x, y)[1]]
+        # The replica that overflows hides that from the all-reduce, which is the hardest case.
+        gradients = [tf.where(tf.math.is_finite(each), each / 2, 0.0) for each in net.gradients(x, y)[1]]
         optimizer.apply_gradients(zip(gradients, net.weights, strict=True))
 
     def shard(array):
@@ -61,8 +62,5 @@ def fit(strategy):
 
 if __name__ == "__main__":
     strategy = make_strategy()
-    outcomes = {
-        "plain": run_steps(strategy, tf.identity),
-        "clipped": run_steps(strategy, lambda g: tf.clip_by_value(tf.where(tf.math.is_nan(g), 0.0, g), -10, 10)),
-    }
+    outcomes = {"run": run_steps(strategy)}
     print(json.dumps(outcomes if sys.argv[1:] else {**outcomes, "fit": fit(strategy)}))
