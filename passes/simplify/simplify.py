@@ -3,14 +3,15 @@
 Before: a float32 model, as its library spelled it.
 After: what depends only on weights is computed once, batch norms and constant factors are part of their layers'
 kernels, and biases, GELUs, layer norms and attention masks have the forms that run fastest.
-It leaves alone a model that trains, v1 loops and branches, what the user's patterns select, and each weight that
-is written, that has another reader, or that would not be stored in half anyway.
+It leaves alone a model that trains or takes faint gradients, v1 loops and branches, what the user's patterns select,
+and each weight that is written, that has another reader, or that would not be stored in half anyway.
 """
 
 from __future__ import annotations
 
 from typing import ClassVar
 
+from mprewrite.analysis.training.inner_passes import faint_inner_passes
 from mprewrite.ir.model import Variable
 from mprewrite.passes.context import Context
 from mprewrite.passes.pipeline import PLANNING
@@ -34,8 +35,9 @@ class Simplify:
     name: ClassVar[str] = "simplify"
 
     def run(self, context: Context) -> bool:
-        options = context.options
-        if context.analyses.training.trains or PLANNING in options.skip:
+        options, training = context.options, context.analyses.training
+        # Dropping a product with 1 would hide from the plan where a backward pass starts.
+        if training.trains or PLANNING in options.skip or any(faint_inner_passes(training.flow, ())):
             return False
         editor = Editor(context)
         constants = Known(editor, Weights(editor, may_change=False))

@@ -46,6 +46,11 @@ from mprewrite.passes.training.gating.restores import add_restores
 from mprewrite.passes.training.gating.writes import IsHeld, gate_in_place, gate_with_if
 from mprewrite.passes.training.step_state import StepState
 
+_UNSEEN_DETAIL = (
+    "updates weights, but from no backward pass that TensorFlow built, so nothing is scaled and a small "
+    "hand-written gradient may underflow; use a tape, or --dtype bfloat16"
+)
+
 
 class ConditionalApply:
     """The pass that makes each step's updates wait for its flag, and updates the loss scale."""
@@ -57,7 +62,10 @@ class ConditionalApply:
             return False
         # The steps were found before loss-scale edited the model, and must be seen as they were then.
         training = context.steps[0].training if context.steps else context.analyses.training
-        if not training.strays and all(_skips_by_itself(step) for step in training.steps):
+        unseen = training.updates.without_gradients() if training.writes and not training.trains else []
+        if unseen:
+            context.note(self, "warning", unseen[0], _UNSEEN_DETAIL)
+        elif not training.strays and all(_skips_by_itself(step) for step in training.steps):
             return False
         flags = {state: state.flag for state in context.steps if state.flag is not None}
         for state, flag in flags.items():

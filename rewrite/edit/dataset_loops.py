@@ -16,6 +16,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import tensorflow as tf
 
@@ -54,7 +55,7 @@ class _Loop:
         self._states = [value for stage in stages for value in stage.state]
         self._carried = [*self._states, *(value for stage in stages for value in stage.captured)]
         element = stages[0].element
-        self._element = {
+        self._element: dict[str, Any] = {
             "output_types": [argument.output.dtype for argument in element],
             "output_shapes": [argument.output.shape for argument in element],
         }

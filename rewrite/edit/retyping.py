@@ -13,8 +13,10 @@ from mprewrite.ir.graph import RESULT, SCOPE, Graph, Node, Slot, Value
 from mprewrite.ir.reachability import closure
 from mprewrite.ir.verifier import mismatches
 from mprewrite.ops import MERGES
+from mprewrite.ops.schema import Math
 
 _REF_VIEWS = frozenset({"Identity", "Enter", "Switch"})
+_COPIES = ops.computing(Math.COPY)
 
 
 def hand_over_name(node: Node, suffix: str, restore: Callable[[Builder, Value], Value] | None = None) -> None:
@@ -79,7 +81,7 @@ def reconcile(graph: Graph) -> None:
         elif node in after_writes and viewed_ref(value) and node.op not in MERGES:
             # The consumer sees the variable as it is when the consumer runs; so must the cast.
             builder = Builder.beside(node)
-            cast = builder.cast(value, dtype)
+            cast = _ordered_cast(builder, value, dtype)
             for before in (
                 *node.controls,
                 *(builder.control_for(other) for other in node.inputs if other is not value),
@@ -88,8 +90,23 @@ def reconcile(graph: Graph) -> None:
             node.set_input(use.position, cast)
         else:
             if (value, dtype) not in casts:
-                casts[value, dtype] = Builder.beside(value.node).cast(value, dtype)
+                casts[value, dtype] = _ordered_cast(Builder.beside(value.node), value, dtype)
             node.set_input(use.position, casts[value, dtype])
+
+
+def _ordered_cast(builder: Builder, value: Value, dtype: int) -> Value:
+    """Cast a tensor. If it is a ref variable's content, wait for all that the copies on the way from there wait for.
+
+    Grappler moves a narrowing cast ahead of those copies, where it would read the variable too early.
+    """
+    cast = builder.cast(value, dtype)
+    awaited: list[Node] = []
+    while not value.port.is_ref and value.node.op in _COPIES and value.node.op not in ops.V1_CONTROL_FLOW:
+        awaited += value.node.controls
+        value = value.node.inputs[0]
+    for before in awaited if value.port.is_ref else ():
+        cast.node.add_control(before)
+    return cast
 
 
 def drop_idle_casts(nodes: Iterable[Node]) -> None:

@@ -7,7 +7,7 @@ import tensorflow as tf
 import tf_keras
 
 from support.graphs import findings, normal, v1
-from support.saved import convert
+from support.saved import convert, save_module
 from support.trainers import (
     NO_CASTS,
     POISON,
@@ -175,6 +175,33 @@ def seed_of_gradient_noise(net, x, y):
     return loss
 
 
+def choosing(pick):
+    def step(net, x, y):
+        loss = plain_step(net, pick(x, x[::-1], net.n % 2), y)
+        net.n.assign_add(1)
+        return loss
+
+    return step
+
+
+def counter_that_switches_the_loss(net, x, y):
+    def loss(x, y):
+        error = net.loss(x, y)
+        return tf.cond(net.n < 5, lambda: error, lambda: 2 * error)
+
+    loss, gradients = net.gradients(x, y, loss)
+    net.descend(gradients)
+    net.n.assign_add(1)
+    return loss
+
+
+def counter_that_prunes(net, x, y):
+    kept = tf.where(tf.abs(net.w1) > 0.01 * tf.cast(net.n, tf.float32), net.w1, 0.0)
+    loss = plain_step(net, x @ kept, y)
+    net.n.assign_add(1)
+    return loss
+
+
 def counter_that_anneals_the_loss(net, x, y):
     loss, gradients = net.gradients(x, y, lambda x, y: net.loss(x, y) / tf.cast(net.n + 1, tf.float32))
     net.descend(gradients)
@@ -195,12 +222,44 @@ def counter_that_schedules_the_update(net, x, y):
         (cursor_that_sets_the_rate_too, True),
         (seed_of_dropout, True),
         (seed_of_gradient_noise, True),
+        (choosing(lambda a, b, i: tf.cond(i == 0, lambda: a, lambda: b)), True),
+        (choosing(lambda a, b, i: tf.where(i == 0, a, b)), True),
+        (choosing(lambda a, b, i: tf.roll(a, i, 0)), True),
+        (choosing(lambda a, b, i: tf.TensorArray(tf.float32, 2).unstack(tf.stack([a, b])).read(i)), True),
+        (counter_that_switches_the_loss, False),
+        (counter_that_prunes, False),
         (counter_that_anneals_the_loss, False),
         (counter_that_schedules_the_update, False),
     ],
 )
 def test_cursors_and_seeds_advance_and_step_counters_do_not(tmp_path, step, advances):
     assert changed_by_a_skipped_step(save_trainer(tmp_path, step, with_state(n=0))) == ({"n"} if advances else set())
+
+
+def test_state_of_every_kind_in_one_step(tmp_path):
+    net = with_state(cursor=0, epoch=0, large=0, position=0, history=np.zeros(4, "float32"), mask=normal(8, 8))
+    net.mean = tf.Variable(tf.zeros(8), name="mean")  # Trainable, as a variable is unless someone says otherwise.
+    for name in ("total0", "n0", "total1", "n1"):
+        setattr(net, name, state_variable(name, 0.0))
+
+    def step(net, x, y):
+        features = tf.roll(x, net.cursor, 0) @ net.mask
+        loss = plain_step(net, features - net.mean, y)
+        net.mean.assign(0.5 * net.mean + tf.reduce_mean(features, 0))
+        net.mask.assign(tf.cast(net.w1 > 0, tf.float32))
+        net.history.scatter_nd_update([[net.position % 4]], [loss])
+        net.position.assign_add(1)
+        tf.cond(net.cursor == 0, lambda: [net.cursor.assign(1), net.epoch.assign_add(1)], lambda: [0, 0])
+        tf.cond(loss > 0.1, lambda: net.large.assign_add(1), lambda: 0)
+        for total, n in ((net.total0, net.n0), (net.total1, net.n1)):
+            total.assign_add(loss)
+            n.assign_add(1)
+        return loss
+
+    model = save_trainer(tmp_path, step, net)
+    moving = {"cursor", "epoch", "large", "position", "history", "mean", "total0", "n0", "total1", "n1"}
+    assert changed_by_a_skipped_step(model) == moving
+    assert trained(convert(model)[0], 1, y=POISON)[1]["history"][0] == np.inf
 
 
 @pytest.mark.parametrize("resource", [False, True])
@@ -320,6 +379,13 @@ def noise_round_a_called_step(net, x, y):
     return loss
 
 
+def array_round_a_loop_of_steps(net, x, y):
+    net.w1.assign_add(normal(8, 8, seed=3, scale=0.05))
+    loss = tf.while_loop(lambda i, _: i < 2, lambda i, _: (i + 1, plain_step(net, x, y)), (0, 0.0))[1]
+    net.w1.assign_sub(normal(8, 8, seed=3, scale=0.05))
+    return loss
+
+
 def backup_round_a_called_perturbation(net, x, y):
     for stash, weight in zip(net.stashes, net.weights, strict=True):
         stash.assign(weight)
@@ -337,7 +403,13 @@ def backup_round_a_called_perturbation(net, x, y):
 
 
 @pytest.mark.parametrize(
-    "step", [perturbed_in_two_functions, noise_round_a_called_step, backup_round_a_called_perturbation]
+    "step",
+    [
+        perturbed_in_two_functions,
+        noise_round_a_called_step,
+        array_round_a_loop_of_steps,
+        backup_round_a_called_perturbation,
+    ],
 )
 def test_change_and_its_undoing_in_different_functions_both_happen(tmp_path, step):
     model = save_trainer(tmp_path, step, with_stashes())
@@ -372,6 +444,18 @@ def test_sharpness_aware_step_in_a_top_level_graph(tmp_path, resource):
     mixed, _ = convert(model, initial_scale=1024)
     assert_trains_alike(model, mixed)
     assert_skips(mixed)
+
+
+@pytest.mark.parametrize("read", [tf.identity, lambda w: w.read_value()])
+def test_ref_variable_is_read_after_the_write_that_the_reader_waits_for(tmp_path, read):
+    def build(x, y):
+        train = SGD(0.3).minimize(v1_loss(x, y))
+        with tf.control_dependencies([train]):
+            w1, w2 = map(read, v1.trainable_variables())
+            return tf.reduce_mean(tf.square(tf.tanh(x @ w1) @ w2 - y)), train
+
+    model = save_v1_trainer(tmp_path, build)
+    np.testing.assert_allclose(trained(convert(model, initial_scale=256)[0])[0], trained(model)[0], rtol=0.01)
 
 
 @pytest.mark.parametrize("counters", ["before", "after", "last"])
@@ -492,6 +576,44 @@ def test_overflow_that_no_flag_sees_leaves_every_variable_finite(tmp_path, step,
         state = trained(path, 1, x=np.sign(X) * np.float32(6e4))[1]
         assert all(np.isfinite(value).all() for value in state.values())
     assert not convert(mixed)[1].changed
+
+
+def backpropagation_by_hand(net, x, y):
+    hidden = tf.tanh(x @ net.w1)
+    error = (hidden @ net.w2 - y) / 16
+    net.w1.assign_sub(0.1 * tf.matmul(x, tf.matmul(error, net.w2, transpose_b=True) * (1 - hidden**2), True))
+    return error
+
+
+def evolution_strategy(net, x, y):
+    noise = normal(8, 8, seed=3, scale=0.1)
+    up, down = (tf.reduce_mean(tf.abs(tf.nn.relu(x @ (net.w1 + sign * noise)) @ net.w2)) for sign in (1, -1))
+    net.w1.assign(net.w1 - tf.tanh(up - down) * noise)
+    return up
+
+
+@pytest.mark.parametrize("step", [backpropagation_by_hand, evolution_strategy])
+def test_update_without_a_tape_stays_finite_and_is_named(tmp_path, step):
+    mixed, report = convert(save_trainer(tmp_path, step))
+    assert ["no backward pass" in finding.detail for finding in findings(report, "warning")] == [True]
+    assert np.isfinite(trained(mixed, 1, x=np.sign(X) * np.float32(1e5))[1]["w1"]).all()
+    assert not convert(mixed)[1].changed
+
+
+def test_recurrent_state_of_an_inference_model_is_no_update(tmp_path):
+    def remember(module, x):
+        module.state.assign_add(x @ module.w)
+        return module.state @ module.w
+
+    report = convert(save_module(tmp_path, remember, state=normal(4, 8), w=normal(8, 8)))[1]
+    assert not findings(report, "warning") + findings(report, "finite-only")
+
+
+def test_faint_gradients_of_weights_that_the_caller_gets_are_float32(tmp_path):
+    model = save_trainer(tmp_path, lambda net, x, y: net.gradients(x, y, lambda x, y: 1e-7 * net.loss(x, y))[1][0])
+    mixed, report = convert(model)
+    (expected,), (actual,) = trained(model, 1)[0], trained(mixed, 1)[0]
+    assert report.half_matmuls and np.linalg.norm(actual - expected) < 0.01 * np.linalg.norm(expected)
 
 
 def test_update_in_another_function_survives_an_empty_window(tmp_path):

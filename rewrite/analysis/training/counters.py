@@ -64,17 +64,20 @@ class Counters:
         is_stored = node.op in ops.STORED or node in self._influence.writes
         return is_given or self._is_computed(value) or (node.is_stateful and not is_stored)
 
-    def of_metrics(self, counters: list[Variable], observed: Collection[Variable]) -> list[Variable]:
-        """Return the counters that count what the observed variables sum up."""
+    def of_metrics(
+        self, counters: list[Variable], observed: Collection[Variable], state: Collection[Variable]
+    ) -> list[Variable]:
+        """Return the counters that count what the observed variables, or totals among the forward state, sum up."""
         dividends = {counter: set(self._dividends(counter)) for counter in counters}
-        found = [counter for counter in counters if not dividends[counter].isdisjoint(observed)]
+        averaged = {*observed, *(variable for variable in state if is_running_sum(variable, self._influence))}
+        found = [counter for counter in counters if dividends[counter] & averaged]
         free = [c for c in counters if not dividends[c] and not _STEP_NAME.search(f"{c.name} {c.key}")]
         found += [counter for counter in free if self._counts_examples(counter)]
         sums = [variable for variable in observed if is_running_sum(variable, self._influence)]
         totals = [total for total in sums if self._sums_results(total)]
         # Nothing in the graph relates the rest, so it goes by what is written next to what.
         beside = [self._neighbours(total, free) for total in totals]
-        found += [near[0] for near in beside if near and near[0].dtype in FLOATS]
+        found += [counter for near in beside for counter in near if counter.dtype in FLOATS]
         has_count = bool(found) or len(totals) < len(sums)
         return found if has_count else [near[0] for near in beside if near]
 
@@ -98,11 +101,11 @@ class Counters:
         return any(self._is_computed(write.inputs[-1]) for write in self._influence.writes_of[total])
 
     def _neighbours(self, total: Variable, counters: list[Variable]) -> list[Variable]:
-        """Return the counters written just after the total, and the float ones just before; floats first."""
+        """Return the counters written just after the total, and the float ones just before."""
         writes, near = self._influence.writes, []
         for before, after in zip(self._in_order, self._in_order[1:], strict=False):
             if total in writes[before]:
                 near += writes[after]
             elif total in writes[after]:
                 near += [variable for variable in writes[before] if variable.dtype in FLOATS]
-        return sorted((variable for variable in near if variable in counters), key=lambda v: v.dtype not in FLOATS)
+        return [variable for variable in near if variable in counters]

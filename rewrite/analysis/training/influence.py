@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from mprewrite import ops
-from mprewrite.analysis.flow import Flow, carries_numbers
+from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.variables.use import VariableUse
 from mprewrite.ir.graph import Node, Value
 from mprewrite.ir.model import Variable
@@ -52,7 +52,7 @@ class Influence:
         found = dict.fromkeys(variables)
 
         def onward(value: Value) -> Iterator[Value]:
-            for use in () if stop(value) else filter(carries_numbers, value.uses):
+            for use in () if stop(value) else (use for use in value.uses if use.node.op not in ops.SHAPE_READERS):
                 if use.node not in self.writes:
                     yield from self.flow.targets(use)
                 for variable in self.writes.get(use.node, []):

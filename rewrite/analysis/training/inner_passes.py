@@ -1,4 +1,4 @@
-"""Backward passes whose gradients feed a forward pass, as in adversarial training or a gradient penalty."""
+"""Backward passes that no loss scale serves: they feed a forward pass, or hand the weights' gradients to the caller."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from mprewrite.analysis.training.linearity import linearity
 from mprewrite.analysis.training.scaled_region import TAIL, is_zero, looks_backward
 from mprewrite.analysis.training.seeds import named_seeds
 from mprewrite.ir.dtypes import FLOATS
-from mprewrite.ir.graph import Use, Value
+from mprewrite.ir.graph import RESULT, Use, Value
 from mprewrite.ir.reachability import closure
 
 _SHRINKING = ops.DIVISIONS | {"SigmoidGrad", "AvgPoolGrad", "AvgPool3DGrad"}
@@ -28,7 +28,9 @@ def faint_inner_passes(flow: Flow, outer: Container[Value]) -> Iterator[dict[Val
             continue
         values = closure([seed], lambda value: [v for v in _next_gradients(value, flow) if v not in outer])
         matmuls = [value for value in values if value.node.op in ops.HALF_BY_DEFAULT | ops.RECURRENT_GRADIENTS]
-        if matmuls and _shrinks(values, matmuls, flow) and _feeds_forward(values, flow, outer):
+        if not (matmuls and _shrinks(values, matmuls, flow)):
+            continue
+        if _feeds_forward(values, flow, outer) or any(_is_returned_weight_gradient(v, values, flow) for v in matmuls):
             yield values
 
 
@@ -66,6 +68,19 @@ def _only_picks(factor: Value, flow: Flow) -> bool:
     if source.node.op == "OneHot":
         return all(_only_picks(value, flow) for value in source.node.inputs[2:])
     return source.dtype not in FLOATS or (number is not None and not 0 < abs(number) < 1)
+
+
+def _is_returned_weight_gradient(product: Value, values: Container[Value], flow: Flow) -> bool:
+    """Return whether it multiplies a gradient by activations, and not by weights, and reaches the caller."""
+    operands = (use.value for use in flow.sources(product) if carries_numbers(use) and use.value not in values)
+    if any(source_of(operand, flow).node.op in ops.STORED for operand in operands):
+        return False
+    for value in flow.downstream([product], lambda use: carries_numbers(use) and use.node.op not in ops.MATMULS):
+        node = value.node
+        is_result = any(use.node.op == RESULT for use in value.uses) and flow.is_public(node.graph)
+        if is_result or (node.graph.is_top_level and node.op == "Identity" and not value.uses):
+            return True
+    return False
 
 
 def _feeds_forward(values: dict[Value, None], flow: Flow, outer: Container[Value]) -> bool:

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Collection, Container, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
+from itertools import filterfalse
 
 from mprewrite import ops
 from mprewrite.analysis.flow import carries_numbers
 from mprewrite.analysis.training.counters import Counters, is_running_sum
+from mprewrite.analysis.training.cursors import data_choices
 from mprewrite.analysis.training.influence import Influence
 from mprewrite.ir.dtypes import FLOATS
-from mprewrite.ir.graph import Node, Use, Value
+from mprewrite.ir.graph import Graph, Node, Use, Value
 from mprewrite.ir.model import Variable
-from mprewrite.ops.schema import Math
 
-_PICKING = ops.computing(Math.LOOKUP, Math.PART)
 _SUMMARIZING = ops.REDUCTIONS | ops.FUSED_NORMS
 
 
@@ -42,7 +42,7 @@ class Roles:
         self._influence, self._gradients, self._backward = influence, gradients, backward
         flow = influence.flow
         layers = [node.output for node in flow.live_nodes if node.op in ops.HALF_BY_DEFAULT]
-        layers = [value for value in layers if value not in gradients and value not in from_slots]
+        self._layers = layers = [value for value in layers if value not in gradients and value not in from_slots]
         self.activations = flow.downstream(layers, self._stays_forward)
         self._forward = influence.behind([*layers, *backward])
         self.of: dict[Variable, Role] = {}
@@ -53,7 +53,7 @@ class Roles:
 
     def of_write(self, write: Node) -> Role | None:
         """Return the role of what a write changes; the most careful one, if a shared function may change several."""
-        roles = {self.of[variable] for variable in self._influence.writes.get(write, [])}
+        roles = {self.of.get(variable) for variable in self._influence.writes.get(write, [])}
         return next((role for role in Role if role in roles), None)
 
     def bypasses_gradients(self, write: Node) -> bool:
@@ -97,9 +97,9 @@ class Roles:
         ]
         self._assign(fed, Role.UPDATE)
         # A counter that picks the batch advances even if it sets the rate too, or one bad batch would stop training.
-        cursors = influence.feeding(self._indices(), self._is_computed)
-        self._assign((variable for variable in cursors if not self._is_weight(variable)), Role.INPUT)
-        self._assign(self.tied_to([*fed, *filter(self._is_weight, influence.read_in(self._forward))]), Role.UPDATE)
+        self._assign(self._cursors(), Role.INPUT)
+        weights = filter(self._is_weight, influence.read_in(self._forward))
+        self._assign(self.tied_to([*fed, *filterfalse(self._is_written_from_activations, weights)]), Role.UPDATE)
         seeds = (value for node in influence.flow.live_nodes if ops.is_random(node.op) for value in node.inputs)
         self._assign(influence.feeding(seeds, self._is_computed), Role.INPUT)
 
@@ -107,28 +107,60 @@ class Roles:
         """Return whether the file calls it trainable. So it calls any variable that nobody said otherwise of."""
         return bool(variable.trainable) and variable.dtype in FLOATS and variable.shape != ()
 
-    def _indices(self) -> Iterator[Value]:
-        """Yield the integers that choose which data a forward pass gets."""
-        for node in self._influence.flow.live_nodes:
-            is_data = any(value in self._forward and value.shape != () for value in node.outputs)
-            if node.op.endswith("Dataset") or (is_data and "PyFunc" in node.op):
-                yield from (value for value in node.inputs if value.dtype not in FLOATS)
-            elif is_data and node.op in _PICKING and node.output not in self._gradients:
-                yield from (value for value in node.inputs[1:] if value.dtype not in FLOATS)
+    def _is_written_from_activations(self, variable: Variable) -> bool:
+        return any(write.inputs[-1] in self.activations for write in self._influence.writes_of[variable])
+
+    def _cursors(self) -> list[Variable]:
+        """Return the variables that choose the data, and those written only where one is, as an epoch's number is."""
+        influence = self._influence
+        weights = {read for v, reads in influence.reads_of.items() if self._is_weight(v) for read in reads}
+        choices = data_choices(influence.flow, self._forward.keys() - self._gradients, self._is_computed, weights)
+        cursors = [v for v in influence.feeding(choices, self._is_computed) if not self._is_weight(v)]
+        branches = {write.graph for v in cursors for write in influence.writes_of[v]} & self._idle_branches()
+        return cursors + [v for v, writes in influence.writes_of.items() if all(w.graph in branches for w in writes)]
+
+    def _idle_branches(self) -> set[Graph]:
+        """Return the branches of conditionals under which no layer runs and nothing is updated."""
+        flow = self._influence.flow
+        updating = (write.graph for write in self._influence.writes if self.of_write(write) is Role.UPDATE)
+        busy = flow.with_callers([*updating, *(layer.node.graph for layer in self._layers)])
+        return {graph for graph, sites in flow.sites.items() if graph not in busy and sites[0].op in ops.BRANCHES}
+
+    def _counts_events(self, counter: Variable, branches: Container[Graph]) -> bool:
+        """Return whether it moves in one of these branches, which a result chooses, as a count of bad batches does."""
+        influence = self._influence
+        is_aside = any(write.graph in branches for write in influence.writes_of[counter])
+        return is_aside and any(
+            map(self._is_computed, influence.behind(influence.operands([counter]), self._is_computed))
+        )
+
+    def _logs_scalars(self, variable: Variable) -> bool:
+        """Return whether all that it takes from a step is scalar results, as a history of the loss does."""
+        flow = self._influence.flow
+        parts = flow.upstream(
+            (write.inputs[-1] for write in self._influence.writes_of[variable]),
+            lambda use: carries_numbers(use) and flow.is_copy(use),
+        )
+        results = [v for v in parts if self._is_computed(v) and not any(map(flow.is_copy, flow.sources(v)))]
+        return bool(results) and all(value.shape == () for value in results)
 
     def _find_the_rest(self, counters: Counters) -> None:
         influence, read_forward = self._influence, self._influence.read_in(self._forward)
         rest = [variable for variable in influence.writes_of if variable not in self.of]
         counting = [variable for variable in rest if counters.counts(variable)]
+        logs = [v for v in rest if v.shape != () and v not in read_forward and self._logs_scalars(v)]
         # A step may hold no reader of its batch norms' statistics. They are no scalars, and no plain sums.
         state = [
             variable
             for variable in rest
-            if variable not in counting
+            if variable not in counting and variable not in logs
             if variable in read_forward or not (variable.shape == () or is_running_sum(variable, influence))
         ]
         self._assign((*state, *influence.feeding(influence.operands(state), self._is_computed)), Role.FORWARD)
         self._assign((variable for variable in rest if variable not in counting), Role.OBSERVATION)
         observed = [variable for variable, role in self.of.items() if role is Role.OBSERVATION]
-        self._assign(counters.of_metrics([v for v in counting if v not in self.of], observed), Role.OBSERVATION)
+        self._assign(influence.feeding(influence.operands(logs), self._is_computed), Role.OBSERVATION)
+        branches = self._idle_branches()
+        self._assign((counter for counter in counting if self._counts_events(counter, branches)), Role.OBSERVATION)
+        self._assign(counters.of_metrics([v for v in counting if v not in self.of], observed, state), Role.OBSERVATION)
         self._assign(counting, Role.UPDATE)

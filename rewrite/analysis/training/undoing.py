@@ -39,6 +39,7 @@ class Undoings:
         self, flow: Flow, use: VariableUse, writes: Mapping[Node, list[Variable]], order: Mapping[Node, int]
     ) -> None:
         self._flow, self._use, self._writes, self._order = flow, use, writes, order
+        self._constants: dict[bytes, Value] = {}
         self._stashes: dict[Value, list[Node]] = {}
         # A stash is only ever overwritten. A slot, which builds on its own value, would tie one step to the next.
         stashes = [variable for variable in use.of if self._is_stash(variable)]
@@ -87,7 +88,14 @@ class Undoings:
         """Return the tensors that a write adds to its variable, or assigns, through sums and scalar factors."""
         kind = write.op.removeprefix("Resource").removesuffix("VariableOp")
         sign = 1 if kind == "Assign" or kind.endswith("Add") else -1 if kind.endswith("Sub") else 0
-        return closure([(write.inputs[-1], sign)] if sign else [], self._summands)
+        terms = closure([(write.inputs[-1], sign)] if sign else [], self._summands)
+        return {(self._first_alike(value), sign): None for value, sign in terms}
+
+    def _first_alike(self, value: Value) -> Value:
+        """Return one tensor for all equal constants: tracing makes a new one wherever an array is used."""
+        if value.node.op != "Const":
+            return value
+        return self._constants.setdefault(value.node.attr("value").SerializeToString(), value)
 
     def _summands(self, term: Term) -> Iterator[Term]:
         value, sign = term

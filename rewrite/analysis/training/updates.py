@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 
 from mprewrite import ops
+from mprewrite.analysis.constants import source_of
 from mprewrite.analysis.flow import Flow, carries_numbers
 from mprewrite.analysis.training.scaled_region import Region
 from mprewrite.analysis.variables.use import VariableUse, is_write
@@ -15,6 +17,8 @@ from mprewrite.ir.reachability import closure
 from mprewrite.ops import CALLERS
 
 _HOLDS_NO_DATA = CALLERS | ops.VARIABLES | ops.RESOURCE_READS | ops.CONTAINER_OPS
+_SUMS = ("Add", "AddV2", "Sub")
+_ADDING = re.compile("Add|Sub|Apply")
 
 
 class Updates:
@@ -62,6 +66,24 @@ class Updates:
 
         weights = (variable for variable in self._use.of if variable.trainable is not False)
         return closure((value for variable in weights for value in operands(variable)), sources)
+
+    def without_gradients(self) -> list[Node]:
+        """Return the writes that add layers' results to a layer's weights, as hand-written backpropagation does."""
+        flow = self._flow
+        layers = [node for node in flow.live_nodes if node.op in ops.MATMULS]
+        # Weights stand on the right, unless data does. A recurrent state stands on the left.
+        right = [node.inputs[1] for node in layers if len(node.inputs) > 1]
+        left = [node.inputs[0] for node in layers if source_of(node.inputs[-1], flow).node.op not in ops.STORED]
+        operands = flow.upstream([*right, *left], lambda use: carries_numbers(use) and use.node.op not in ops.MATMULS)
+        computed, found = flow.downstream(node.output for node in layers), []
+        for write, written in self._writes.items():
+            reads = {read for each in written if each.trainable is not False for read in self._use.values_read(each)}
+            value = write.inputs[-1]
+            is_sum = value.node.op in _SUMS and any(source_of(term, flow) in reads for term in value.node.inputs)
+            adds = is_sum if write.op in ops.ASSIGNMENTS else bool(_ADDING.search(write.op))
+            if adds and reads & operands.keys() and any(operand in computed for operand in write.inputs):
+                found.append(write)
+        return found
 
     def take_outside_gradients(self) -> bool:
         """Return whether more than a scalar reaches the updates from a feed, a queue or an accumulator."""
