@@ -13,10 +13,8 @@ from mprewrite.ir.graph import RESULT, SCOPE, Graph, Node, Slot, Value
 from mprewrite.ir.reachability import closure
 from mprewrite.ir.verifier import mismatches
 from mprewrite.ops import MERGES
-from mprewrite.ops.schema import Math
 
 _REF_VIEWS = frozenset({"Identity", "Enter", "Switch"})
-_COPIES = ops.computing(Math.COPY)
 
 
 def hand_over_name(node: Node, suffix: str, restore: Callable[[Builder, Value], Value] | None = None) -> None:
@@ -95,16 +93,18 @@ def reconcile(graph: Graph) -> None:
 
 
 def _ordered_cast(builder: Builder, value: Value, dtype: int) -> Value:
-    """Cast a tensor. If it is a ref variable's content, wait for all that the copies on the way from there wait for.
+    """Cast a tensor. If it is a read of a ref variable that waits for something, cast the variable and wait likewise.
 
-    Grappler moves a narrowing cast ahead of those copies, where it would read the variable too early.
+    Grappler would move a cast of the read ahead of it, and so ahead of the write that it waits for.
     """
-    cast = builder.cast(value, dtype)
-    awaited: list[Node] = []
-    while not value.port.is_ref and value.node.op in _COPIES and value.node.op not in ops.V1_CONTROL_FLOW:
-        awaited += value.node.controls
-        value = value.node.inputs[0]
-    for before in awaited if value.port.is_ref else ():
+    source, awaited = value, list[Node]()
+    while not source.port.is_ref and source.node.op == "Identity":
+        awaited += source.node.controls
+        source = source.node.inputs[0]
+    if not (awaited and source.port.is_ref):
+        return builder.cast(value, dtype)
+    cast = builder.cast(source, dtype)
+    for before in awaited:
         cast.node.add_control(before)
     return cast
 
