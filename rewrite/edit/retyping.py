@@ -79,7 +79,7 @@ def reconcile(graph: Graph) -> None:
         elif node in after_writes and viewed_ref(value) and node.op not in MERGES:
             # The consumer sees the variable as it is when the consumer runs; so must the cast.
             builder = Builder.beside(node)
-            cast = builder.cast(value, dtype)
+            cast = _ordered_cast(builder, value, dtype)
             for before in (
                 *node.controls,
                 *(builder.control_for(other) for other in node.inputs if other is not value),
@@ -88,8 +88,25 @@ def reconcile(graph: Graph) -> None:
             node.set_input(use.position, cast)
         else:
             if (value, dtype) not in casts:
-                casts[value, dtype] = Builder.beside(value.node).cast(value, dtype)
+                casts[value, dtype] = _ordered_cast(Builder.beside(value.node), value, dtype)
             node.set_input(use.position, casts[value, dtype])
+
+
+def _ordered_cast(builder: Builder, value: Value, dtype: int) -> Value:
+    """Cast a tensor. If it is a read of a ref variable that waits for something, cast the variable and wait likewise.
+
+    Grappler would move a cast of the read ahead of it, and so ahead of the write that it waits for.
+    """
+    source, awaited = value, list[Node]()
+    while not source.port.is_ref and source.node.op == "Identity":
+        awaited += source.node.controls
+        source = source.node.inputs[0]
+    if not (awaited and source.port.is_ref):
+        return builder.cast(value, dtype)
+    cast = builder.cast(source, dtype)
+    for before in awaited:
+        cast.node.add_control(before)
+    return cast
 
 
 def drop_idle_casts(nodes: Iterable[Node]) -> None:
