@@ -343,8 +343,8 @@ def test_backward_pass_from_a_given_gradient_stays_float32(tmp_path):
     assert_trains_alike(model, mixed)
 
 
-def test_gradient_that_is_only_returned_is_not_scaled(tmp_path):
-    model = save_trainer(tmp_path, lambda net, x, y: net.gradients(x, y)[1][0])
+def test_saliency_that_is_only_returned_is_half_and_not_scaled(tmp_path):
+    model = save_trainer(tmp_path, lambda net, x, y: tf.gradients(net.loss(x, y), x)[0])
     mixed, report = convert(model)
     assert not findings(report, "scaled") and report.half_matmuls == report.matmuls
     np.testing.assert_allclose(Loaded(mixed).step(), Loaded(model).step(), atol=2e-3)

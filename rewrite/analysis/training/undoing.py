@@ -15,10 +15,11 @@ from mprewrite.analysis.variables.use import VariableUse
 from mprewrite.ir.graph import Node, Value
 from mprewrite.ir.model import Variable
 from mprewrite.ir.reachability import closure
+from mprewrite.ops.schema import Math
 
 Term = tuple[Value, int]  # A tensor that is part of a sum, with its sign there.
 
-_KEEP_SIGN = ops.VIEWS | {"Add", "AddV2", "AddN", "Cast", "DeepCopy"}
+_KEEP_SIGN = ops.VIEWS | ops.computing(Math.ADD, Math.CAST) | {"DeepCopy"}
 _MOST_WRITES = 64  # Pairs are compared, and a variable with more writes than this is a buffer and no weight.
 
 
