@@ -39,6 +39,7 @@ from mprewrite.ir.graph import Node, Value
 from mprewrite.ir.model import Variable
 from mprewrite.loss_scale import LossScale
 from mprewrite.passes.context import Context
+from mprewrite.passes.precision.plan import Plan
 from mprewrite.passes.training.gating.callers import CallerGates
 from mprewrite.passes.training.gating.finite_writes import is_guarded, take_finite_values_only, written_position
 from mprewrite.passes.training.gating.numeric_checks import hold_back_numeric_checks
@@ -63,22 +64,25 @@ class ConditionalApply:
         # The steps were found before loss-scale edited the model, and must be seen as they were then.
         training = context.steps[0].training if context.steps else context.analyses.training
         unseen = training.updates.without_gradients() if training.writes and not training.trains else []
+        has_own_skips = any(map(_skips_by_itself, training.steps))
+        overflowing = _forward_state_behind_casts(training, context.plan) if has_own_skips else []
         if unseen:
             context.note(self, "warning", unseen[0], _UNSEEN_DETAIL)
-        elif not training.strays and all(_skips_by_itself(step) for step in training.steps):
-            return False
+        elif not training.strays and all(map(_skips_by_itself, training.steps)):
+            is_edited = [self._protect(write, training, context) for write in overflowing]
+            return any(is_edited)
         flags = {state: state.flag for state in context.steps if state.flag is not None}
         for state, flag in flags.items():
             hold_back_numeric_checks(state, flag, context.analyses.flow)
         skipping = Skipping(training, {state.step: flag for state, flag in flags.items()})
-        exposed = list(_exposed_writes(training, skipping))
-        is_edited = [self._protect(write, training, skipping, context) for write in exposed]
+        exposed = dict.fromkeys([*_exposed_writes(training, skipping), *overflowing])
+        is_edited = [self._protect(write, training, context, skipping.undone.get(write, False)) for write in exposed]
         if flags:
             self._hold_back(flags, skipping, context.loss_scale, context)
         return bool(flags) or any(is_edited)
 
-    def _protect(self, write: Node, training: Training, skipping: Skipping, context: Context) -> bool:
-        if take_finite_values_only(write, training.writes[write], or_zero=skipping.undone.get(write, False)):
+    def _protect(self, write: Node, training: Training, context: Context, or_zero: bool = False) -> bool:
+        if take_finite_values_only(write, training.writes[write], or_zero):
             context.note(self, "finite-only", write, "is not held back by a flag, so it takes finite values only")
             return True
         context.note(self, "warning", write, "cannot wait for the flag, and may write values that are not finite")
@@ -138,6 +142,18 @@ def _exposed_writes(training: Training, skipping: Skipping) -> Iterator[Node]:
         is_covered = write in covered and not (write in skipping.held and roles.bypasses_gradients(write))
         if not (is_covered or is_copy or uniform_value(value, flow) is not None):
             yield write
+
+
+def _forward_state_behind_casts(training: Training, plan: Plan) -> list[Node]:
+    """Return the writes of forward state that newly half ops feed. A model's own scaler never guards those."""
+    flow = training.flow
+    fed = flow.downstream(value for node in flow.live_nodes if plan.is_half(node) for value in node.outputs)
+    return [
+        write
+        for write in training.writes
+        if training.roles.of_write(write) is Role.FORWARD and not is_guarded(write)
+        if (value := write.inputs[written_position(write)]) in fed and value.dtype in FLOATS
+    ]
 
 
 def _take_back(changed: Mapping[Node, list[Variable]], state: StepState, flag: Value, flow: Flow) -> Value:

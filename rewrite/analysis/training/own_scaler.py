@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mprewrite import ops
 from mprewrite.analysis.constants import source_of, uniform_value
@@ -30,6 +30,7 @@ class OwnScaler:
 
     description: str
     skips_bad_steps: bool
+    factor: Factor | None = field(default=None, compare=False)
 
 
 def find_own_scaler(region: Region, head: list[Value], flow: Flow, use: VariableUse) -> OwnScaler | None:
@@ -57,12 +58,12 @@ def find_own_scaler(region: Region, head: list[Value], flow: Flow, use: Variable
     for factor, nodes in undoing.items():
         if isinstance(factor, Variable) and use.of[factor].writes:
             if _finite_tests(region):  # Otherwise what the model writes there is data, such as a count of tokens.
-                return OwnScaler(factor.name, skips_bad_steps=True)
+                return OwnScaler(factor.name, skips_bad_steps=True, factor=factor)
         elif not isinstance(factor, float):
             label = factor.name if isinstance(factor, Variable) else factor.node.name
-            return OwnScaler(label, _branches_on_finite(region, flow))
+            return OwnScaler(label, _branches_on_finite(region, flow), factor)
         elif _unscale_every_update({node for node in nodes if not _is_rate(node)}, region, flow):
-            return OwnScaler(f"the constant {factor:g}", _branches_on_finite(region, flow))
+            return OwnScaler(f"the constant {factor:g}", _branches_on_finite(region, flow), factor)
     return None
 
 
