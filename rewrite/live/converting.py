@@ -12,7 +12,7 @@ from mprewrite.driver.conversion import convert_with
 from mprewrite.gates import enforce_gates
 from mprewrite.ir.dtypes import FLOATS, HALVES
 from mprewrite.ir.graph import Value
-from mprewrite.ir.model import Model
+from mprewrite.ir.model import Model, Variable
 from mprewrite.ops import LOOPS
 from mprewrite.options import Options, chosen_loss_scale
 from mprewrite.passes.compiler import Compiler
@@ -26,10 +26,13 @@ from mprewrite.passes.training.loss_scale import ScaleLoss
 from mprewrite.reasons import Rule
 from mprewrite.report import Finding
 
+_SMALLEST_DELIBERATE_SCALE = 128
 
-def convert_trace(read: Callable[[], Model], name: str, options: Options) -> Context:
-    """Return the rewritten model of a trace, with its report."""
+
+def convert_trace(read: Callable[[], Model], name: str, options: Options) -> tuple[Context, list[Variable]]:
+    """Return the rewritten model of a trace with its report, and the loss scales that the trace itself adjusts."""
     widening: list[Finding] = []
+    own_scales: list[Variable] = []
 
     def prepared() -> Model:
         model = read()
@@ -38,13 +41,18 @@ def convert_trace(read: Callable[[], Model], name: str, options: Options) -> Con
             variable.fixed_because = "it is the caller's own"
         return model
 
-    context = convert_with(Compiler(prepared, options, lambda stage: None), _rewrite)
+    def rewrite(compiler: Compiler) -> Context:
+        scalers = (step.own_scaler for step in compiler.reference.training.steps if step.own_scaler)
+        own_scales[:] = (each.factor for each in scalers if each.skips_bad_steps and isinstance(each.factor, Variable))
+        return _rewrite(compiler)
+
+    context = convert_with(Compiler(prepared, options, lambda stage: None), rewrite)
     report = context.report
     report.findings[:0] = widening
     report.source, report.source_format = name, "function"
     report.verdict_detail = "mprewrite.function makes no trial run, which would change the caller's variables"
     enforce_gates(report, options)
-    return context
+    return context, own_scales
 
 
 def loops_over_steps(context: Context) -> bool:
@@ -64,11 +72,25 @@ def _rewrite(compiler: Compiler) -> Context:
     context = compiler.apply_in_place(compiler.plan(evidence))
     if context.loss_scale and not training.trains:
         _protect_weights(context)
+    if context.loss_scale and context.plan.half_ops():
+        _warn_of_small_scales(training, context)
     if returned:
         outcome = "although part of them is half" if is_half else "and stay float32"
         detail = f"reach no update, so they are not scaled {outcome}; to train, apply them within the same function"
         context.note(ScaleLoss(), "warning", "gradients", detail)
     return context
+
+
+def _warn_of_small_scales(training: Training, context: Context) -> None:
+    """Warn of a constant scale that may be mere arithmetic, as no trial run will show the gradients that vanish."""
+    for step in training.steps:
+        factor = step.own_scaler and step.own_scaler.factor
+        if isinstance(factor, float) and factor < _SMALLEST_DELIBERATE_SCALE:
+            detail = (
+                f"are divided by the {factor:g} that the loss is multiplied by, so that is their only loss scale, "
+                "and small ones may vanish; drop both to get a dynamic scale"
+            )
+            context.note(ScaleLoss(), "warning", "gradients", detail)
 
 
 def _widen_trained_variables(model: Model, options: Options) -> list[Finding]:

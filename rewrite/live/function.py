@@ -20,6 +20,7 @@ import tensorflow as tf
 from mprewrite.errors import UsageError
 from mprewrite.ir import tensorflow_internals as internals
 from mprewrite.ir.graph import SCOPE, Graph
+from mprewrite.ir.model import Variable
 from mprewrite.live import replicas
 from mprewrite.live.converting import convert_trace, loops_over_steps
 from mprewrite.live.gradients import failing_gradients
@@ -64,7 +65,7 @@ class MixedFunction(internals.Trackable):  # type: ignore[misc]
         self._options, self._attribute = options, ""
         scale = chosen_loss_scale(options)
         self._state, self._stalls = State(scale), StallWatch(scale, self._warn)
-        self._copies = MasterCopies(self._handle_deferred_dependencies)
+        self._copies = MasterCopies(self._handle_deferred_dependencies, self._warn)
         self._compilation = compilation_of(self._fn)
         self._functions: dict[_Caller, Any] = {}
         self._warnings: set[str] = set()
@@ -192,7 +193,7 @@ class MixedFunction(internals.Trackable):  # type: ignore[misc]
         captures = trace.captured_inputs
         given = [each for each in tf.nest.flatten((args, kwargs)) if isinstance(each, tf.Variable)]
         read = functools.partial(read_trace, trace, captures, [*trace.variables, *given])
-        context = convert_trace(read, self.__name__, self._options)
+        context, own_scales = convert_trace(read, self.__name__, self._options)
         self.report = context.report
         for finding in context.report.findings:
             if finding.kind == "warning":
@@ -200,9 +201,11 @@ class MixedFunction(internals.Trackable):  # type: ignore[misc]
         if loops_over_steps(context):
             self._stalls.check_every_call()
         root = context.model.programs[0].functions[trace.name.decode()]
-        return self._call_rewritten(trace, captures, root, is_compiled=caller is _Caller.XLA)
+        return self._call_rewritten(trace, captures, root, own_scales, is_compiled=caller is _Caller.XLA)
 
-    def _call_rewritten(self, trace: Any, captures: list[Any], root: Graph, is_compiled: bool) -> Any:
+    def _call_rewritten(
+        self, trace: Any, captures: list[Any], root: Graph, own_scales: list[Variable], is_compiled: bool
+    ) -> Any:
         added = [root.parameters[argument].captured for argument in root.arguments[len(captures) :]]
         names = [variable.name.removeprefix(f"{SCOPE}/") for variable in added if variable]
         if names and replicas.is_in_replica() and tf.distribute.get_strategy().num_replicas_in_sync > 1:
@@ -214,9 +217,13 @@ class MixedFunction(internals.Trackable):  # type: ignore[misc]
         with ExitStack() as stack:
             for suffix in suffixes:
                 stack.enter_context(self._stalls.counting(self._state.set_of(suffix), f"loss_scale{suffix}" in names))
+            for capture, argument in zip(captures, root.arguments, strict=False):
+                if (variable := root.parameters[argument].captured) and variable in own_scales and not suffixes:
+                    counter = self._state.find("stalled_steps")
+                    stack.enter_context(self._stalls.following_own_scale(capture, variable.dtype, counter))
             inputs = [*captures, *(self._state.find(name).handle for name in names)]
-            for i, name in widened_inputs(root, trace).items():
-                inputs[i] = stack.enter_context(self._copies.standing_in(inputs[i], trace.inputs[i], name))
+            for i, widened in widened_inputs(root, trace).items():
+                inputs[i] = stack.enter_context(self._copies.standing_in(inputs[i], trace.inputs[i], widened))
             call = internals.add_call(register(root, is_compiled), inputs)
         internals.set_gradient(call, functools.partial(self._differentiate, trace, bool(names)))
         for output, original in zip(call.outputs, trace.outputs, strict=True):

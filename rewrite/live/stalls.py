@@ -18,6 +18,10 @@ from mprewrite.ir.tensorflow_internals import capture_on_each_call, function_bei
 from mprewrite.loss_scale import LossScale
 
 _PATIENCE = 10
+_CAUSES = "the data holds NaN or infinity, or the model overflows in half"
+_CURE = "Check the data; then try dtype='bfloat16', or keep_float32 for the ops that overflow."
+_STALLED = "the last {count} steps were skipped, so nothing is being learned."
+_OWN_SCALE_FELL = f"its own loss scaler has skipped steps until its scale fell to 1 or less: {_CAUSES}. {_CURE}"
 
 
 class StallWatch:
@@ -25,7 +29,7 @@ class StallWatch:
 
     def __init__(self, scale: LossScale | None, warn: Callable[[str], None]) -> None:
         self._scale, self._warn = scale, warn
-        self._counters: dict[int, tuple[Any, str]] = {}  # Each with the cause of a stall, and the cure.
+        self._counters: dict[int, tuple[Any, str]] = {}  # Each with the warning for its stall.
         self._calls_to_check, self._checks_every_call = 1, False
         self._has_warned = False
         self._token: Any = None
@@ -42,7 +46,17 @@ class StallWatch:
         if is_scaled and scale.dynamic:
             is_stalled &= variables["loss_scale"] <= scale.min_scale
         counter.assign((counter + added) * tf.cast(is_stalled, tf.int64), read_value=False)
-        self._counters[id(counter)] = counter, _explanation(scale if is_scaled else None)
+        self._counters[id(counter)] = counter, f"{_STALLED} {_explanation(scale if is_scaled else None)}"
+
+    @contextmanager
+    def following_own_scale(self, handle: Any, dtype: Any, counter: Any) -> Iterator[None]:
+        """Trace the ops that report a stall when the function's own scale falls to 1; its skips are not counted."""
+        before = tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
+        yield
+        after = tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
+        has_fallen = tf.reduce_any((after < before) & (after <= 1))
+        counter.assign_add(_PATIENCE * tf.cast(has_fallen, tf.int64), read_value=False)
+        self._counters[id(counter)] = counter, _OWN_SCALE_FELL
 
     def check_every_call(self) -> None:
         """Check after each call from now on, because one call may take any number of steps."""
@@ -88,11 +102,11 @@ class StallWatch:
     def _check(self) -> None:
         if self._has_warned or not tf.executing_eagerly():
             return
-        count, explanation = max((_read(counter), text) for counter, text in list(self._counters.values()))
+        count, warning = max((_read(counter), text) for counter, text in list(self._counters.values()))
         self._calls_to_check = _PATIENCE - count
         if count >= _PATIENCE:
             self._has_warned = True
-            self._warn(f"the last {count} steps were skipped, so nothing is being learned. {explanation}")
+            self._warn(warning.format(count=count))
 
 
 def _read(counter: Any) -> int:
@@ -108,13 +122,14 @@ def _is_within_loop(function: Any) -> bool:
 
 
 def _explanation(scale: LossScale | None) -> str:
-    causes = "the data holds NaN or infinity, or the model overflows in half"
-    cure = "Check the data; then try dtype='bfloat16', or keep_float32 for the ops that overflow."
     if scale is None:
-        return f"Their gradients are not finite: the function's own loss scale is too high, {causes}. {cure}"
+        return f"Their gradients are not finite: the function's own loss scale is too high, {_CAUSES}. {_CURE}"
     if scale.dynamic:
-        return f"Their gradients are not finite even at the smallest loss scale, {scale.min_scale:g}: {causes}. {cure}"
+        return (
+            f"Their gradients are not finite even at the smallest loss scale, {scale.min_scale:g}. "
+            f"If the loss is large, lower min_scale. Otherwise {_CAUSES}. {_CURE}"
+        )
     return (
         f"Their gradients are not finite at the fixed loss scale {scale.initial_scale:g}. "
-        f"Use loss_scale='dynamic', in case that is too high. Otherwise {causes}. {cure}"
+        f"Use loss_scale='dynamic', in case that is too high. Otherwise {_CAUSES}. {_CURE}"
     )

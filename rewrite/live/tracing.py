@@ -11,6 +11,10 @@ import tensorflow as tf
 from mprewrite.ir.tensorflow_internals import function_being_traced
 
 _CALLING_GRAPHS: weakref.WeakSet[Any] = weakref.WeakSet()
+_DTYPE_HINT = (
+    "mprewrite.function traces your code with the variables' own dtypes. If a rewritten model's half variables meet "
+    "float32 here, cast them, or rewrite the original with --weights float32."
+)
 
 
 def trace_call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -20,7 +24,12 @@ def trace_call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
         _CALLING_GRAPHS.add(tf.compat.v1.get_default_graph())
         return function(*args, **kwargs)
 
-    return tf.function(call, autograph=False).get_concrete_function()
+    try:
+        return tf.function(call, autograph=False).get_concrete_function()
+    except TypeError as error:
+        if "float16" in str(error) and _DTYPE_HINT not in getattr(error, "__notes__", ()):
+            error.add_note(_DTYPE_HINT)
+        raise
 
 
 def is_traced_for_rewriting(at_any_depth: bool = False) -> bool:

@@ -67,6 +67,20 @@ def test_fit_warns_of_a_stall_and_keeps_its_weights(library):
 
 
 @pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras", "tf-keras"])
+def test_own_scaler_keeps_statistics_finite_and_warns_of_a_stall(library):
+    layers = library.layers
+    model = library.Sequential([library.Input((8,)), layers.Dense(8), layers.BatchNormalization(), layers.Dense(4)])
+    model.compile(library.mixed_precision.LossScaleOptimizer(library.optimizers.SGD(0.01), initial_scale=64), "mse")
+    model.train_step = mixed(model.train_step)
+    outliers = np.array(X)
+    outliers[0, 0] = 1e5  # Finite in float32, so only the casts make it overflow.
+    model.fit(outliers, Y, 4, 3, verbose=0, shuffle=False)
+    assert np.any(model.layers[1].moving_mean) and np.isfinite(model.evaluate(X, Y, verbose=0))
+    with pytest.warns(RuntimeWarning, match="own loss scaler has skipped"):
+        model.fit(X * 1e6, Y, 4, 5, verbose=0)
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras", "tf-keras"])
 def test_wrapping_after_a_fit_and_compiling_again_both_take_effect(library):
     def train(wrap):
         model = compiled(library, dense)

@@ -114,18 +114,55 @@ def test_scattered_skips_do_not_warn():
     assert np.isfinite(net.w1).all()
 
 
+def test_only_a_small_constant_scale_warns():
+    def scaled_by(factor):
+        def step(net, x, y):
+            loss, gradients = net.gradients(x, y, lambda x, y: factor * net.loss(x, y))
+            net.descend([gradient / factor for gradient in gradients])
+            return loss
+
+        return stepper(step, initial_scale=None)[1]
+
+    scaled_by(128.0)(X, Y)
+    with pytest.warns(RuntimeWarning, match="divided by the 32"):
+        scaled_by(32.0)(X, Y)
+
+
+def trainer(dtype, wrap):
+    weight, optimizer = tf.Variable(tf.ones((8, 4), dtype)), keras.optimizers.Adam(1e-4)
+    optimizer.build([weight])
+
+    def step():
+        with tf.GradientTape() as tape:
+            loss = 1e-3 * tf.reduce_mean(tf.square(X @ tf.cast(weight, tf.float32) - Y))
+        optimizer.apply([tape.gradient(loss, weight)], [weight])
+
+    return tf.train.Checkpoint(weight=weight, optimizer=optimizer, step=wrap(step))
+
+
+def test_two_functions_share_the_copies_of_half_variables():
+    alone, shared = trainer(tf.float16, mixed), trainer(tf.float16, mixed)
+    for step in [shared.step] * 9 + [mixed(shared.step)] * 9:
+        alone.step(), step()
+    assert np.any(alone.weight != 1)
+    np.testing.assert_array_equal(alone.weight, shared.weight)
+
+
+def test_resuming_half_slots_without_their_copies_warns(tmp_path):
+    first, resumed = trainer(tf.float16, mixed), trainer(tf.float16, mixed)
+    first.step()
+    resumed.read(tf.train.Checkpoint(weight=first.weight, optimizer=first.optimizer).write(str(tmp_path / "c")))
+    with pytest.warns(RuntimeWarning, match="optimizer state that was stored in half"):
+        resumed.step()
+
+
+def test_half_variable_in_float32_code_is_explained():
+    weight = tf.Variable(tf.ones(4, tf.float16))
+    with pytest.raises(TypeError, match="--weights float32"):
+        mixed(lambda x: tf.reduce_sum(x) + tf.nn.l2_loss(weight))(tf.ones(4))
+
+
 def test_half_variables_keep_small_updates_through_assignments_and_checkpoints(tmp_path):
-    def trainer(dtype, wrap):
-        weight, optimizer = tf.Variable(tf.ones((8, 4), dtype)), keras.optimizers.Adam(1e-4)
-        optimizer.build([weight])
-
-        def step():
-            with tf.GradientTape() as tape:
-                loss = 1e-3 * tf.reduce_mean(tf.square(X @ tf.cast(weight, tf.float32) - Y))
-            optimizer.apply([tape.gradient(loss, weight)], [weight])
-
-        return tf.train.Checkpoint(weight=weight, optimizer=optimizer, step=wrap(step))
-
     reference, first, resumed = trainer(tf.float32, tf.function), trainer(tf.float16, mixed), trainer(tf.float16, mixed)
     for _ in range(50):  # Each update is a tenth of half's spacing, and Adam's second moment underflows there.
         reference.step(), first.step()
