@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from numbers import Integral, Real
 from typing import Any
 
 from mprewrite.errors import UsageError
@@ -45,6 +46,8 @@ class Options:
     inputs: Sequence[str] = ()
     outputs: Sequence[str] = ()
     samples: Samples | None = None
+    batch_size: int | None = None
+    pixel_range: Sequence[float] | None = None
     tolerance: float = 0.01
     metrics: Mapping[str, str | Check] = field(default_factory=dict, hash=False)
     require: str | None = None
@@ -69,7 +72,7 @@ class Options:
             if not all(isinstance(item, str) for item in items):
                 raise UsageError(f"{name} is {given!r}. Give a list of strings.")
             object.__setattr__(self, name, items)
-        _choose("--dtype", self.dtype, ("float16", "bfloat16"))
+        _choose("--dtype", self.dtype, ("float16", "bfloat16", "float32"))
         _choose("--weights", self.weights, ("auto", "half", "float32"))
         _choose("--target", self.target, ("any", "gpu"))
         _choose("--opset", self.opset, _OPSETS)
@@ -80,8 +83,21 @@ class Options:
             raise UsageError(f"--tolerance is {self.tolerance!r}. Give a finite number, 0 or above.")
         if self.samples is not None and not self.verify:
             raise UsageError("--samples asks to run the model and --no-verify forbids it. Drop one of them.")
+        self._check_sample_settings()
         self._check_criteria()
         chosen_loss_scale(self)
+
+    def _check_sample_settings(self) -> None:
+        size = self.batch_size
+        if size is not None and (isinstance(size, bool) or not isinstance(size, Integral) or size < 1):
+            raise UsageError(f"--batch-size is {size!r}. Give a whole number, 1 or above.")
+        if self.pixel_range is not None:
+            ends = tuple(self.pixel_range) if isinstance(self.pixel_range, Iterable) else ()
+            are_numbers = all(isinstance(end, Real) and math.isfinite(end) for end in ends)
+            if not (len(ends) == 2 and are_numbers and ends[0] < ends[1]):
+                cure = "Give the values of black and of white, such as 0,1 or -1,1 or 0,255"
+                raise UsageError(f"--pixel-range is {self.pixel_range!r}. {cure}.")
+            object.__setattr__(self, "pixel_range", ends)
 
     def _check_criteria(self) -> None:
         if not isinstance(self.metrics or {}, Mapping):
