@@ -14,7 +14,7 @@ from mprewrite.loss_scale import LossScale, parse_loss_scale
 from mprewrite.metric import Check, parse_metric
 
 PathLike = str | os.PathLike[str]
-Samples = PathLike | Mapping[str, Any] | Iterable[Mapping[str, Any]]
+Samples = PathLike | Mapping[str, Any] | Iterable[Any]
 
 PASS_NAMES = (
     "repair-dtypes",
@@ -88,6 +88,8 @@ class Options:
         chosen_loss_scale(self)
 
     def _check_sample_settings(self) -> None:
+        if isinstance(self.samples, str | os.PathLike) and not os.fspath(self.samples).strip():
+            raise UsageError("--samples is empty, as an unset variable would leave it. Give a file or a folder.")
         size = self.batch_size
         if size is not None and (isinstance(size, bool) or not isinstance(size, Integral) or size < 1):
             raise UsageError(f"--batch-size is {size!r}. Give a whole number, 1 or above.")

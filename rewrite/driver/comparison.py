@@ -5,26 +5,49 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain, islice
 
 from mprewrite.analysis.analyses import Analyses
 from mprewrite.analysis.counterparts import Counterparts
 from mprewrite.analysis.endpoints import Endpoint, find_endpoints
+from mprewrite.driver.tally import Tally
 from mprewrite.errors import ModelError, UsageError
 from mprewrite.formats.locating import Source
 from mprewrite.formats.reading import read_model
-from mprewrite.judging import agreements
-from mprewrite.judging.distances import Pair as Arrays
-from mprewrite.judging.distances import is_float, non_finite, widened
-from mprewrite.judging.judge import Judgement, Results
+from mprewrite.ir.model import Model
+from mprewrite.judging.judge import Results
 from mprewrite.options import Options
 from mprewrite.passes.selection import apply_selection
-from mprewrite.results import Comparison, OutputComparison, Timing
-from mprewrite.runtime.inputs.samples import read_samples
+from mprewrite.results import Comparison, Timing
 from mprewrite.runtime.jobs import JobMaker, Mode
-from mprewrite.runtime.observations import Judged, judge_endpoints, metrics_of
+from mprewrite.runtime.observations import Judged, metrics_of
+from mprewrite.runtime.samples.matching import Samples
+from mprewrite.runtime.sessions import Outcome
 from mprewrite.runtime.timing import time_alternately
 from mprewrite.runtime.trials import SAMPLE_SECONDS, Trial, Trials
 from mprewrite.runtime.worker import CannotRun, NoKernel, RunFailed, Worker
+
+
+@contextmanager
+def running(source: Source, options: Options) -> Iterator[None]:
+    """Turn a failure to run this model into an error that names it, with a cure."""
+    try:
+        yield
+    except CannotRun as reason:
+        cure = f"Try {'--samples, or ' * (options.samples is None)}--input and --output"
+        if isinstance(reason, NoKernel):
+            cure = "Run this on a machine that has the kernel, such as one with a GPU"
+            cure += ", or compare with --target gpu" * (options.target != "gpu")
+        raise ModelError(f"Cannot run {source.file}: {reason}. {cure}.") from None
+
+
+def accepted_trials(trials: Trials, model: Model) -> dict[Trial, Outcome]:
+    """Return the model's outcome on each trial that it takes. Raise CannotRun if it takes none."""
+    if outcomes := trials.run_reference(model):
+        return outcomes
+    if trials.without_kernel:
+        raise NoKernel(trials.skipped[trials.without_kernel[0].endpoint.name])
+    raise CannotRun(next(iter(trials.skipped.values()), "it has no signature"))
 
 
 class Pair:
@@ -36,34 +59,16 @@ class Pair:
         for model in self._models:
             apply_selection(model, options)
         self._trainings = training, other = Analyses(self._models[0]).training, Analyses(self._models[1]).training
-        samples = [] if options.samples is None else read_samples(options.samples)
         self._counterparts = Counterparts(*self._models, find_endpoints(other, options.signature))
         self._endpoints = find_endpoints(training, options.signature)
         # A bare train op is no reason to refuse a second model that only serves.
         endpoints = [e for e in self._endpoints if e.outputs or (e.updated and self._counterparts.endpoint(e))]
-        self._trials = Trials(worker, first.folder, training, endpoints, samples, options.target)
-        if samples:
+        self._trials = Trials(worker, first.folder, training, endpoints, Samples(options), options.target)
+        if options.samples is not None:
             self._trials.trials = [trial for trial in self._trials.trials if trial.is_sample]
-        with self._running(first):
-            self._expected = self._trials.run_reference(self._models[0])
-            if not self._expected:
-                skipped, lacking = self._trials.skipped, self._trials.without_kernel
-                if lacking:
-                    raise NoKernel(skipped[lacking[0].endpoint.name])
-                raise CannotRun(next(iter(skipped.values()), "it has no signature"))
-        twins = {endpoint: self._twin(endpoint) for endpoint in dict.fromkeys(t.endpoint for t in self._expected)}
-        self._twins = {trial: replace(trial, endpoint=twins[trial.endpoint]) for trial in self._expected}
-
-    @contextmanager
-    def _running(self, source: Source) -> Iterator[None]:
-        try:
-            yield
-        except CannotRun as reason:
-            cure = f"Try {'--samples, or ' * (self._options.samples is None)}--input and --output"
-            if isinstance(reason, NoKernel):
-                cure = "Run this on a machine that has the kernel, such as one with a GPU"
-                cure += ", or compare with --target gpu" * (self._options.target != "gpu")
-            raise ModelError(f"Cannot run {source.file}: {reason}. {cure}.") from None
+        with running(first, options):
+            self._expected = accepted_trials(self._trials, self._models[0])
+        self._twins = {e: self._twin(e) for e in dict.fromkeys(trial.endpoint for trial in self._expected)}
 
     def _twin(self, endpoint: Endpoint) -> Endpoint:
         if twin := self._counterparts.endpoint(endpoint):
@@ -72,55 +77,47 @@ class Pair:
             f"{self._sources[1].file} lacks {endpoint.name} as the first model has it. Give matching models."
         )
 
-    def compare(self) -> Comparison:
-        options, metrics = self._options, metrics_of(self._endpoints, self._options)
-        with self._running(self._sources[0]):
-            self._expected = self._trials.with_noise(self._models[0], self._expected)
-        self._trials.folder = self._sources[1].folder
-        with self._running(self._sources[1]):
-            actual, device = self._run_second(), self._trials.device()
-        judged = judge_endpoints(self._expected, actual, lambda on_samples: options.tolerance, metrics)
-        if any(step.own_scaler for training in self._trainings for step in training.steps):
-            judged = [self._excusing_skipped_steps(each) for each in judged]
-        void = {
-            e.endpoint: e.lacks_evidence for e in judged if e.lacks_evidence and not any(j.fault for j in e.judgements)
-        }
-        if len(void) == len(judged):
-            raise UsageError(f"{judged[0].lacks_evidence.capitalize()}. Give other --samples, or other metrics.")
-        outputs = [
-            _described(
-                judgement, [(seen.expected.outputs[name], seen.actual.outputs[name]) for seen in each.observations]
-            )
-            for each in judged
-            for name, judgement in zip(each.observations[0].expected.outputs, each.outputs, strict=True)
-        ]
-        updates = [_described(judgement, _changes(each)) for each in judged for judgement in each.updates]
-        skipped = dict(self._not_run()) | {endpoint.name: reason for endpoint, reason in void.items()}
-        return Comparison(
-            tuple(outputs), options.tolerance, options.samples is not None, skipped, tuple(updates), device
-        )
+    def _twin_trial(self, trial: Trial) -> Trial:
+        return replace(trial, endpoint=self._twins[trial.endpoint])
 
-    def _run_second(self) -> dict[Trial, Results]:
-        """The second model's results, with its variables under the first one's names."""
-        outcomes = self._trials.run(self._models[1], trials=list(self._twins.values()))
-        results = {}
-        for trial, twin in self._twins.items():
-            if isinstance(outcome := outcomes[twin], RunFailed):
-                raise outcome
-            names = self._counterparts.variables(trial.endpoint, twin.endpoint)
-            changes = {name: outcome.changes[other] for name, other in names.items() if other in outcome.changes}
-            # A variable that the second step does not even touch is one that it does not train.
-            untouched = {
-                n: c.none() for n, c in self._expected[trial].changes.items() if n in names and n not in changes
-            }
-            results[trial] = Results(outcome.outputs, changes | untouched)
-        return results
+    def compare(self) -> Comparison:
+        tally = Tally(self._results(), self._options, metrics_of(self._endpoints, self._options))
+        if any(step.own_scaler for training in self._trainings for step in training.steps):
+            tally.judged = [self._excusing_skipped_steps(e) if e.endpoint in tally.idle else e for e in tally.judged]
+        with running(self._sources[1], self._options):
+            device = self._trials.device()
+        return tally.comparison(dict(self._not_run()), device)
+
+    def _results(self) -> Iterator[tuple[Trial, Results, Results]]:
+        """Yield every trial with the results of the first model and of the second."""
+        trials, options = self._trials, self._options
+        with running(self._sources[0], options):
+            kept = trials.with_noise(self._models[0], self._expected)
+        with trials.streaming_reference(self._models[0]) as run_first, running(self._sources[1], options):
+            trials.folder = self._sources[1].folder
+            twins = {trial: self._twin_trial(trial) for trial in kept}
+            outcomes = trials.run(self._models[1], trials=list(twins.values()))
+            for trial, twin in twins.items():
+                if isinstance(outcome := outcomes[twin], RunFailed):
+                    raise outcome
+                yield trial, kept[trial], self._renamed(outcome, trial.endpoint, kept[trial])
+            with trials.streaming(self._models[1]) as run_second:
+                for trial in trials.later():
+                    with running(self._sources[0], options):
+                        expected = run_first(trial)
+                    yield trial, expected, self._renamed(run_second(self._twin_trial(trial)), trial.endpoint, expected)
+
+    def _renamed(self, outcome: Outcome, endpoint: Endpoint, expected: Outcome) -> Results:
+        """Return the second model's results, with its variables under the first one's names."""
+        names = self._counterparts.variables(endpoint, self._twins[endpoint])
+        changes = {name: outcome.changes[other] for name, other in names.items() if other in outcome.changes}
+        # A variable that the second step does not even touch is one that it does not train.
+        untouched = {name: c.none() for name, c in expected.changes.items() if name in names and name not in changes}
+        return Results(outcome.outputs, changes | untouched)
 
     def _excusing_skipped_steps(self, judged: Judged) -> Judged:
-        """Drop the judgement of updates if either model changed no weight, as its own loss scaler may skip a step."""
-        sides = [side for seen in judged.observations for side in (seen.expected, seen.actual)]
-        is_skipped = any(not any(c.sketch.size > 1 and c.sketch.any() for c in side.changes.values()) for side in sides)
-        if not (judged.updates and is_skipped) or judged.updates[0].is_broken:
+        """Drop the judgement of a step in which a model changed no weight, as its own loss scaler may skip one."""
+        if not judged.updates or judged.updates[0].is_broken:
             return judged
         self._trials.skipped[judged.updates[0].label] = "a model's own loss scaler skipped the step"
         return replace(judged, updates=[])
@@ -158,45 +155,21 @@ class Pair:
         return ((name, "only the second model has it") for name in sorted(second - first))
 
     def _unmatched_updates(self) -> Iterator[tuple[str, str]]:
-        for trial, twin in self._twins.items():
-            matched = self._counterparts.variables(trial.endpoint, twin.endpoint)
-            if missing := [name for name in trial.endpoint.updated if name not in matched]:
-                yield f"{trial.endpoint.name}/updates", f"the second model has no match for {', '.join(missing[:5])}"
+        for endpoint, twin in self._twins.items():
+            matched = self._counterparts.variables(endpoint, twin)
+            if missing := [name for name in endpoint.updated if name not in matched]:
+                yield f"{endpoint.name}/updates", f"the second model has no match for {', '.join(missing[:5])}"
 
     def bench(self, runs: int) -> Timing:
         if not isinstance(runs, int) or runs < 2:
             raise UsageError(f"--runs is {runs!r}. Give a whole number, 2 or above.")
         endpoint = next(iter(self._expected)).endpoint
-        trials = [trial for trial in self._expected if trial.endpoint is endpoint]
-        sides: tuple[list[Trial], ...] = (trials, [self._twins[trial] for trial in trials])
-        with self._running(self._sources[1]):
+        trials = list(islice((t for t in chain(self._expected, self._trials.later()) if t.endpoint is endpoint), runs))
+        sides: tuple[list[Trial], ...] = (trials, list(map(self._twin_trial, trials)))
+        with running(self._sources[1], self._options):
             jobs = [
                 JobMaker(model, source.folder).job(((trial.endpoint, trial.batch) for trial in side), {}, Mode.TIMED)
                 for model, source, side in zip(self._models, self._sources, sides, strict=True)
             ]
             device, (first, second), warnings = self._worker.call(SAMPLE_SECONDS, time_alternately, jobs, runs)
         return Timing(device, endpoint.name, (tuple(first), tuple(second)), tuple(warnings))
-
-
-def _changes(judged: Judged) -> list[Arrays]:
-    return [
-        (change.sketch, seen.actual.changes[name].sketch)
-        for seen in judged.observations
-        for name, change in seen.expected.changes.items()
-        if name in seen.actual.changes
-    ]
-
-
-def _described(judgement: Judgement, pairs: list[Arrays]) -> OutputComparison:
-    scores = [(widened(a), widened(b)) for a, b in pairs if is_float(a) and a.ndim > 1 and a.shape == b.shape]
-    first, second = (sum(non_finite(pair[side]) for pair in pairs) for side in (0, 1))
-    metric = str(judgement.metric or "")
-    return OutputComparison(
-        judgement.label,
-        judgement.error,
-        agreements.top1(scores),
-        (first, second),
-        metric,
-        judgement.score,
-        judgement.fault,
-    )

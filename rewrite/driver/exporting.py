@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 
 from mprewrite.analysis.analyses import Analyses
 from mprewrite.analysis.endpoints import Endpoint
+from mprewrite.driver.onnx_model import OnnxModel, output_name
 from mprewrite.edit.builder import Builder
 from mprewrite.formats.locating import locate
 from mprewrite.formats.onnx.assembling import write_onnx
@@ -18,15 +19,15 @@ from mprewrite.formats.onnx.errors import refusal, unknown_rank
 from mprewrite.formats.onnx.freezing import freeze
 from mprewrite.formats.onnx.fusing.editor import Export
 from mprewrite.formats.reading import read_model
-from mprewrite.ir.dtypes import BFLOAT16, Array
+from mprewrite.ir.dtypes import Array
 from mprewrite.ir.model import Model
 from mprewrite.judging.judge import Results
 from mprewrite.ops import is_random
 from mprewrite.passes.compiler import Compiler
 from mprewrite.passes.selection import apply_selection
 from mprewrite.report import Finding
-from mprewrite.runtime.jobs import Batch
-from mprewrite.runtime.observations import judge_endpoints, metrics_of
+from mprewrite.runtime.observations import judge_windows, merged, metrics_of
+from mprewrite.runtime.samples.matching import Samples
 from mprewrite.runtime.sessions import Outcome
 from mprewrite.runtime.trials import SAMPLE_SECONDS, Trial, Trials
 from mprewrite.runtime.worker import CannotRun, Worker
@@ -40,7 +41,7 @@ _ALLOWED_ON_SAMPLES, _ALLOWED_ON_PROBES = 0.02, 0.1
 class OnnxExport:
     """Exports one serving endpoint of the written model to model.onnx beside it."""
 
-    def __init__(self, written: Path, compiler: Compiler, samples: list[Batch], worker: Worker) -> None:
+    def __init__(self, written: Path, compiler: Compiler, samples: Samples, worker: Worker) -> None:
         self._file, self._options, self._worker = written.parent / ONNX_FILE, compiler.options, worker
         self._model = read_model(locate(written))
         apply_selection(self._model, replace(self._options, keep_float32=(), force_half=()))
@@ -54,7 +55,6 @@ class OnnxExport:
         self._is_sampled = endpoint in sampled
         trials.trials = [trial for trial in trials.trials if trial.endpoint is endpoint]
         self._nodes = endpoint.nodes(self._model.programs[endpoint.program])
-        self._is_bfloat16 = any(value.dtype == BFLOAT16 for node in self._nodes for value in node.outputs)
 
     def run(self, errors: Mapping[str, float]) -> list[Finding]:
         """Write and check the file, and return findings. `errors` are the TensorFlow result's against float32."""
@@ -79,11 +79,11 @@ class OnnxExport:
         main = self._model.programs[endpoint.program].main
         shapes = {name: value.shape for name, tensor in endpoint.outputs.items() if (value := main.find(tensor))}
         shapes |= {name: array.shape for run in expected.values() for name, array in run.outputs.items()}
-        ranks = {_output_name(name, endpoint): len(shape) for name, shape in shapes.items() if shape is not None}
+        ranks = {output_name(name, endpoint): len(shape) for name, shape in shapes.items() if shape is not None}
         tables = _tables(self._model, endpoint, self._trials)
         frozen = freeze(self._model, endpoint, self._trials.drawn[endpoint.program])
         inputs = [*frozen.inputs, *frozen.weights]
-        names = frozen.inputs | {tensor: _output_name(name, endpoint) for tensor, name in frozen.outputs.items()}
+        names = frozen.inputs | {tensor: output_name(name, endpoint) for tensor, name in frozen.outputs.items()}
         content = self._call("translate", frozen.graph, inputs, names, self._options.opset, tables)
         export = Export(self._options.opset, self._options.target == "gpu", frozen.weights)
         write_onnx(content, export, ranks, self._file)
@@ -96,18 +96,19 @@ class OnnxExport:
             yield "holds freshly initialized variables, because the model stores no values for them"
 
     def _check(self, expected: dict[Trial, Outcome], errors: Mapping[str, float]) -> tuple[str, str]:
-        results = self._call("run_onnx", str(self._file), [trial.batch for trial in expected], self._is_bfloat16)
+        try:
+            exported = OnnxModel(self._file, self._worker)
+            results = [(trial, outcome, exported.run(trial)) for trial, outcome in expected.items()]
+        except CannotRun as failure:
+            raise refusal(f"the exported model does not run: {failure}") from None
         if reason := self._obstacle_to_comparing(errors):
             return "warning", f"loads, but was not compared with TensorFlow: {reason}"
-        return "checked", f"runs, and differs from TensorFlow by {self._difference(expected, results):.2g}"
+        return "checked", f"runs, and differs from TensorFlow by {self._difference(results):.2g}"
 
-    def _difference(self, expected: dict[Trial, Outcome], results: list[Batch]) -> float:
-        actual = {
-            trial: _as_results(expected[trial], result, trial) for trial, result in zip(expected, results, strict=True)
-        }
+    def _difference(self, results: Sequence[tuple[Trial, Results, Results]]) -> float:
         allowed = max(_ALLOWED_ON_SAMPLES if self._is_sampled else _ALLOWED_ON_PROBES, 2 * self._options.tolerance)
         metrics = {key: metric for key, metric in self._metrics.items() if self._is_sampled or metric.kind == "ignore"}
-        judged = judge_endpoints(expected, actual, lambda is_sample: allowed, metrics)
+        judged = merged(judge_windows(results, lambda is_sample: allowed, metrics))
         judgements = [each for verdict in judged for each in verdict.outputs if not each.is_ignored]
         for judgement in judgements:
             if judgement.fault:
@@ -154,11 +155,6 @@ def _with_ranks(endpoint: Endpoint, ranks: dict[str, int]) -> Endpoint:
     return replace(endpoint, inputs=inputs)
 
 
-def _output_name(name: str, endpoint: Endpoint) -> str:
-    """Return an output's ONNX name, with a suffix if an input has it too: ONNX has one namespace for both."""
-    return f"{name}_output" if name in endpoint.inputs else name
-
-
 def _tables(model: Model, endpoint: Endpoint, trials: Trials) -> dict[bytes, tuple[Array, Array]]:
     """Return each lookup table's keys and values. They exist only once its initializer has run, so this runs it."""
     program = model.programs[endpoint.program]
@@ -184,11 +180,3 @@ def _tables(model: Model, endpoint: Endpoint, trials: Trials) -> dict[bytes, tup
         order = np.argsort(keys)
         content[table.attr("shared_name").s] = keys[order], values[order]
     return content
-
-
-def _as_results(expected: Outcome, result: Batch, trial: Trial) -> Results:
-    outputs = {name: result[_output_name(name, trial.endpoint)] for name in expected.outputs}
-    for name, array in expected.outputs.items():
-        if array.dtype == object:
-            outputs[name] = np.char.encode(outputs[name].astype(str)).astype(object)
-    return Results(outputs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +46,11 @@ def dtype_name(dtype: int) -> str:
 
 def numpy_dtype(dtype: int) -> Any:
     return tf.as_dtype(dtype).as_numpy_dtype
+
+
+def bytes_of(array: Array) -> int:
+    """Return the memory that an array takes, with that of its strings."""
+    return array.nbytes + (sum(map(sys.getsizeof, array.flat)) if array.dtype == object else 0)
 
 
 @dataclass(frozen=True)

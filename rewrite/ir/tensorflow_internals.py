@@ -23,6 +23,7 @@ from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicF
 from tensorflow.python.eager.record import could_possibly_record
 from tensorflow.python.framework.kernels import get_all_registered_kernels
 from tensorflow.python.framework.op_def_registry import get as registered_op_def
+from tensorflow.python.lib.io._pywrap_record_io import RecordIterator
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 from tensorflow.python.ops.handle_data_util import get_resource_handle_data
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
@@ -41,6 +42,7 @@ __all__ = [
     "MetaGraphDef",
     "NodeDef",
     "OpDef",
+    "RecordIterator",
     "ResourceVariable",
     "SavedModel",
     "Trackable",

@@ -1,4 +1,4 @@
-"""The measures behind --metric top1, cosine and overlap. Each is 1 for equal outputs, or None if it says nothing."""
+"""The measures behind --metric top1, cosine and overlap. Each is 1 for equal outputs."""
 
 from __future__ import annotations
 
@@ -14,22 +14,26 @@ def _rows(array: Array) -> Array:
     return array.reshape(-1, array.shape[-1]) if array.ndim and array.size else array.reshape(-1, 1)
 
 
-def top1(pairs: Sequence[Pair], is_ranked: bool = False) -> float | None:
-    """The share of rows with the same best score. For labels it is the share that are equal, or that lead a ranking."""
-    agreeing: list[Array] = []
+def top1(pairs: Sequence[Pair], is_ranked: bool = False) -> Array:
+    """For each row that can tell, whether it has the same best score, the same label, or the same head of a ranking."""
+    agreeing: list[Array] = [np.zeros(0, bool)]
     for expected, actual in pairs:
         if expected.shape != actual.shape:
-            return 0.0
+            return _no_agreement(pairs)
         if not is_float(expected):
             agreeing.append(_rows(expected == actual)[:, 0] if is_ranked else np.ravel(expected == actual))
         elif expected.ndim and expected.shape[-1] > 1:
             first, second = _rows(expected), _rows(actual)
             agreeing.append((first.argmax(1) == second.argmax(1))[~np.isnan(first).any(1)])
-    return float(np.concatenate(agreeing).mean()) if any(rows.size for rows in agreeing) else None
+    return np.concatenate(agreeing)
+
+
+def _no_agreement(pairs: Sequence[Pair]) -> Array:
+    return np.zeros(max(sum(len(_rows(expected)) for expected, _ in pairs), 1))
 
 
 def cosine(pairs: Sequence[Pair]) -> float | None:
-    """The cosine between the two versions of the worst row, without masked elements."""
+    """The cosine between the two versions of the worst row, without masked elements. None if no row has one."""
     if pairs[0][0].dtype.kind not in "fiub":
         return None
     floor, worst = sentinel_floor([expected.astype(np.float64) for expected, _ in pairs]), []
@@ -45,13 +49,13 @@ def cosine(pairs: Sequence[Pair]) -> float | None:
     return min(worst, default=None)
 
 
-def overlap(pairs: Sequence[Pair]) -> float | None:
-    """The mean, over rows taken as sets, of the share of items that both versions hold."""
+def overlap(pairs: Sequence[Pair]) -> Array:
+    """For each row, taken as a set, the share of its items that both versions hold."""
     shares = []
     for expected, actual in pairs:
         if expected.shape[:-1] != actual.shape[:-1]:
-            return 0.0
+            return _no_agreement(pairs)
         for index in np.ndindex(expected.shape[:-1]):
             first, second = (set(np.ravel(array[index]).tolist()) for array in (expected, actual))
             shares.append(len(first & second) / max(len(first), len(second)) if first or second else 1.0)
-    return float(np.mean(shares)) if shares else None
+    return np.array(shares)

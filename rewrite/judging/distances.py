@@ -58,6 +58,22 @@ def sentinel_floor(arrays: Sequence[Array]) -> float:
     return math.inf
 
 
+def pooled(pairs: Sequence[Pair], groups: Sequence[int]) -> Sequence[Pair]:
+    """Return one flat pair for each group of pairs, or the pairs as they are if one's sides differ in shape."""
+    members: dict[int, list[Pair]] = {}
+    for group, pair in zip(groups, pairs, strict=True):
+        members.setdefault(group, []).append(pair)
+    if len(members) == len(pairs) or any(expected.shape != actual.shape for expected, actual in pairs):
+        return pairs
+    return [
+        (
+            np.concatenate([expected for expected, _ in alike], None),
+            np.concatenate([actual for _, actual in alike], None),
+        )
+        for alike in members.values()
+    ]
+
+
 def error(pairs: Sequence[Pair]) -> float:
     """The largest difference over the largest expected magnitude, or the share of labels that differ, at worst."""
     if any(expected.shape != actual.shape or is_float(expected) != is_float(actual) for expected, actual in pairs):

@@ -34,6 +34,7 @@ class Observation:
     expected: Results
     actual: Results
     met_nan: bool = False  # Whether the expected results passed through a NaN.
+    group: int = 0  # Batches of one group count as one, so that the batch size does not decide an error.
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Judgement:
     has_evidence: bool = True
     metric: Metric | None = None
     score: float | None = None  # By the metric.
+    rows: int = 0  # How many rows the score is the mean of, if it is a mean.
     variable: str = ""  # The handle of the one variable at fault, if there is one.
 
     @property
@@ -102,7 +104,7 @@ class Judge:
         metric = self.metrics.get((self.signature, name))
         judgement = Judgement(
             f"{self.signature}/{name}",
-            max(distances.error(pairs), least_error),
+            max(distances.error(distances.pooled(pairs, [batch.group for batch in batches])), least_error),
             has_evidence=any(distances.non_finite(expected) < expected.size for expected, _ in pairs),
             metric=metric,
         )
@@ -162,13 +164,20 @@ def _without_void_labels(name: str, batch: Observation) -> Pair:
 def _by_metric(judgement: Judgement, metric: Metric, pairs: list[Pair], is_ranked: bool) -> Judgement:
     if metric.kind == "error":
         return _at_most(replace(judgement, score=judgement.error), metric.limit)
-    measures = {"cosine": agreements.cosine, "overlap": agreements.overlap}
-    score = agreements.top1(pairs, is_ranked) if metric.kind == "top1" else measures[metric.kind](pairs)
+    if metric.kind == "cosine":
+        score, count = agreements.cosine(pairs), 0
+    else:
+        rows = agreements.top1(pairs, is_ranked) if metric.kind == "top1" else agreements.overlap(pairs)
+        score, count = float(rows.mean()) if rows.size else None, rows.size
     if score is None and judgement.has_evidence:
         shape = f"{pairs[0][0].dtype}{list(pairs[0][0].shape)}"
         raise UsageError(f"--metric {metric.kind} says nothing of {judgement.label}, a {shape}. Give another kind.")
+    return _at_least(replace(judgement, rows=count), metric, score)
+
+
+def _at_least(judgement: Judgement, metric: Metric, score: float | None) -> Judgement:
     if score is None or score >= metric.limit:
-        return replace(judgement, score=score)
+        return replace(judgement, score=score, fault="", needed_metric="")
     needed = f"{metric.kind}:{max(math.floor(score * 1e4), 0) / 1e4:g}"
     fault = f"has {metric.kind} {score:.6g}, below {metric.limit:g}"
     return replace(judgement, score=score, fault=fault, needed_metric=needed)
@@ -185,6 +194,22 @@ def _at_most(judgement: Judgement, limit: float) -> Judgement:
 def _rounded_up(number: float) -> float:
     unit = 10.0 ** (math.floor(math.log10(number)) - 1)
     return (math.floor(number / unit) + 1) * unit
+
+
+def combined(first: Judgement, second: Judgement) -> Judgement:
+    """Return the judgement of one output over two runs of batches: the worse, or the mean where a metric is one."""
+
+    def badness(each: Judgement) -> tuple[bool, bool, float, float]:
+        is_cosine = each.metric is not None and each.metric.kind == "cosine"
+        return each.is_broken, bool(each.fault), -each.score if is_cosine and each.score is not None else -2, each.error
+
+    has_evidence, rows = first.has_evidence or second.has_evidence, first.rows + second.rows
+    worse = replace(max(first, second, key=badness), error=max(first.error, second.error), has_evidence=has_evidence)
+    if not (rows and worse.metric) or worse.is_broken:
+        return worse
+    # Rounded, so that a mean which just meets its limit does not miss it by the last bit.
+    mean = round(sum((each.score or 0) * each.rows for each in (first, second)) / rows, 12)
+    return _at_least(replace(worse, rows=rows), worse.metric, mean)
 
 
 def allowances(faulty: Sequence[Judgement]) -> str:

@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Container, Mapping
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import reduce
 
 from mprewrite.analysis.endpoints import Endpoint
 from mprewrite.errors import UsageError
-from mprewrite.judging.judge import Judge, Judgement, Observation, Results, proves_something
+from mprewrite.ir.dtypes import bytes_of
+from mprewrite.judging.distances import non_finite
+from mprewrite.judging.judge import Judge, Judgement, Observation, Results, combined, proves_something
 from mprewrite.metric import UPDATES, Metric, assign_metrics
 from mprewrite.options import Options
-from mprewrite.runtime.trials import Trial
+from mprewrite.runtime.trials import Trial, TrialKey
 
 Metrics = Mapping[tuple[str, str], Metric]
+
+_WINDOW_BYTES, _BYTES_PER_BATCH = 2**23, 2**11
 
 
 @dataclass(frozen=True)
 class Judged:
-    """One endpoint's results under two models, with the judgements of them."""
+    """The judgements of one endpoint's results under two models."""
 
     endpoint: Endpoint
     on_samples: bool
-    observations: list[Observation]
     outputs: list[Judgement]  # In the order of the expected outputs.
     updates: list[Judgement]  # One, if it trains.
 
@@ -53,25 +57,52 @@ def metrics_of(endpoints: list[Endpoint], options: Options) -> Metrics:
     return metrics
 
 
-def judge_endpoints(
-    expected: Mapping[Trial, Results],
-    actual: Mapping[Trial, Results],
+def judge_windows(
+    results: Iterable[tuple[Trial, Results, Results]],
     tolerance: Callable[[bool], float],
     metrics: Metrics,
-    met_nan: Container[Trial] = (),
-) -> list[Judged]:
-    """Judge each endpoint over all its trials.
+    met_nan: Container[TrialKey] = (),
+) -> Iterator[tuple[Judged, list[Observation]]]:
+    """Judge trials, each with its expected and its actual results, in runs that are small enough to hold.
 
     `tolerance` is told whether the inputs are samples. `met_nan` holds the trials in which float32 passed through a
     NaN.
     """
-    trials: dict[Endpoint, list[Trial]] = defaultdict(list)
-    for trial in expected:
-        trials[trial.endpoint].append(trial)
-    judged = []
-    for endpoint, own in trials.items():
-        seen = [Observation(trial.batch, expected[trial], actual[trial], trial in met_nan) for trial in own]
-        judge = Judge(endpoint.name, tolerance(own[0].is_sample), metrics, endpoint.ranked)
+
+    def judged(endpoint: Endpoint, seen: list[Observation]) -> tuple[Judged, list[Observation]]:
+        judge = Judge(endpoint.name, tolerance(on_samples[endpoint]), metrics, endpoint.ranked)
         updates = [judge.updates(seen)] if any(each.expected.changes for each in seen) else []
-        judged.append(Judged(endpoint, own[0].is_sample, seen, judge.outputs(seen), updates))
-    return judged
+        return Judged(endpoint, on_samples[endpoint], judge.outputs(seen), updates), seen
+
+    waiting: dict[Endpoint, list[Observation]] = defaultdict(list)
+    sizes: Counter[Endpoint] = Counter()
+    on_samples: dict[Endpoint, bool] = {}
+    for trial, expected, actual in results:
+        endpoint, seen = trial.endpoint, waiting[trial.endpoint]
+        on_samples[endpoint] = trial.is_sample
+        with_nan = {name: array for name, array in trial.batch.items() if non_finite(array)}  # No others matter.
+        seen.append(Observation(with_nan, expected, actual, trial.key in met_nan, trial.group))
+        sizes[endpoint] += _size(seen[-1])
+        # Half stays behind, so that the last window has enough rows to show each column's spread.
+        if sizes[endpoint] > 2 * _WINDOW_BYTES and len(seen) > 1:
+            waiting[endpoint] = seen[len(seen) // 2 :]
+            sizes[endpoint] = sum(map(_size, waiting[endpoint]))
+            yield judged(endpoint, seen[: len(seen) // 2])
+    yield from (judged(endpoint, seen) for endpoint, seen in waiting.items())
+
+
+def _size(seen: Observation) -> int:
+    arrays = [*seen.expected.outputs.values(), *(change.sketch for change in seen.expected.changes.values())]
+    return _BYTES_PER_BATCH + 2 * sum(map(bytes_of, arrays)) + sum(map(bytes_of, seen.inputs.values()))
+
+
+def merged(windows: Iterable[tuple[Judged, object]]) -> list[Judged]:
+    """Return one judgement of each endpoint, over all its windows."""
+    found: dict[Endpoint, Judged] = {}
+    for window, _ in windows:
+        if earlier := found.get(window.endpoint):
+            outputs = [combined(*pair) for pair in zip(earlier.outputs, window.outputs, strict=True)]
+            updates = [*earlier.updates, *window.updates]
+            window = replace(window, outputs=outputs, updates=[reduce(combined, updates)] if updates else [])
+        found[window.endpoint] = window
+    return list(found.values())

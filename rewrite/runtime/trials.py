@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import count, islice
 from pathlib import Path
 
 from mprewrite.analysis.endpoints import Endpoint
 from mprewrite.analysis.training.steps import Training
 from mprewrite.errors import UsageError
-from mprewrite.ir.dtypes import Array
+from mprewrite.ir.dtypes import Array, bytes_of
 from mprewrite.ir.model import Model
 from mprewrite.judging.distances import non_finite
+from mprewrite.runtime import held
 from mprewrite.runtime.emulation import emulating_gpu
 from mprewrite.runtime.inputs.probes import Prober
-from mprewrite.runtime.inputs.samples import match_samples
 from mprewrite.runtime.jobs import Batch, JobMaker, Mode
-from mprewrite.runtime.sessions import Outcome, device_name, execute
+from mprewrite.runtime.samples.matching import Feeds, Samples
+from mprewrite.runtime.sessions import Job, Outcome, device_name, execute
 from mprewrite.runtime.worker import CannotRun, NoKernel, RunFailed, Worker
 
 PROBE_SECONDS = 60.0
 SAMPLE_SECONDS = 1800.0
 _SECONDS_PER_GIGABYTE = 60.0
 _MOST_ENDPOINTS_PER_JOB = 64  # A session's every call takes time in proportion to its whole graph.
+_MOST_BATCHES_KEPT, _MOST_BYTES_KEPT = 16, 2**24
 
 
 @dataclass(eq=False)
@@ -34,10 +39,24 @@ class Trial:
     batch: Batch
     is_sample: bool
     fallbacks: list[Batch] = field(default_factory=list)  # Other made-up inputs, should the model refuse these.
+    number: int | None = None  # Of a sample, its place among the endpoint's.
+    group: int = 0  # The same for batches that were cut from one set of examples.
+
+    @property
+    def key(self) -> TrialKey:
+        """What tells a trial from others, also when its batch is read anew."""
+        return self.endpoint, self.number
+
+
+TrialKey = tuple[Endpoint, int | None]
+Runner = Callable[[Trial], Outcome]
 
 
 class Trials:
-    """The trials of a model's endpoints: its samples where they fit, and made-up inputs elsewhere."""
+    """The trials of a model's endpoints: its samples where they fit, and made-up inputs elsewhere.
+
+    `trials` holds the made-up inputs and the first few samples. The others are streamed, by `later`.
+    """
 
     def __init__(
         self,
@@ -45,26 +64,96 @@ class Trials:
         folder: Path | None,
         training: Training,
         endpoints: list[Endpoint],
-        samples: list[Batch],
+        samples: Samples,
         target: str,
     ) -> None:
         self._worker, self.folder, self._target = worker, folder, target
         self.drawn: dict[int, dict[str, Array]] = defaultdict(dict)
         self.trials: list[Trial] = []
         self.skipped: dict[str, str] = {}  # Endpoints that are not run, with the reason.
-        maker, matched = JobMaker(training.flow.model, folder), match_samples(samples, endpoints)
+        maker, self.feeds = JobMaker(training.flow.model, folder), Feeds(samples, training.flow.model, endpoints)
+        self._held_keys: set[int] = set()
+        self._first_not_kept: dict[Endpoint, int] = {}
         self.without_kernel: list[Trial] = []  # Given up only because of what this machine lacks.
         prober = Prober(training.flow, training.use)
         for endpoint in endpoints:
             try:
                 maker.check(endpoint)
-                if endpoint in matched:
-                    self.trials += [Trial(endpoint, batch, True) for batch in matched[endpoint]]
+                if endpoint in self.feeds.endpoints:
+                    self._keep_first_samples(endpoint)
                 else:
                     first, *others = prober.batches(endpoint)
                     self.trials.append(Trial(endpoint, first, False, others))
             except CannotRun as reason:
                 self.skipped[endpoint.name] = str(reason)
+
+    def _samples(self, endpoint: Endpoint) -> Iterator[Trial]:
+        for number, (group, batch) in enumerate(self.feeds.batches(endpoint)):
+            yield Trial(endpoint, batch, is_sample=True, number=number, group=group)
+
+    def _keep_first_samples(self, endpoint: Endpoint) -> None:
+        size = 0
+        for number, trial in enumerate(self._samples(endpoint)):
+            if number == _MOST_BATCHES_KEPT or size > _MOST_BYTES_KEPT:
+                self._first_not_kept[endpoint] = number
+                return
+            self.trials.append(trial)
+            size += sum(map(bytes_of, trial.batch.values()))
+
+    @property
+    def has_later(self) -> bool:
+        return bool(self._first_not_kept)
+
+    def later(self) -> Iterator[Trial]:
+        """Yield the samples that `trials` does not hold, for the endpoints that it does."""
+        for endpoint in dict.fromkeys(trial.endpoint for trial in self.trials):
+            if endpoint in self._first_not_kept:
+                yield from islice(self._samples(endpoint), self._first_not_kept[endpoint], None)
+
+    @contextmanager
+    def streaming(self, model: Model, taps: tuple[int, int] | None = None, is_nudged: bool = False) -> Iterator[Runner]:
+        """Yield a function that runs one trial after another, and loads the model only when the endpoint changes."""
+        key, folder = next(key for key in count() if key not in self._held_keys), self.folder
+        loaded: list[Endpoint] = []
+
+        def run(trial: Trial) -> Outcome:
+            endpoint = trial.endpoint
+            if loaded != [endpoint]:
+                loaded[:] = [endpoint]
+                job = self._job(self._maker(model, folder), [trial], taps, is_nudged)
+                self._worker.call(_seconds(job, model, [trial]), held.hold, key, job)
+            feeds = {endpoint.inputs[name].tensor: array for name, array in trial.batch.items()}
+            return self._worker.call(SAMPLE_SECONDS, held.run_held, key, feeds)
+
+        self._held_keys.add(key)
+        try:
+            yield run
+        finally:
+            self._held_keys.remove(key)
+        if loaded:  # After an error the worker may be gone, or busy, so the key's next user frees it.
+            self._worker.call(PROBE_SECONDS, held.release, key)
+
+    @contextmanager
+    def streaming_reference(self, model: Model) -> Iterator[Runner]:
+        """Yield a function that gives what `run_reference` and `with_noise` would, for one sample after another."""
+        with self.streaming(model) as run, self.streaming(model, is_nudged=True) as run_nudged:
+
+            def expected(trial: Trial) -> Outcome:
+                try:
+                    outcome = run(trial)
+                    return _with_noise(outcome, run_nudged(trial)) if outcome.changes else outcome
+                except RunFailed as failure:
+                    raise _refusal(failure) from None
+
+            yield expected
+
+    def _maker(self, model: Model, folder: Path | None) -> JobMaker:
+        return JobMaker(emulating_gpu(model) if self.emulates_gpu else model, folder)
+
+    def _job(self, maker: JobMaker, trials: list[Trial], taps: tuple[int, int] | None, is_nudged: bool) -> Job:
+        drawn = self.drawn[trials[0].endpoint.program]
+        job = maker.job(((t.endpoint, t.batch) for t in trials), drawn, Mode.TAPPED if taps else Mode.SERVED)
+        return replace(job, taps=taps, is_nudged=is_nudged)
 
     def device(self) -> str:
         return self._worker.call(PROBE_SECONDS, device_name)
@@ -82,9 +171,7 @@ class Trials:
         is_nudged: bool = False,
     ) -> dict[Trial, Outcome | RunFailed]:
         """Run the model as it would be served or, if it has `taps`, op by op."""
-        maker = JobMaker(emulating_gpu(model) if self.emulates_gpu else model, self.folder)
-        files = model.checkpoint.prefix.parent.glob("*.data-*") if model.checkpoint else []
-        stored_bytes = sum(file.stat().st_size for file in files)
+        maker = self._maker(model, self.folder)
         groups: dict[tuple[int, int], list[Trial]] = defaultdict(list)
         numbers: dict[Endpoint, int] = {}
         for trial in self.trials if trials is None else trials:
@@ -93,16 +180,12 @@ class Trials:
         results: dict[Trial, Outcome | RunFailed] = {}
         pending = list(groups.values())
         for group in pending:
-            drawn = self.drawn[group[0].endpoint.program]
-            job = maker.job(((t.endpoint, t.batch) for t in group), drawn, Mode.TAPPED if taps else Mode.SERVED)
-            job.taps, job.is_nudged = taps, is_nudged
-            seconds = SAMPLE_SECONDS if any(trial.is_sample for trial in group) else PROBE_SECONDS
-            seconds += round(_SECONDS_PER_GIGABYTE * (20 * len(job.graph) + stored_bytes) / 1e9)
+            job = self._job(maker, group, taps, is_nudged)
             try:
-                outcomes, more_drawn = self._worker.call(seconds, execute, job)
+                outcomes, more_drawn = self._worker.call(_seconds(job, model, group), execute, job)
             except RunFailed as failure:
                 outcomes, more_drawn = [failure] * len(group), {}
-            drawn.update(more_drawn)
+            self.drawn[group[0].endpoint.program].update(more_drawn)
             results.update(zip(group, outcomes, strict=True))
             if all(isinstance(outcome, NoKernel) for outcome in outcomes):
                 pending += _halves(group)  # A session refuses its whole graph over one endpoint's op.
@@ -126,7 +209,7 @@ class Trials:
                         self.skipped.pop(name, None)
                     continue
                 if trial.is_sample:
-                    raise UsageError(f"The float32 model fails on the samples: {outcome}. Give inputs that it accepts.")
+                    raise _refusal(outcome)
                 if isinstance(outcome, Outcome):
                     self.skipped[name] = "float32 itself is not finite on made-up inputs"
                 else:
@@ -145,9 +228,24 @@ class Trials:
         known = dict(expected)
         for trial, repeat in self.run(model, is_nudged=True).items():
             if isinstance(repeat, Outcome):
-                changes = {n: c.given(repeat.changes.get(n, c)) for n, c in expected[trial].changes.items()}
-                known[trial] = replace(expected[trial], changes=changes)
+                known[trial] = _with_noise(expected[trial], repeat)
         return known
+
+
+def _with_noise(outcome: Outcome, repeat: Outcome) -> Outcome:
+    return replace(outcome, changes={n: c.given(repeat.changes.get(n, c)) for n, c in outcome.changes.items()})
+
+
+def _refusal(failure: object) -> UsageError:
+    return UsageError(f"The float32 model fails on the samples: {failure}. Give inputs that it accepts.")
+
+
+def _seconds(job: Job, model: Model, trials: list[Trial]) -> float:
+    """Return how long the worker may take to load the job and run these trials."""
+    files = model.checkpoint.prefix.parent.glob("*.data-*") if model.checkpoint else []
+    size = 20 * len(job.graph) + sum(file.stat().st_size for file in files)
+    running = SAMPLE_SECONDS if any(trial.is_sample for trial in trials) else PROBE_SECONDS
+    return running + round(_SECONDS_PER_GIGABYTE * size / 1e9)
 
 
 def _has_finite_outputs(outcome: Outcome) -> bool:

@@ -17,7 +17,7 @@ from mprewrite.ir.graph import ARGUMENT, Node, NodeKey, Value
 from mprewrite.ops import CALLERS
 from mprewrite.passes.precision.plan import Plan
 from mprewrite.reasons import Reason, Rule
-from mprewrite.runtime.trials import Trial
+from mprewrite.runtime.trials import TrialKey
 
 HEADROOM = 4  # Other inputs reach further than the ones tried.
 _NOT_COMPUTED = ops.MOVEMENT | ops.STORED | ops.SHAPE_READERS | CALLERS
@@ -30,7 +30,7 @@ class Readings:
     tapped: set[Value] = field(default_factory=set)
     largest: dict[Value, float] = field(default_factory=dict)
     on_samples: set[Value] = field(default_factory=set)  # The tensors that a sample reached.
-    met_nan: set[Trial] = field(default_factory=set)
+    met_nan: set[TrialKey] = field(default_factory=set)
     failures: dict[str, str] = field(default_factory=dict)  # Why an endpoint's ranges could not be measured.
 
     def derive(self, multiples: Mapping[Value, tuple[Value, float]]) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -26,7 +27,7 @@ from mprewrite.reasons import Reason, Rule
 from mprewrite.report import Range
 from mprewrite.runtime.inputs.probes import other_ids
 from mprewrite.runtime.sessions import Outcome
-from mprewrite.runtime.trials import Trial, Trials
+from mprewrite.runtime.trials import Trial, TrialKey, Trials
 from mprewrite.runtime.worker import CannotRun, RunFailed
 from mprewrite.verification import blame, calibration
 from mprewrite.verification.twins import Twins
@@ -42,7 +43,7 @@ class Calibration:
     evidence: Evidence = field(default_factory=Evidence)
     ranges: list[Range] = field(default_factory=list)
     faults: dict[Value, str] = field(default_factory=dict)  # The tensors at which half's range is first left, and how.
-    met_nan: set[Trial] = field(default_factory=set)
+    met_nan: set[TrialKey] = field(default_factory=set)
     failures: dict[str, str] = field(default_factory=dict)  # Why an endpoint's ranges could not be measured.
 
 
@@ -88,12 +89,20 @@ class Measurer:
         if values := [value for value in wanted if value not in readings.tapped]:
             tapped = self._tapped(self._reference.model, values, taps.extremes)
             records, failures = self._records(tapped, [*self._tapped_trials, *self._with_other_ids()])
+            readings.met_nan.update(trial.key for trial, record in records.items() if _has_nan(record))
+            try:
+                for trial, (record,) in self._later_records(tapped):
+                    readings.met_nan.update([trial.key] if _has_nan(record) else [])
+                    # The first sample stands for the others, which keeps one record however many there are.
+                    first = next(t for t in self._trials.trials if t.endpoint is trial.endpoint)
+                    records[first] = np.maximum(records.get(first, record), record)
+            except CannotRun as reason:
+                failures |= {t: str(reason) for t in self._trials.trials if t.is_sample}
             readings.tapped.update(values)
             readings.largest |= calibration.largest_magnitudes(values, records.values())
             readings.on_samples.update(
                 calibration.largest_magnitudes(values, [r for t, r in records.items() if t.is_sample])
             )
-            readings.met_nan.update(trial for trial, record in records.items() if (record[:, 1] > 0).any())
             # Other ids only widen the ranges that the samples show, so a batch that the model refuses is no loss.
             readings.failures |= {t.endpoint.name: failures[t] for t in self._tapped_trials if t in failures}
         return {value: readings.largest[value] for value in wanted if value in readings.largest}
@@ -150,6 +159,13 @@ class Measurer:
         records = {t: each.taps for t, each in outcomes.items() if isinstance(each, Outcome) and each.taps is not None}
         return records, {t: str(each) for t, each in outcomes.items() if isinstance(each, RunFailed)}
 
+    def _later_records(self, *tapped: Tapped) -> Iterator[tuple[Trial, list[Array]]]:
+        """Yield what each model's taps record on the samples that are streamed."""
+        with ExitStack() as stack:
+            runners = [stack.enter_context(self._trials.streaming(*each)) for each in tapped]
+            for trial in self._trials.later():
+                yield trial, [np.asarray(run(trial).taps) for run in runners]
+
     def _tapped(self, original: Model, values: list[Value], statistic: taps.Statistic) -> Tapped:
         """Return a copy of a model with taps on the given tensors of the reference. A function's copies share rows."""
         model = clone_model(original)
@@ -168,11 +184,12 @@ class Measurer:
         half = list(rewrite.plan.half_ops())
         if all(judgement.variable for judgement in faults):
             return self._suspects_of_updates(half, {judgement.variable for judgement in faults})
-        expected, actual = (
-            self._records(self._tapped(model, self._observed, taps.some_elements), self._trials.trials)[0]
-            for model in (self._reference.model, rewrite.model)
-        )
+        both = [self._tapped(m, self._observed, taps.some_elements) for m in (self._reference.model, rewrite.model)]
+        expected, actual = (self._records(tapped, self._trials.trials)[0] for tapped in both)
         rows = [blame.row_errors(record, actual[trial]) for trial, record in expected.items() if trial in actual]
+        with suppress(CannotRun):  # A poorer ranking only makes the search pin more.
+            for _, records in self._later_records(*both):
+                rows = [np.max([*rows, blame.row_errors(*records)], axis=0)]
         errors = dict(zip(self._observed, map(float, np.max(rows, axis=0)), strict=False)) if rows else {}
         if not errors:
             return [[key] for key in reversed(half)]
@@ -200,6 +217,10 @@ class Measurer:
         alike = dict.fromkeys(key for key in half if key not in named and key in nodes and nodes[key].op in kinds)
         rest = [[key] for key in reversed(half) if key not in named and key not in alike]
         return [list(group) for group in (named, alike, *rest) if group]
+
+
+def _has_nan(record: Array) -> bool:
+    return bool((record[:, 1] > 0).any())
 
 
 def _place(value: Value, model: Model) -> tuple[int, NodeKey, int]:

@@ -60,6 +60,7 @@ class Verdict:
             *self._searches,
             *_metric_findings(result),
         ]
+        report.findings += [Finding(_STAGE, "samples", *note) for note in self._trials.feeds.notes]
         report.findings += self._warnings(result, calibration)
         if self._trials.emulates_gpu:
             report.findings.append(Finding(_STAGE, "emulated", "a GPU's kernels", "were emulated on the CPU"))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -12,6 +12,7 @@ from pathlib import Path
 from mprewrite.analysis.endpoints import NAME_AN_ENDPOINT
 from mprewrite.analysis.work import Work
 from mprewrite.errors import ModelError
+from mprewrite.ir.cloning import clone_model
 from mprewrite.ir.graph import NodeKey
 from mprewrite.ir.model import Model
 from mprewrite.judging.distances import non_finite
@@ -20,8 +21,8 @@ from mprewrite.passes.context import Context
 from mprewrite.passes.precision.plan import Evidence
 from mprewrite.passes.simplify.rescale import Rescale
 from mprewrite.reasons import Rule
-from mprewrite.runtime.jobs import Batch
-from mprewrite.runtime.observations import judge_endpoints, metrics_of
+from mprewrite.runtime.observations import judge_windows, merged, metrics_of
+from mprewrite.runtime.samples.matching import Samples
 from mprewrite.runtime.sessions import Outcome
 from mprewrite.runtime.trials import Trial, Trials
 from mprewrite.runtime.worker import CannotRun, NoKernel, RunFailed, Worker
@@ -49,7 +50,7 @@ class Verifier:
         compiler: Compiler,
         worker: Worker,
         folder: Path | None,
-        samples: list[Batch],
+        samples: Samples,
         announce: Callable[[str], None],
     ) -> None:
         self._compiler, self._options, self._announce = compiler, compiler.options, announce
@@ -59,6 +60,7 @@ class Verifier:
             worker, folder, self._reference.training, compiler.endpoints, samples, self._options.target
         )
         self._expected: dict[Trial, Outcome] = {}
+        self._streamed_baseline: Model | None = None
         self._readings, self._calibration = Readings(), Calibration()
         self._verdict = Verdict(self._options, self.trials)
 
@@ -84,6 +86,8 @@ class Verifier:
         self._announce("calibrate")
         model = self._baseline()
         self._expected = self.trials.with_noise(model, self.trials.run_reference(model))
+        if self.trials.has_later:  # Rescaling edits the reference.
+            self._streamed_baseline = clone_model(model) if model is self._reference.model else model
         self._calibration = self._measurer.calibrate(plan, self._compiler.target.half)
         self._rescale()
         if not self._expected:
@@ -119,21 +123,37 @@ class Verifier:
         """Plan with this evidence, run the result, and judge it."""
         context = self._compiler.apply(self._compiler.plan(evidence))
         self._announce("compare")
-        actual: dict[Trial, Outcome] = {}
-        for trial, outcome in self.trials.run(context.model).items():
-            if isinstance(outcome, RunFailed):
-                return Candidate(context, evidence, failure=(trial.endpoint.name, outcome))
-            actual[trial] = outcome
-        expected = self._expected
-        stalled = [
-            trial.endpoint.name
-            for trial, outcome in actual.items()
-            if outcome.is_stalled and not any(non_finite(change.sketch) for change in expected[trial].changes.values())
-        ]
-        if any(step.own_scaler for step in self._reference.training.steps):  # It may rightly skip its first steps.
-            expected = {trial: replace(outcome, changes={}) for trial, outcome in expected.items()}
-        judged = judge_endpoints(expected, actual, self._tolerance, self._metrics, self._calibration.met_nan)
-        return Candidate(context, evidence, judged, stalled=tuple(dict.fromkeys(stalled)))
+        # A step with a scaler of its own may rightly skip its first updates.
+        scales_itself = any(step.own_scaler for step in self._reference.training.steps)
+        stalled: dict[str, None] = {}
+        failures: list[tuple[str, RunFailed]] = []
+
+        def results() -> Iterator[tuple[Trial, Outcome, Outcome]]:
+            for trial, expected, actual in self._outcomes(context.model):
+                if isinstance(actual, RunFailed):
+                    failures.append((trial.endpoint.name, actual))
+                    return
+                if actual.is_stalled and not any(non_finite(change.sketch) for change in expected.changes.values()):
+                    stalled[trial.endpoint.name] = None
+                yield trial, replace(expected, changes={}) if scales_itself else expected, actual
+
+        judged = merged(judge_windows(results(), self._tolerance, self._metrics, self._calibration.met_nan))
+        if failures:
+            return Candidate(context, evidence, failure=failures[0])
+        return Candidate(context, evidence, judged, stalled=tuple(stalled))
+
+    def _outcomes(self, model: Model) -> Iterator[tuple[Trial, Outcome, Outcome | RunFailed]]:
+        """Yield every trial with what the baseline gives, and what the model does."""
+        trials, actual = self.trials, self.trials.run(model)
+        yield from ((trial, expected, actual[trial]) for trial, expected in self._expected.items())
+        if self._streamed_baseline:
+            with trials.streaming_reference(self._streamed_baseline) as run_baseline, trials.streaming(model) as run:
+                for trial in trials.later():
+                    expected = run_baseline(trial)
+                    try:
+                        yield trial, expected, run(trial)
+                    except RunFailed as failure:
+                        yield trial, expected, failure
 
     def _tolerance(self, on_samples: bool) -> float:
         return max(self._options.tolerance, 0 if on_samples else _SUSPICIOUS)

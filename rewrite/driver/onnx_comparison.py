@@ -1,0 +1,74 @@
+"""Comparing a TensorFlow model with an ONNX export of it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from mprewrite.analysis.analyses import Analyses
+from mprewrite.analysis.endpoints import Endpoint, find_endpoints
+from mprewrite.driver.comparison import accepted_trials, running
+from mprewrite.driver.onnx_model import OnnxModel
+from mprewrite.driver.tally import Tally
+from mprewrite.errors import ModelError, UsageError
+from mprewrite.formats.locating import Source
+from mprewrite.formats.reading import read_model
+from mprewrite.judging.judge import Results
+from mprewrite.options import Options
+from mprewrite.passes.selection import apply_selection
+from mprewrite.results import Comparison
+from mprewrite.runtime.observations import metrics_of
+from mprewrite.runtime.samples.matching import Samples
+from mprewrite.runtime.trials import Trial, Trials
+from mprewrite.runtime.worker import CannotRun, Worker
+
+
+def compare_with_onnx(source: Source, file: Path, options: Options, worker: Worker, is_onnx_first: bool) -> Comparison:
+    """Run both on the same inputs, through the endpoint that an export with these options would have chosen."""
+    model = read_model(source)
+    apply_selection(model, options)
+    training = Analyses(model).training
+    endpoints = find_endpoints(training, options.signature)
+    trials = Trials(worker, source.folder, training, endpoints, Samples(options), options.target)
+    try:
+        exported = OnnxModel(file, worker)
+    except CannotRun as reason:
+        raise ModelError(f"Cannot load {file}: {reason}. Copy or export it again.") from None
+    endpoint = _counterpart(exported, endpoints, trials, file)
+    trials.trials = [trial for trial in trials.trials if trial.endpoint is endpoint]
+    with running(source, options):
+        kept = accepted_trials(trials, model)
+
+    def paired(trial: Trial, outcome: Results) -> tuple[Trial, Results, Results]:
+        try:
+            other = exported.run(trial)
+        except CannotRun as reason:
+            raise ModelError(f"Cannot run {file}: {reason}. Give an export of the same signature.") from None
+        return (trial, other, outcome) if is_onnx_first else (trial, outcome, other)
+
+    def results() -> Iterator[tuple[Trial, Results, Results]]:
+        yield from (paired(trial, outcome) for trial, outcome in kept.items())
+        with running(source, options), trials.streaming_reference(model) as run:
+            yield from (paired(trial, run(trial)) for trial in trials.later())
+
+    tally = Tally(results(), options, metrics_of(endpoints, options))
+    skipped = {
+        other.name: "the ONNX model holds another signature" for other in endpoints if other.name != endpoint.name
+    }
+    comparison = tally.comparison(skipped, trials.device())
+    return comparison if comparison.device == "CPU" else replace(comparison, device=f"{comparison.device}, ONNX on CPU")
+
+
+def _counterpart(exported: OnnxModel, endpoints: list[Endpoint], trials: Trials, file: Path) -> Endpoint:
+    alike = [endpoint for endpoint in endpoints if exported.stands_for(endpoint) and not endpoint.updated]
+    if not alike:
+        own = f"takes {', '.join(exported.inputs) or 'nothing'} and gives {', '.join(exported.outputs)}"
+        cure = "Give the model that it was exported from, with the same --signature, --input and --output"
+        raise UsageError(f"{file} {own}, as no signature of the other model does. {cure}.")
+    sampled = [endpoint for endpoint in alike if endpoint in trials.feeds.endpoints]
+    if trials.feeds.endpoints and not sampled:
+        raise UsageError(
+            f"The samples do not feed {alike[0].name}, which {file} holds. Give samples for that signature."
+        )
+    return (sampled or alike)[0]

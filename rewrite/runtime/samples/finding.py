@@ -1,0 +1,92 @@
+"""From the path that a user gives to the readers of the samples there."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from mprewrite.errors import UsageError
+from mprewrite.runtime.samples.arrays import ArrayFile
+from mprewrite.runtime.samples.images import Images
+from mprewrite.runtime.samples.parts import Part, listing
+from mprewrite.runtime.samples.records import WARM_UP_FILE, RecordFile, WarmUpFile, compression_of
+from mprewrite.runtime.samples.requests import JsonFile
+from mprewrite.runtime.samples.tables import Table
+
+FORMS = (
+    ".npy or .npz, CSV or TSV, JSON or JSON Lines, TFRecord, Serving's warm-up file, or a folder of them or of images"
+)
+Reader = Callable[[Path], Part]
+
+_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".pgm", ".ppm")
+_READERS: dict[Reader, tuple[str, ...]] = {  # In the order in which a folder's files are tried.
+    ArrayFile: (".npz", ".npy"),
+    WarmUpFile: (),
+    RecordFile: (".tfrecord", ".tfrecords", ".tfrec"),
+    Table: (".csv", ".tsv", ".tab"),
+    JsonFile: (".json", ".jsonl", ".ndjson"),
+}
+_SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini")
+
+
+def find_parts(path: Path) -> list[list[Part]]:
+    """Return the samples at a path. A folder may hold several kinds of file, of which each gives one list."""
+    if path.is_dir():
+        return _in_folder(path)
+    if path.suffix.lower() in _IMAGE_SUFFIXES:
+        return [[Images(str(path), [path])]]
+    with path.open("rb") as stream:
+        head = stream.read(64)
+    if head.startswith(b"version ") and b"git-lfs" in head:
+        raise UsageError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` first.")
+    if reader := _reader_of(path) or _reader_by_content(path, head):
+        return [[reader(path)]]
+    raise UsageError(f"{path} is no kind of samples that mprewrite reads. Give {FORMS}.")
+
+
+def _reader_of(file: Path) -> Reader | None:
+    if file.name == WARM_UP_FILE:
+        return WarmUpFile
+    name = file.name.lower().removesuffix(".gz")
+    by_suffix = next((reader for reader, suffixes in _READERS.items() if name.endswith(suffixes)), None)
+    # Shards are named in many ways, such as train-00000-of-00008.
+    return by_suffix or (RecordFile if compression_of(file) is not None else None)
+
+
+def _reader_by_content(file: Path, head: bytes) -> Reader | None:
+    if head.startswith(b"\x93NUMPY") or (head.startswith(b"PK") and b".npy" in head):
+        return ArrayFile
+    return Table if file.suffix.lower() == ".txt" else None  # As Excel saves tab-separated text.
+
+
+def _is_shown(name: str) -> bool:
+    return not name.startswith((".", "~$")) and name.lower() not in _SYSTEM_FILES
+
+
+def _in_folder(folder: Path) -> list[list[Part]]:
+    names = sorted(filter(_is_shown, os.listdir(folder)))
+    files = defaultdict(list)
+    for file in (folder / name for name in names if not name.lower().endswith(_IMAGE_SUFFIXES)):
+        if file.is_file() and (reader := _reader_of(file)):
+            files[reader].append(file)
+    kinds = [[reader(file) for file in files[reader]] for reader in _READERS if reader in files]
+    if ArrayFile in files:
+        return kinds[:1]
+    if images := list(_images_below(folder, set())):
+        kinds.append([Images(str(folder), images)])
+    if not kinds:
+        raise UsageError(f"{folder} holds no samples, but {listing(names)}. Give {FORMS}.")
+    return kinds
+
+
+def _images_below(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Yield the images in a folder and below it, where datasets keep one folder for each class."""
+    if (real := folder.resolve()) not in seen:
+        seen.add(real)
+        for path in (folder / name for name in sorted(filter(_is_shown, os.listdir(folder)))):
+            if path.is_dir():
+                yield from _images_below(path, seen)
+            elif path.suffix.lower() in _IMAGE_SUFFIXES:
+                yield path

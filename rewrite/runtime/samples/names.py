@@ -1,0 +1,53 @@
+"""Finding a model's inputs among the names that samples have."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+from mprewrite.analysis.endpoints import Endpoint, Input
+from mprewrite.runtime.samples.parts import Misfit, listing
+
+UNNAMED = "arr_0"  # What numpy.savez calls an array that has no name.
+
+
+def plain(name: str) -> str:
+    """Return a name without what spellings differ in: letter case, spaces, punctuation and a tensor's `:0`."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).strip().removesuffix(":0").casefold())
+
+
+def position_of(name: str, given: Input, found: Sequence[str]) -> int | None:
+    """Return which of the found names stands for an input. Raise Misfit if several do equally well."""
+    spellings = (name, f"{name}:0", given.tensor, given.tensor.removesuffix(":0"))
+    attempts: list[tuple[str, Callable[[str], str]]] = [(spelling, str) for spelling in spellings]
+    for spelling, simplified in (*attempts, (name.casefold(), str.casefold), (plain(name), plain)):
+        alike = [i for i, other in enumerate(found) if simplified(other) == spelling]
+        if len(alike) > 1:
+            raise Misfit(f"has {name} more than once ({listing([found[i] for i in alike])})", "Rename all but one")
+        if alike:
+            return alike[0]
+    return None
+
+
+@lru_cache(maxsize=64)  # Every row of a file asks the same.
+def keys_for(endpoint: Endpoint, found: tuple[str, ...]) -> dict[str, str]:
+    """Return the found name for each input of the endpoint. Raise Misfit if an input has none of its own."""
+    keys = {}
+    for name, given in endpoint.inputs.items():
+        if (position := position_of(name, given, found)) is not None:
+            keys[name] = found[position]
+        elif len(endpoint.inputs) == 1 and UNNAMED in found:
+            keys[name] = UNNAMED
+    if len(set(keys.values())) < len(endpoint.inputs):
+        if found == (UNNAMED,):
+            raise Misfit("holds values without a name", "Give each input's values under its name")
+        raise Misfit(f"holds {listing(found)}")
+    return keys
+
+
+def check_all_named(found: tuple[str, ...], endpoints: list[Endpoint]) -> None:
+    """Raise Misfit if one of the names feeds no endpoint. It may be an input that is misspelled, and goes unchecked."""
+    if unused := [key for key in found if all(key not in keys_for(e, found).values() for e in endpoints)]:
+        raise Misfit(f"holds {listing(found)}", f"Drop or rename {listing(unused)}")

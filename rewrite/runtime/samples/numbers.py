@@ -1,0 +1,55 @@
+"""Numbers as people and spreadsheets write them: 1234.5, 1,234.5, 1.234,5 or 1 234,5."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from decimal import Decimal
+from itertools import islice
+
+_WORDS = {"true": "1", "false": "0", "nan": "nan", "inf": "inf", "infinity": "inf", "-inf": "-inf", "-infinity": "-inf"}
+_SPELLINGS = {
+    mark: re.compile(
+        rf"(?P<sign>[+-]?)(?=[{mark}]?\d)"
+        rf"(?P<whole>\d*|[1-9]\d{{0,2}}(?P<gap>[{other} '\u00a0\u202f\u2019])\d{{3}}((?P=gap)\d{{3}})*)"
+        rf"([{mark}](?P<fraction>\d*))?(?P<power>e[+-]?\d{{1,4}})?"
+    )
+    for mark, other in (".,", ",.")
+}
+_ENOUGH_EVIDENCE = 1000
+
+
+def readings(cell: str) -> dict[str, Decimal]:
+    """Return what the cell means under each decimal mark that makes a number of it."""
+    text = cell.strip().lower().replace("\u2212", "-")
+    if text in _WORDS:
+        return dict.fromkeys(_SPELLINGS, Decimal(_WORDS[text]))
+    found = {mark: match for mark, spelling in _SPELLINGS.items() if (match := spelling.fullmatch(text))}
+    return {
+        mark: Decimal(f"{m['sign']}0{''.join(filter(str.isdigit, m['whole']))}.{m['fraction'] or 0}{m['power'] or ''}")
+        for mark, m in found.items()
+    }
+
+
+def decimal_marks(cells: Iterable[str]) -> set[str]:
+    """Return the decimal marks that the cells prove: 1,5 proves a comma, and 1,234 proves nothing."""
+    marked = (readings(cell) for cell in cells if "." in cell or "," in cell)
+    return set(islice((next(iter(found)) for found in marked if len(found) == 1), _ENOUGH_EVIDENCE))
+
+
+def number(cell: str, mark: str | None) -> Decimal:
+    """Return the cell's number, given its file's decimal mark. Raise ValueError with the rest of a message."""
+    found = readings(cell)
+    if not cell.strip():
+        raise ValueError("is empty. Fill it in, write nan, or drop the row")
+    if not found:
+        raise ValueError(f"is {cell[:40]!r}, which is no number. Write a plain number, or drop the row")
+    values = list(found.values())
+    if len(values) == 1 or str(values[0]) == str(values[1]):
+        return values[0]
+    if mark is None:
+        either = " or ".join(f"{float(value):g}" for value in values)
+        raise ValueError(
+            f"is {cell!r}, which could be {either}. Write it without a thousands mark, and not with 3 decimals"
+        )
+    return found[mark]

@@ -1,0 +1,77 @@
+"""What every reader of samples is asked, and what it answers."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from mprewrite.analysis.endpoints import Endpoint, Input
+from mprewrite.ir.dtypes import STRING
+from mprewrite.runtime.jobs import Batch
+
+_DEFAULT_SIGNATURE = "serving_default"
+_MOST_LISTED = 12
+
+
+class Misfit(Exception):
+    """Some samples cannot feed an endpoint. The message says what they hold, and `cure` what would help."""
+
+    def __init__(self, found: str, cure: str = "") -> None:
+        super().__init__(found)
+        self.cure = cure
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """An endpoint to feed, with all that a reader needs to know of it and of the options."""
+
+    endpoint: Endpoint
+    signatures: Collection[str]  # The names of all the endpoints that are checked.
+    parses_examples: bool
+    decodes_images: bool
+    batch_size: int | None
+    pixel_range: Sequence[float] | None
+
+    @property
+    def lone_input(self) -> tuple[str, Input] | None:
+        return next(iter(self.endpoint.inputs.items())) if len(self.endpoint.inputs) == 1 else None
+
+    @property
+    def takes_one_string(self) -> bool:
+        return self.lone_input is not None and self.lone_input[1].dtype == STRING
+
+    def is_addressed(self, signature: str) -> bool:
+        """Whether a Serving request is for this endpoint. One that names none is for the default, if there is one."""
+        signature = signature or _DEFAULT_SIGNATURE
+        return signature == self.endpoint.name or (signature == _DEFAULT_SIGNATURE and signature not in self.signatures)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Arrays for every input of an endpoint: one example, or a batch that the user made."""
+
+    arrays: Batch
+    batched: frozenset[str]  # The inputs whose first axis counts examples.
+    is_example: bool
+
+
+class Part(ABC):
+    """One file, folder or object of samples. It can be read any number of times, and is never held whole."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.notes: dict[str, None] = {}  # How it was read, where the user could not be sure.
+
+    @abstractmethod
+    def pieces(self, wanted: Wanted) -> Iterator[Piece]:
+        """Yield its content as inputs of the endpoint. Raise Misfit if it is no such input."""
+
+    def check_all_used(self, endpoints: list[Endpoint]) -> None:  # noqa: B027  # Most forms may hold extras.
+        """Raise Misfit if it holds something that none of these endpoints takes, and that may not be ignored."""
+
+
+def listing(names: Collection[str]) -> str:
+    """Return the first few names for a message."""
+    shown = ", ".join(name[:60] for name in list(names)[:_MOST_LISTED]) or "nothing"
+    return shown + f" and {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)

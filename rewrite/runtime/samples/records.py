@@ -1,0 +1,111 @@
+"""Samples in TFRecord files: tf.Examples, or the requests that warm TensorFlow Serving up."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+from google.protobuf.message import DecodeError
+
+from mprewrite.errors import UsageError
+from mprewrite.ir.tensorflow_internals import RecordIterator
+from mprewrite.runtime.samples.fitting import fit
+from mprewrite.runtime.samples.names import UNNAMED
+from mprewrite.runtime.samples.parts import Misfit, Part, Piece, Wanted, listing
+
+WARM_UP_FILE = "tf_serving_warmup_requests"
+
+
+def _records(file: Path, compression: str) -> Iterator[bytes]:
+    try:
+        yield from RecordIterator(str(file.absolute()), compression)
+    except tf.errors.OpError as error:
+        raise UsageError(f"Cannot read the records in {file}: {error.message}. Copy or write it again.") from None
+
+
+def compression_of(file: Path) -> str | None:
+    """Return how a TFRecord file is compressed, or None if it is none. Checksums make a wrong guess fail."""
+    for compression in ("", "GZIP", "ZLIB"):
+        try:
+            if next(_records(file, compression), None) is not None:
+                return compression
+        except UsageError:
+            continue
+    return None
+
+
+class RecordFile(Part):
+    """Records that feed a model as they are, if it parses them itself, and else by the names of their features."""
+
+    def __init__(self, file: Path) -> None:
+        super().__init__(str(file))
+        self._file, self._compression = file, compression_of(file) or ""
+
+    def pieces(self, wanted: Wanted) -> Iterator[Piece]:
+        for number, record in enumerate(_records(self._file, self._compression), 1):
+            features = {} if wanted.takes_one_string and wanted.parses_examples else _features(record)
+            try:
+                if not (features or wanted.takes_one_string):
+                    raise Misfit("holds something other than a tf.Example")
+                yield fit(features or {UNNAMED: [record]}, wanted.endpoint, is_example=True, is_flat=True)
+            except Misfit as misfit:
+                raise Misfit(f"{misfit} in record {number}", misfit.cure) from None
+
+
+def _features(record: bytes) -> dict[str, list[Any]]:
+    try:
+        features = tf.train.Example.FromString(record).features.feature
+    except DecodeError:
+        return {}
+    kinds = {name: features[name].WhichOneof("kind") for name in sorted(features)}
+    return {name: list(getattr(features[name], kind).value) if kind else [] for name, kind in kinds.items()}
+
+
+class WarmUpFile(Part):
+    """Serving's PredictionLogs. Each feeds the signature that it names."""
+
+    def __init__(self, file: Path) -> None:
+        super().__init__(str(file))
+        self._file = file
+        try:
+            from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
+        except ImportError as error:
+            cure = "Install tensorflow-serving-api, which the extra mprewrite[serving] holds"
+            raise UsageError(f"{file} is a Serving warm-up file, which needs Serving's messages. {cure}.") from error
+        self._parse = PredictionLog.FromString
+
+    def pieces(self, wanted: Wanted) -> Iterator[Piece]:
+        named: dict[str, None] = {}
+        for record in _records(self._file, ""):
+            try:
+                log = self._parse(record)
+                for signature, values in _requests(log):
+                    named[signature] = None
+                    if wanted.is_addressed(signature):
+                        yield fit(values, wanted.endpoint, is_example=False)
+            except (DecodeError, ValueError, TypeError) as error:
+                raise UsageError(f"{self.name} holds no warm-up requests ({error}). Write it again.") from error
+        if named and not any(map(wanted.is_addressed, named)):
+            raise Misfit(f"is for the signature {listing([name or 'serving_default' for name in named])}")
+
+
+def _requests(log: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the signature and the inputs of each request in a log."""
+    kind = log.WhichOneof("log_type")
+    if kind == "predict_log":
+        request = log.predict_log.request
+        yield request.model_spec.signature_name, {n: tf.make_ndarray(request.inputs[n]) for n in sorted(request.inputs)}
+    elif kind in ("classify_log", "regress_log", "multi_inference_log"):
+        request = getattr(log, kind).request
+        shared = request.input.example_list_with_context
+        # Joined messages parse as one, which is how Serving adds the context.
+        context = shared.context.SerializeToString()
+        examples = [
+            context + each.SerializeToString() for each in (*request.input.example_list.examples, *shared.examples)
+        ]
+        for task in request.tasks if kind == "multi_inference_log" else [request]:
+            yield task.model_spec.signature_name, {UNNAMED: examples}
+    else:
+        raise ValueError(f"a record is {f'a {kind}' if kind else 'no PredictionLog'}")

@@ -1,0 +1,125 @@
+"""Samples in JSON: one example to a line, a list of examples, or requests to TensorFlow Serving's REST API."""
+
+from __future__ import annotations
+
+import base64
+import json
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from mprewrite.errors import UsageError
+from mprewrite.runtime.samples.fitting import fit
+from mprewrite.runtime.samples.names import UNNAMED, keys_for, plain
+from mprewrite.runtime.samples.parts import Misfit, Part, Piece, Wanted, listing
+from mprewrite.runtime.samples.text_files import checked_text, is_undecoded, open_text
+
+
+class JsonFile(Part):
+    """A file with one JSON value on each line, or with one in all."""
+
+    def __init__(self, file: Path) -> None:
+        super().__init__(str(file))
+        self._file = file
+
+    def pieces(self, wanted: Wanted) -> Iterator[Piece]:
+        elsewhere: dict[str, None] = {}
+        has_own = False
+        for line, value in self._values():
+            try:
+                signature, items = _unpacked(value, wanted, is_alone=line is None)
+                if signature is None or wanted.is_addressed(signature):
+                    has_own = True
+                    yield from (self._fitted(item, wanted, is_example) for item, is_example in items)
+                elif signature not in (*wanted.signatures, ""):
+                    elsewhere[signature] = None
+            except Misfit as misfit:
+                raise Misfit(f"{misfit}{f' on line {line}' if line else ''}", misfit.cure) from None
+        if elsewhere and not has_own:
+            raise Misfit(f"is for the signature {listing(elsewhere)}")
+        if elsewhere:
+            self.notes[f"has requests for {listing(elsewhere)}, which were not run"] = None
+
+    def _fitted(self, item: Any, wanted: Wanted, is_example: bool) -> Piece:
+        piece = fit(item if isinstance(item, dict) else {UNNAMED: item}, wanted.endpoint, is_example)
+        for array in piece.arrays.values():
+            for text in array.flat if array.dtype == object else ():
+                if isinstance(text, str):
+                    checked_text(text, self.name)
+        return piece
+
+    def _values(self) -> Iterator[tuple[int | None, Any]]:
+        """Yield each value with the number of its line, or with None if it is the whole file."""
+        with open_text(self._file) as stream:
+            lines = ((number, text) for number, text in enumerate(stream, 1) if text.strip())
+            first, second = next(lines, None), next(lines, None)
+            if first is None:
+                return
+            if second is None or not _is_complete(first[1]):
+                stream.seek(0)
+                yield None, self._parsed(stream.read(), 1)
+                return
+            for some in ((first, second), lines):
+                yield from ((number, self._parsed(text, number)) for number, text in some)
+
+    def _parsed(self, text: str, first_line: int) -> Any:
+        try:
+            return json.loads(text.rstrip(), object_pairs_hook=_object)
+        except json.JSONDecodeError as error:
+            place = f"line {first_line + error.lineno - 1}, column {error.colno}"
+            cure = (
+                "Save it as UTF-8" if is_undecoded(text[error.pos :][:1]) else "Give strict JSON, whole or line by line"
+            )
+            raise UsageError(f"{self.name} is no JSON at {place}: {error.msg}. {cure}.") from None
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"Cannot read {self.name} from line {first_line}: {error}. Correct it.") from None
+
+
+def _is_complete(line: str) -> bool:
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _object(pairs: list[tuple[str, Any]]) -> Any:
+    """Return a JSON object as a dict or, if it is Serving's {"b64": ...}, as bytes."""
+    content = dict(pairs)
+    if len(content) < len(pairs):
+        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]} is given twice")
+    if len(pairs) == 1 and plain(pairs[0][0]) == "b64" and isinstance(pairs[0][1], str):
+        return base64.b64decode("".join(pairs[0][1].split()), altchars=b"-_", validate=True)
+    return content
+
+
+def _unpacked(value: Any, wanted: Wanted, is_alone: bool) -> tuple[str | None, list[tuple[Any, bool]]]:
+    """Return the signature that a request names (None if it is no request), and its items.
+
+    Each item comes with whether it is one example, rather than a batch.
+    """
+    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+        return None, [item for each in value for item in _unpacked(each, wanted, is_alone=False)[1]]
+    if not isinstance(value, dict):
+        return None, [(value, not is_alone)]
+    fields = {plain(key): content for key, content in value.items()}
+    signature = str(fields.get("signaturename") or "")
+    # An input may be called "inputs" too.
+    if "signaturename" not in fields and not isinstance(fields.get("inputs"), dict) and _names_inputs(value, wanted):
+        return None, [(value, not is_alone)]
+    if "instances" in fields and "inputs" in fields:
+        raise Misfit("has both instances and inputs", "Give one of them, as Serving demands")
+    if "instances" in fields:
+        if not isinstance(fields["instances"], list):
+            raise Misfit("has instances that are no list")
+        return signature, [(instance, True) for instance in fields["instances"]]
+    return (signature, [(fields["inputs"], False)]) if "inputs" in fields else (None, [(value, not is_alone)])
+
+
+def _names_inputs(value: dict[str, Any], wanted: Wanted) -> bool:
+    try:
+        keys_for(wanted.endpoint, tuple(value))
+    except Misfit:
+        return False
+    return True

@@ -1,0 +1,117 @@
+"""Samples in CSV and TSV files, one example to a row."""
+
+from __future__ import annotations
+
+import csv
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from mprewrite.analysis.endpoints import Endpoint, Input
+from mprewrite.errors import UsageError
+from mprewrite.ir.dtypes import FLOATS, STRING
+from mprewrite.runtime.samples.columns import Row, width_of
+from mprewrite.runtime.samples.fitting import fit
+from mprewrite.runtime.samples.headers import Header, find_header
+from mprewrite.runtime.samples.numbers import decimal_marks, number
+from mprewrite.runtime.samples.parts import Misfit, Part, Piece, Wanted, listing
+from mprewrite.runtime.samples.text_files import checked_text, open_text
+
+_LINES_SEARCHED = 50
+
+
+class Table(Part):
+    """A table with a header. Columns that feed no input are not looked at."""
+
+    def __init__(self, file: Path) -> None:
+        super().__init__(str(file))
+        self._file = file
+        self._settled: dict[Endpoint, tuple[Header, str | None]] = {}
+
+    def pieces(self, wanted: Wanted) -> Iterator[Piece]:
+        endpoint = wanted.endpoint
+        if endpoint not in self._settled:
+            header = self._header(endpoint)
+            self._settled[endpoint] = header, self._decimal_mark(header, endpoint)
+        header, mark = self._settled[endpoint]
+        for line, row in self._rows(header):
+            values = {n: self._values(header, n, given, mark, line, row) for n, given in endpoint.inputs.items()}
+            try:
+                yield fit(values, endpoint, is_example=True, is_flat=True)
+            except Misfit as misfit:
+                raise Misfit(f"{misfit} on line {line}", misfit.cure) from None
+
+    def _header(self, endpoint: Endpoint) -> Header:
+        try:
+            with open_text(self._file) as stream:
+                header = find_header(list(islice(stream, _LINES_SEARCHED)), endpoint)
+        except csv.Error as error:
+            raise UsageError(f"{self.name} is no table ({error}). Save it as CSV.") from error
+        for name, positions in header.columns.items() if not header.is_by_name else ():
+            self.notes[f"feeds {name} from the columns {listing([header.titles[i] for i in positions])}"] = None
+        return header
+
+    def _rows(self, header: Header) -> Iterator[tuple[int, Row]]:
+        """Yield the rows below the header with their line numbers, without blank ones and repeats of the header."""
+        width = max(position for position, title in enumerate(header.titles) if title) + 1
+        with open_text(self._file) as stream:
+            lines = islice(stream, header.line, None)
+            reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=True, strict=True)
+            line = header.line + 1
+            try:
+                for row in reader:
+                    if "".join(row).strip() and (width == 1 or [cell.strip() for cell in row] != header.titles):
+                        if len(row) < width or "".join(row[len(header.titles) :]).strip():
+                            cure = f"Drop the line, or put quotes round each cell that holds {header.separator!r}"
+                            fault = f"does not have the header's {width} cells, but {len(row)}"
+                            raise UsageError(f"Line {line} of {self.name} {fault}. {cure}.")
+                        yield line, row
+                    line = header.line + reader.line_num + 1
+            except csv.Error as error:
+                cure = "Put quotes round each cell that holds one, and double those inside"
+                raise UsageError(f"Cannot read line {line} of {self.name}: {error}. {cure}.") from error
+
+    def _decimal_mark(self, header: Header, endpoint: Endpoint) -> str | None:
+        """Return the mark that the table's numbers prove, or else the one that goes without saying. None if neither."""
+        used = [i for name, given in endpoint.inputs.items() if given.dtype != STRING for i in header.columns[name]]
+        has_commas = False
+
+        def cells() -> Iterator[str]:
+            nonlocal has_commas
+            for _, row in self._rows(header) if used else ():
+                joined = "".join(row[i] for i in used)
+                has_commas |= "," in joined
+                yield from (row[i] for i in used) if "." in joined or "," in joined else ()
+
+        marks = decimal_marks(cells())
+        if not marks and not has_commas and header.separator != ";":
+            return "."
+        return marks.pop() if len(marks) == 1 else None
+
+    def _values(self, header: Header, name: str, given: Input, mark: str | None, line: int, row: Row) -> Any:
+        cells = [row[position] for position in header.columns[name]]
+        if given.dtype == STRING:
+            return [checked_text(cell, f"Line {line} of {self.name}") for cell in cells]
+        if len(cells) == 1 and cells[0].lstrip().startswith("["):
+            with suppress(ValueError, RecursionError):
+                return json.loads(cells[0])
+            cells = cells[0].strip().replace("[", " ").replace("]", " ").split()  # As NumPy prints an array.
+        elif len(cells) == 1 and given.shape is not None and width_of(given) != 1:
+            cells = cells[0].split() or cells
+        kind = float if given.dtype in FLOATS else int
+        if mark == "." and "_" not in "".join(cells):
+            with suppress(ValueError):  # Most tables are plain, and this is many times faster.
+                return list(map(kind, cells))
+        values = []
+        for i, cell in enumerate(cells):
+            try:
+                exact = number(cell, mark)
+            except ValueError as error:
+                title = header.titles[header.columns[name][min(i, len(header.columns[name]) - 1)]]
+                checked_text(cell, f"Line {line} of {self.name}")
+                raise UsageError(f"On line {line} of {self.name}, {title} {error}.") from None
+            values.append(kind(exact) if exact.is_finite() and exact == exact.to_integral_value() else float(exact))
+        return values

@@ -1,0 +1,98 @@
+import gzip
+
+import pytest
+
+from mprewrite import UsageError
+from support.feeds import columns, written
+
+INPUTS = {"unit_price": [None, 1], "count": ("int64", [None]), "town": ("string", [None])}
+EXPECTED = {"unit_price": [[1234.5], [-0.25]], "count": [1200, 7], "town": ["Köln", "a, b"]}
+CLEAN = 'unit_price,count,town\n1234.5,1200,Köln\n-0.25,7,"a, b"\n'
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", "\n\n,,\n"),
+        f"Prices, 2024\nTown,,\n\n{CLEAN}",
+        CLEAN.replace("Köln\n", "Köln\nunit_price,count,town\n"),
+        "sep=;\nUnit Price; COUNT ;Town\n1.234,5;1.200;Köln\n-0,25;7;a, b",
+        "unit-price\tcount\ttown\t\n1 234,5\t1\u00a0200\tKöln\t\n\u22120,25\t7,0\ta, b\t\n",
+        'unit_price,count,town\n"1,234.50","1,200",Köln\n-2.5E-1,+7,"a, b"\n',
+        ',town,note,count,unit_price\n0,Köln,"two\nlines",1200,1234.5\n1,"a, b",,7,-.25\n',
+        b"Pr\xe9f\xe9rences\n" + CLEAN.encode(),
+    ],
+)
+def test_spellings_read_alike(tmp_path, content):
+    assert columns(written(tmp_path / "s.CSV", content), INPUTS) == EXPECTED
+
+
+def test_gzipped_table_and_exact_ids(tmp_path):
+    file = written(tmp_path / "s.tsv.gz", gzip.compress(b"id\tok\n9007199254740993\tTRUE\n"))
+    assert columns(file, {"id": ("int64", [None]), "ok": ("bool", [None])}) == {"id": [2**53 + 1], "ok": [True]}
+
+
+@pytest.mark.parametrize(
+    ("content", "saying"),
+    [
+        ("unit_price;count;town\n1.234;1;a\n", "line 2 .* unit_price is '1.234', which could be 1.234 or 1234"),
+        ('unit_price,count,town\n"1,234",1,a\n', "could be 1234 or 1.234"),
+        (CLEAN + "1,5,3,a\n", "Line 4 .* 3 cells, but 4"),
+        (CLEAN + "Exported today\n", "Line 4 .* 3 cells, but 1"),
+        (CLEAN + ",3,a\n", "line 4 .* unit_price is empty"),
+        (CLEAN + "5%,3,a\n", "'5%', which is no number"),
+        (CLEAN + "1_0,3,a\n", "no number"),
+        (CLEAN + "1,3.5,a\n", "count that int64 cannot hold on line 4"),
+        (CLEAN + '1,3,"a\n2,4,b\n', "line 4 .* unexpected end"),
+        (CLEAN.encode("cp1252"), "Line 2 .* is not UTF-8"),
+        ("unit_price,count,count,town\n1,2,3,a\n", "count more than once"),
+        ("Title\nprice;count;town\n1;2;a\n", r"columns price, count, town.* unit_price float32\[\?, 1\]"),
+        ("unit_price,count,town\n", "no example"),
+        ("", "is empty"),
+    ],
+)
+def test_what_is_unclear_is_named(tmp_path, content, saying):
+    with pytest.raises(UsageError, match=saying):
+        columns(written(tmp_path / "s.csv", content), INPUTS)
+
+
+def test_one_column_may_hold_commas(tmp_path):
+    assert columns(written(tmp_path / "s.csv", "x\n1,5\n2\n"), {"x": [None]}) == {"x": [1.5, 2]}
+    assert columns(written(tmp_path / "s.csv", "x\nyes, no\n"), {"x": ("string", [None])}) == {"x": ["yes, no"]}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "x_2,age,x_0,x_1\n3,9,1,2\n",
+        "X[1];X[2];X[3]\n1;2;3\n",
+        'x,y\n"[1, 2, 3]",9\n',
+        "x\n[1. 2. 3.]\n",
+        "x,y\n1 2 3,9\n",
+        "f0,f1,f2,price\n1,2,3,9\n",
+        "Flowers\n\nid,length,width,depth,species,label\n7,1,2,3,rose,9\n",
+        ",0,1,2\n0,1,2,3\n",
+        "0,1,2\n1,2,3\n",
+    ],
+)
+def test_vector_comes_from_several_columns_or_a_list(tmp_path, content):
+    assert columns(written(tmp_path / "s.csv", content), {"x": [None, 3]}) == {"x": [[1, 2, 3]]}
+
+
+@pytest.mark.parametrize(
+    ("content", "saying"),
+    [
+        ("a,b,c,price\n1,2,3,9\n", "columns a, b, c, price.* x_0, x_1"),
+        ("a,b,label\n1,2,3\n", "columns a, b, label"),
+        ("x_0,x_1,y\n1,2,3\n", r"x of shape \[2\]"),
+        ("1,2,3\n4,5,6\n", "no header"),
+    ],
+)
+def test_vector_is_not_guessed(tmp_path, content, saying):
+    with pytest.raises(UsageError, match=saying):
+        columns(written(tmp_path / "s.csv", content), {"x": [None, 3]})
