@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from decimal import Decimal
 from itertools import islice
@@ -11,7 +12,7 @@ _WORDS = {"true": "1", "false": "0", "nan": "nan", "inf": "inf", "infinity": "in
 _SPELLINGS = {
     mark: re.compile(
         rf"(?P<sign>[+-]?)(?=[{mark}]?\d)"
-        rf"(?P<whole>\d*|[1-9]\d{{0,2}}(?P<gap>[{other} '\u00a0\u202f\u2019])\d{{3}}((?P=gap)\d{{3}})*)"
+        rf"(?P<whole>\d*|[1-9]\d{{0,2}}(?P<gap>[{other} '\u2019])\d{{3}}((?P=gap)\d{{3}})*)"
         rf"([{mark}](?P<fraction>\d*))?(?P<power>e[+-]?\d{{1,4}})?"
     )
     for mark, other in (".,", ",.")
@@ -21,7 +22,7 @@ _ENOUGH_EVIDENCE = 1000
 
 def readings(cell: str) -> dict[str, Decimal]:
     """Return what the cell means under each decimal mark that makes a number of it."""
-    text = cell.strip().lower().replace("\u2212", "-")
+    text = unicodedata.normalize("NFKC", cell).strip().lower().replace("\u2212", "-")
     if text in _WORDS:
         return dict.fromkeys(_SPELLINGS, Decimal(_WORDS[text]))
     found = {mark: match for mark, spelling in _SPELLINGS.items() if (match := spelling.fullmatch(text))}

@@ -6,7 +6,7 @@ import csv
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,13 @@ from mprewrite.ir.dtypes import FLOATS, STRING
 from mprewrite.runtime.samples.columns import Row, width_of
 from mprewrite.runtime.samples.fitting import fit
 from mprewrite.runtime.samples.headers import Header, find_header
+from mprewrite.runtime.samples.names import plain
 from mprewrite.runtime.samples.numbers import decimal_marks, number
 from mprewrite.runtime.samples.parts import Misfit, Part, Piece, Wanted, listing
 from mprewrite.runtime.samples.text_files import checked_text, open_text
 
 _LINES_SEARCHED = 50
+_TOTALS = ("total", "totals", "grandtotal", "sum")
 
 
 class Table(Part):
@@ -37,7 +39,7 @@ class Table(Part):
             header = self._header(endpoint)
             self._settled[endpoint] = header, self._decimal_mark(header, endpoint)
         header, mark = self._settled[endpoint]
-        for line, row in self._rows(header):
+        for line, row in self._examples(header):
             values = {n: self._values(header, n, given, mark, line, row) for n, given in endpoint.inputs.items()}
             try:
                 yield fit(values, endpoint, is_example=True, is_flat=True)
@@ -53,6 +55,14 @@ class Table(Part):
         for name, positions in header.columns.items() if not header.is_by_name else ():
             self.notes[f"feeds {name} from the columns {listing([header.titles[i] for i in positions])}"] = None
         return header
+
+    def _examples(self, header: Header) -> Iterator[tuple[int, Row]]:
+        """Yield the rows, without a last one that a spreadsheet has summed the others in."""
+        for (line, row), following in pairwise(chain(self._rows(header), [(0, [])])):
+            if not following[0] and len(row) > 1 and plain(next(filter(str.strip, row))) in _TOTALS:
+                self.notes[f"has totals on line {line}, which were left out"] = None
+            else:
+                yield line, row
 
     def _rows(self, header: Header) -> Iterator[tuple[int, Row]]:
         """Yield the rows below the header with their line numbers, without blank ones and repeats of the header."""
@@ -94,7 +104,7 @@ class Table(Part):
     def _values(self, header: Header, name: str, given: Input, mark: str | None, line: int, row: Row) -> Any:
         cells = [row[position] for position in header.columns[name]]
         if given.dtype == STRING:
-            return [checked_text(cell, f"Line {line} of {self.name}") for cell in cells]
+            return [checked_text(cell.strip(), f"Line {line} of {self.name}") for cell in cells]
         if len(cells) == 1 and cells[0].lstrip().startswith("["):
             with suppress(ValueError, RecursionError):
                 return json.loads(cells[0])

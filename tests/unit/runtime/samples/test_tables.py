@@ -25,6 +25,7 @@ CLEAN = 'unit_price,count,town\n1234.5,1200,Köln\n-0.25,7,"a, b"\n'
         "unit-price\tcount\ttown\t\n1 234,5\t1\u00a0200\tKöln\t\n\u22120,25\t7,0\ta, b\t\n",
         'unit_price,count,town\n"1,234.50","1,200",Köln\n-2.5E-1,+7,"a, b"\n',
         ',town,note,count,unit_price\n0,Köln,"two\nlines",1200,1234.5\n1,"a, b",,7,-.25\n',
+        'id,unit_price,count,town\n1, 1234.5 ,1200, Köln \n2,-0.25,7,"a, b"\nTotal:,1234.25,1207,\n',
         b"Pr\xe9f\xe9rences\n" + CLEAN.encode(),
     ],
 )
