@@ -3,7 +3,9 @@ VENV := .venv
 BIN := $(VENV)/bin
 # JAX has an environment of its own: TensorFlow imports it if it can, and would start more slowly.
 JAX_VENV := $(VENV)/jax
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# Only pip's errors show. Setuptools warns of every strict editable install, to say that build/ must stay.
+QUIETLY := --quiet --quiet --disable-pip-version-check
+PIP := $(BIN)/python -W 'ignore:Editable installation' -m pip install $(QUIETLY)
 # A strict editable install links each file, so adding or removing one, which touches its folder, needs a reinstall.
 SOURCE_FOLDERS := $(shell find rewrite passes cli -type d -not -name __pycache__)
 
@@ -40,7 +42,7 @@ $(VENV)/benchmark-tools: constraints.txt | $(BIN)/python
 
 $(JAX_VENV)/installed: constraints.txt | $(BIN)/python
 	$(BIN)/python -m venv --without-pip $(JAX_VENV)
-	$(BIN)/python -m pip --python $(JAX_VENV) install --quiet --disable-pip-version-check -c constraints.txt jax
+	$(BIN)/python -m pip --python $(JAX_VENV) install $(QUIETLY) -c constraints.txt jax
 	touch $@
 
 $(VENV)/installed: pyproject.toml constraints.txt $(SOURCE_FOLDERS) | $(BIN)/python
