@@ -111,7 +111,7 @@ def test_bfloat16_is_written_as_bfloat16(tmp_path):
 
 @needs_bfloat16
 def test_bfloat16_op_that_the_opset_lacks_is_named(tmp_path):
-    with pytest.raises(mprewrite.ModelError, match=r"Conv.*bfloat16.*Drop --onnx"):
+    with pytest.raises(mprewrite.ModelError, match=r"Conv.*bfloat16.*later --opset.*Drop --onnx"):
         export(DIGITS, tmp_path / "out", dtype="bfloat16")
 
 
@@ -119,6 +119,32 @@ def test_refusal_names_the_op_and_leaves_nothing(tmp_path):
     with pytest.raises(mprewrite.ModelError, match=r"Digamma.*Drop --onnx"):
         export(write_graph(tmp_path, graph_of(lambda x: tf.math.digamma(dense(x)), x=X)), tmp_path / "out")
     assert [path.name for path in tmp_path.iterdir()] == ["in"]
+
+
+def from_iterator():
+    return v1.data.make_one_shot_iterator(tf.data.Dataset.from_tensor_slices(X).batch(2)).get_next()
+
+
+REFUSALS = {
+    "IteratorGetNext.*--input IteratorGetNext:0": lambda x: dense(from_iterator()),
+    "QueueDequeue.*--input batch:0": lambda x: dense(tf.queue.FIFOQueue(4, x.dtype, [8]).dequeue_many(2, "batch")),
+    "StatelessCase.*tf.cond": lambda x: tf.switch_case(tf.shape(x)[0], [lambda: dense(x), lambda: x, lambda: -x]),
+    "Unknown.*other ops": lambda x: tf.math.digamma(dense(x)),
+}
+
+
+@pytest.mark.parametrize("saying", REFUSALS)
+def test_refusal_gives_a_cure(tmp_path, saying):
+    source = write_graph(tmp_path, graph_of(REFUSALS[saying], old_control_flow=False, x=X))
+    source.write_bytes(source.read_bytes().replace(b"Digamma", b"Unknown"))
+    with pytest.raises(mprewrite.ModelError, match=saying):
+        export(source, outputs=["y"], verify=False)
+
+
+def test_iterator_exports_once_its_data_is_an_input(tmp_path):
+    graph = graph_of(lambda: dense(from_iterator()))
+    file, _ = export(write_graph(tmp_path, graph), inputs=["IteratorGetNext:0"], outputs=["y"], verify=False)
+    assert error(run(graph), serve_onnx(file, IteratorGetNext=X[:2])) < 5e-3
 
 
 @needs_bfloat16

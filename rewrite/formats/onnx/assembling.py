@@ -11,7 +11,8 @@ from onnx import helper, numpy_helper, version_converter
 
 from mprewrite.edit.protos import remove_where
 from mprewrite.formats.onnx.accommodating import accommodate_onnxruntime
-from mprewrite.formats.onnx.errors import refusal, unknown_rank
+from mprewrite.formats.onnx.cures import cure_for_rejection
+from mprewrite.formats.onnx.errors import one_line, refusal, unknown_rank
 from mprewrite.formats.onnx.fusing.editor import Export
 from mprewrite.formats.onnx.fusing.pipeline import make_fusable
 from mprewrite.formats.onnx.protos import HALVES, all_nodes, attribute_of, names_read
@@ -78,11 +79,11 @@ def _at_opset(model: Any, opset: int) -> Any:
     if next(item.version for item in model.opset_import if not item.domain) == opset:
         return model
     if opset > onnx.defs.onnx_opset_version():
-        raise refusal(f"onnx {onnx.__version__} has no opset {opset}; upgrade it, or lower --opset")
+        raise refusal(f"onnx {onnx.__version__} has no opset {opset}", "Upgrade it, or lower --opset")
     try:
         model = version_converter.convert_version(model, opset)
     except (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
-        raise refusal(f"it cannot be moved to opset {opset}: {' '.join(str(error).split())[:300]}") from None
+        raise refusal(f"it cannot be moved to opset {opset}: {one_line(error)}", "Use --opset 18 or lower") from None
     model.ir_version = helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
     del model.graph.value_info[:]
     return model
@@ -118,4 +119,4 @@ def write_onnx(content: bytes, export: Export, ranks: dict[str, int], file: Path
     try:
         onnx.checker.check_model(file, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        raise refusal(f"opset rules reject it: {' '.join(str(error).split())[:300]}") from None
+        raise refusal(f"opset rules reject it: {one_line(error)}", cure_for_rejection(str(error))) from None

@@ -15,8 +15,9 @@ from mprewrite.edit.builder import Builder
 from mprewrite.edit.functions import copy_nodes
 from mprewrite.formats import protobufs
 from mprewrite.formats.checkpoints import read_tensors
-from mprewrite.formats.onnx.errors import refusal
+from mprewrite.formats.onnx.errors import labelled, refusal
 from mprewrite.formats.onnx.respelling import respelled
+from mprewrite.formats.onnx.shape_ops import respelled_shapes
 from mprewrite.ir.calls import callees, referenced_functions
 from mprewrite.ir.dtypes import FLOATS, RESOURCE, Array
 from mprewrite.ir.frames import Frames
@@ -30,7 +31,8 @@ from mprewrite.ops.schema import Tag
 # tf2onnx copies every constant many times over, and folds a transpose of a shared one into a second copy.
 _LARGE = 2**16
 _LARGE_IF_SHARED = 2**8
-_PASS_THROUGH = ops.tagged(Tag.CHECK)
+_PASS_THROUGH = ops.tagged(Tag.CHECK) | {"CheckNumericsV2", "DeepCopy", "GuaranteeConst", "ReadVariableOp"}
+_PIPELINE_ENDS = ("IteratorGetNext", "MultiDeviceIteratorGetNext", "QueueDequeue", "ReaderRead", "Unstage")
 
 
 @dataclass
@@ -51,8 +53,7 @@ def freeze(model: Model, endpoint: Endpoint, drawn: dict[str, Array]) -> Frozen:
     program = model.programs[endpoint.program]
     main, frozen = program.main, Frozen()
     for node in endpoint.nodes(program):
-        if is_write(node):
-            raise refusal(f"{node.op} ({node.origin}) changes a variable, which an ONNX model cannot do")
+        _refuse_state(node)
     builder = Builder(main)
     for name, given in endpoint.inputs.items():
         shape = None if given.shape is None else [None if size < 0 else size for size in given.shape]
@@ -76,6 +77,20 @@ def freeze(model: Model, endpoint: Endpoint, drawn: dict[str, Array]) -> Frozen:
     graph = to_graph_def(program, needed, {function for node in needed for function in referenced_functions(node)})
     frozen.graph = protobufs.serialize(graph)
     return frozen
+
+
+def _refuse_state(node: Node) -> None:
+    """Raise if the node writes a variable or takes data from an input pipeline, which need state between calls."""
+    subject = labelled(node.op, node.origin)
+    if is_write(node):
+        cure = "Pass that state in and out as tensors, or pick a path without it, with --signature or --output"
+        raise refusal(f"{subject} changes a variable, which an ONNX model cannot do", cure)
+    if node.op.startswith(_PIPELINE_ENDS):
+        cure = "Save a signature that takes those tensors as inputs, and pick it with --signature"
+        if node.graph.is_top_level and not Frames(node.graph).in_loop(node):
+            flags = " ".join(f"--input {value.name}" for value in node.outputs if value.uses)
+            cure = f"Make its data an input with {flags}, and name the results with --output"
+        raise refusal(f"{subject} reads from an input pipeline, which an ONNX model cannot hold", cure)
 
 
 def _inline_calls(graph: Graph, ends: list[Node], done: set[Graph]) -> None:
@@ -118,7 +133,8 @@ def _values(model: Model, variables: list[Variable], drawn: dict[str, Array]) ->
         elif found := [drawn[node.name] for node in variable.handles if node.name in drawn]:
             yield variable, found[0]
         else:
-            raise refusal(f"the variable {variable.name} ({variable.handles[0].op}) has no stored value")
+            cure = "Put its checkpoint beside the model, or drop --no-verify to export freshly initialized values"
+            raise refusal(f"the variable {variable.name} ({variable.handles[0].op}) has no stored value", cure)
 
 
 def _embed_variables(model: Model, main: Graph, needed: dict[Node, None], drawn: dict[str, Array]) -> None:
@@ -150,11 +166,12 @@ def _simplify(node: Node) -> None:
         node.drop_attr(name)
     if node.op in ("RefEnter", "RefSwitch", "RefMerge"):
         node.become(node.op.removeprefix("Ref"), keep=list(node.proto.attr))
-    elif node.op in _PASS_THROUGH or node.op == "ReadVariableOp":
+    elif node.op in _PASS_THROUGH:
         node.proto.attr["T"].type = node.inputs[0].dtype
         node.become("Identity", keep=["T"])
-    elif replacement := respelled(node):
-        node.output.replace_uses(replacement)
+    elif replacements := respelled_shapes(node) or list(filter(None, [respelled(node)])):
+        for output, replacement in zip(node.outputs, replacements, strict=True):
+            output.replace_uses(replacement)
         node.graph.remove([node])
 
 

@@ -14,7 +14,9 @@ import tensorflow as tf
 from tf2onnx import graph, optimizer, tf_loader, tf_utils, tfonnx, utils
 from tf2onnx.onnx_opset import nn
 
-from mprewrite.formats.onnx.errors import refusal
+from mprewrite.formats.onnx.culprits import Culprits
+from mprewrite.formats.onnx.cures import cure_for_rejection
+from mprewrite.formats.onnx.errors import one_line, refusal
 from mprewrite.formats.onnx.protos import HALVES
 from mprewrite.formats.onnx.transposing import TransposesBeforeNorms
 from mprewrite.ir.dtypes import BFLOAT16, Array, numpy_dtype
@@ -22,30 +24,12 @@ from mprewrite.ir.tensorflow_internals import GraphDef
 
 _LAST_OPSET = 18  # The last that tf2onnx can write.
 _FLOATS = (*HALVES, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
-_CONTROL_FLOW = ("Enter", "Switch", "TensorArrayV", "TensorList", "Case", "StatelessCase")
 _RECURRENT_RULES = (
     "rewriter_lstm_tf2",
     "rewrite_gru_tf2",
     "rewrite_single_direction_lstm",
     "rewrite_single_direction_gru",
 )
-
-
-class _Complaints(logging.Handler):
-    """Collects from tf2onnx's log the ops that it cannot convert, which it would otherwise leave in the model."""
-
-    def __init__(self, ops_by_name: dict[str, str]) -> None:
-        super().__init__(logging.ERROR)
-        self._ops_by_name = ops_by_name
-        self.ops: dict[str, str] = {}
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if str(record.msg).startswith(("Tensorflow op", "Failed to convert node")) and isinstance(record.args, tuple):
-            name = str(record.args[0])
-            self.ops.setdefault(self._ops_by_name.get(name, str(record.args[1])[:40]), name)
-
-    def __str__(self) -> str:
-        return ", ".join(f"{op} ({name})" for op, name in self.ops.items())
 
 
 def translate(content: bytes, inputs: list[str], names: dict[str, str], opset: int, tables: dict[bytes, Any]) -> bytes:
@@ -60,8 +44,8 @@ def translate(content: bytes, inputs: list[str], names: dict[str, str], opset: i
     outputs = [name for name in names if name not in inputs]
     graph_def = GraphDef.FromString(content)
     nodes = [*graph_def.node, *(node for function in graph_def.library.function for node in function.node_def)]
-    complaints = _Complaints({node.name: node.op for node in nodes})
-    logging.getLogger("tf2onnx").addHandler(complaints)
+    culprits = Culprits(nodes)
+    logging.getLogger("tf2onnx").addHandler(culprits)
     try:
         with tf.Graph().as_default():
             graph_def = tf_loader.tf_optimize(inputs, outputs, graph_def)
@@ -72,20 +56,19 @@ def translate(content: bytes, inputs: list[str], names: dict[str, str], opset: i
             converted = _convert(graph_def, **settings, initialized_tables=tables)
         except Exception:
             # Its rules for LSTM and GRU ops need constant weights and no casts; a plain Loop needs neither.
-            complaints.ops.clear()
+            culprits.logged.clear()
             with _without_recurrent_rules():
                 converted = _convert(graph_def, **settings, initialized_tables=tables)
-        if not complaints.ops:
+        if not culprits.logged:
             # Its Einsum rule swaps one op that ONNX has for dozens, named after memory addresses.
             rules = {name: rule for name, rule in optimizer._get_optimizers().items() if "einsum" not in name}
             rules["optimize_transpose"] = TransposesBeforeNorms
             return bytes(optimizer.optimize_graph(converted, True, rules).make_model("mprewrite").SerializeToString())
     except Exception as error:  # Its handlers raise whatever they happen to.
-        cause = " ".join(str(error).split())[:200].rstrip(".")
-        raise refusal(f"tf2onnx fails on {str(complaints) or _likely_culprits(nodes)}: {cause}") from None
+        raise culprits.refusal(error) from None
     finally:
-        logging.getLogger("tf2onnx").removeHandler(complaints)
-    raise refusal(f"there is no ONNX form for {complaints}")
+        logging.getLogger("tf2onnx").removeHandler(culprits)
+    raise culprits.refusal()
 
 
 @contextmanager
@@ -144,12 +127,6 @@ def _leave_alone(onnx_graph: Any, nodes: Any) -> Any:
     return nodes
 
 
-def _likely_culprits(nodes: list[Any]) -> str:
-    """Name the graph's control flow ops, since their rewriting is what fails outside an op's own handler."""
-    flow = sorted({node.op for node in nodes if node.op.startswith(_CONTROL_FLOW)})
-    return ", ".join(flow) or "this graph"
-
-
 def run_onnx(file: str, batches: list[dict[str, Array]], is_bfloat16: bool) -> list[dict[str, Array]]:
     """Run an ONNX model on each batch. ONNX's own evaluator runs bfloat16, for which onnxruntime lacks CPU kernels."""
     import onnxruntime
@@ -165,7 +142,7 @@ def run_onnx(file: str, batches: list[dict[str, Array]], is_bfloat16: bool) -> l
         feeds = [{name: _as_text(array) for name, array in batch.items()} for batch in batches]
         return [dict(zip(names, map(np.asarray, session.run(None, feed)), strict=True)) for feed in feeds]
     except Exception as error:  # Its errors share no base class.
-        raise refusal(f"the exported model does not run: {' '.join(str(error).split())[:300]}") from None
+        raise refusal(f"the exported model does not run: {one_line(error)}", cure_for_rejection(str(error))) from None
 
 
 def _as_text(array: Array) -> Array:
