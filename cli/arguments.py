@@ -1,44 +1,71 @@
-"""The flags, and the Options that they stand for."""
+"""The commands, their flags and their help."""
 
 from __future__ import annotations
 
 import argparse
-from dataclasses import fields
+import difflib
+import os
+import re
+import textwrap
+from contextlib import suppress
 from importlib import metadata
 from typing import Any, NoReturn
 
-from mprewrite import Options, UsageError
+from mprewrite import UsageError
+from mprewrite.cli.flag_values import number_pair, output_and_metric
+from mprewrite.options import PASS_NAMES
 
 COMMANDS = {
     "inspect": "Show a model's signatures, variables and dtypes, and whether it trains.",
     "compare": "Run two models on the same inputs. Exits 3 if an output or a training update differs too much.",
     "bench": "Time two models in alternation on this machine's device.",
 }
+_MODEL = "a SavedModel folder, a .keras or .h5 file, a .meta checkpoint, or a GraphDef"
+_SAMPLES = "real inputs: .npy, .npz, CSV, TSV, JSON, JSON Lines, TFRecord, a Serving warm-up file or a folder of images"
+_PASSES = "passes, in their order:\n" + textwrap.fill(
+    ", ".join(PASS_NAMES), 78, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False
+)
 _OTHER_COMMANDS = """other commands:
   mprewrite inspect MODEL   signatures, variables, dtypes, whether it trains
   mprewrite compare A B     each output's error, as a pipeline gate
   mprewrite bench A B       time both on this machine's device"""
+_EXIT_CODES = """exit codes:
+  0    success
+  1    a bug in mprewrite
+  2    bad usage, or a model that cannot be handled
+  3    a gate is not met, or compare found too large a difference
+  130  interrupted"""
 
 
 class _Parser(argparse.ArgumentParser):
     """An argument parser that raises UsageError instead of exiting, and omits the flags that were not given."""
 
     def __init__(self, **settings: Any) -> None:
-        super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **settings)
+        layout = argparse.RawDescriptionHelpFormatter
+        super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, formatter_class=layout, **settings)
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
+    def add_config(self) -> None:
+        """Add --config, which may set whatever the flags added so far do."""
+        self.set_defaults(settable={action.dest for action in self._actions})
+        self.add_argument(
+            "--config", metavar="FILE.toml", help="options under [tool.mprewrite] or at top level; flags win"
+        )
+
+    def add_json(self) -> None:
+        self.add_argument("--json", action="store_true", default=False, help="print the result as one JSON object")
+
 
 def _add_inputs(group: Any) -> None:
-    group.add_argument(
-        "--samples", metavar="FILE|DIR", help="real inputs: .npz files, one batch each, keyed by input name"
-    )
-    group.add_argument("--signature", metavar="NAME", help="use this signature alone")
-    group.add_argument("--input", dest="inputs", action="append", metavar="T", help="a tensor that is fed; repeatable")
-    group.add_argument(
-        "--output", dest="outputs", action="append", metavar="T", help="a tensor that is fetched; repeatable"
-    )
+    add = group.add_argument
+    add("--samples", metavar="FILE|DIR", help=_SAMPLES)
+    add("--batch-size", type=int, metavar="N", help="cut the samples into batches of N rows")
+    add("--pixel-range", type=number_pair, metavar="LOW,HIGH", help="black and white in a float image, such as -1,1")
+    add("--signature", metavar="NAME", help="use this signature alone")
+    add("--input", dest="inputs", action="append", metavar="T", help="a tensor that is fed; repeatable")
+    add("--output", dest="outputs", action="append", metavar="T", help="a tensor that is fetched; repeatable")
 
 
 def _add_criteria(group: Any) -> None:
@@ -47,17 +74,10 @@ def _add_criteria(group: Any) -> None:
         "--metric",
         dest="metrics",
         action="append",
-        type=_output_and_metric,
+        type=output_and_metric,
         metavar="OUTPUT=KIND[:LIMIT]",
         help="judge an output by error, top1, cosine or overlap, or ignore it; repeatable",
     )
-
-
-def _output_and_metric(text: str) -> tuple[str, str]:
-    output, _, metric = text.rpartition("=")
-    if not output:
-        raise argparse.ArgumentTypeError(f"{text} is not OUTPUT=KIND[:LIMIT], such as scores=top1:0.99")
-    return output.strip(), metric
 
 
 def _rewrite_parser() -> _Parser:
@@ -65,14 +85,15 @@ def _rewrite_parser() -> _Parser:
         prog="mprewrite",
         usage="mprewrite MODEL OUT_DIR [options]",
         description="Turn a saved TensorFlow model into a mixed-precision one.",
-        epilog=_OTHER_COMMANDS,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        epilog=f"{_PASSES}\n\n{_OTHER_COMMANDS}\n\n{_EXIT_CODES}",
     )
-    parser.add_argument("model", metavar="MODEL", help="a SavedModel folder, a .meta checkpoint, or a GraphDef")
-    parser.add_argument("out_dir", metavar="OUT_DIR", help="where the result and its reports go")
+    parser.add_argument("model", metavar="MODEL", help=_MODEL)
+    # With nargs="?", a flag between the two paths would end the positional arguments.
+    where = "where the result and its reports go; a dry run needs none"
+    parser.add_argument("out_dir", metavar="OUT_DIR", default=None, help=where).required = False
     parser.add_argument("--version", action="version", version=f"mprewrite {metadata.version('mprewrite')}")
     add = parser.add_argument_group("precision").add_argument
-    add("--dtype", metavar="float16|bfloat16", help="the half format (default float16)")
+    add("--dtype", metavar="float16|bfloat16|float32", help="default float16; float32 makes a mixed model plain again")
     add("--target", metavar="any|gpu", help="any is tuned for a GPU and runs on a CPU too (default); gpu may need one")
     add("--weights", metavar="auto|half|float32", help="store in half what half ops read (default), all, or nothing")
     add("--keep-float32", action="append", metavar="P", help="an op type or node-name glob to keep; repeatable")
@@ -92,35 +113,71 @@ def _rewrite_parser() -> _Parser:
     add = parser.add_argument_group("output").add_argument
     add("--onnx", action="store_true", help="also write OUT_DIR/model.onnx")
     add("--opset", type=int, metavar="N", help="the ONNX opset (default 17)")
-    add("--skip", action="append", metavar="PASS", help="leave a pass out; repeatable")
+    add("--skip", action="append", metavar="PASS", help="leave out one of the passes below; repeatable")
     add("--dump-after", action="append", metavar="PASS", help="write the graph as text after a pass; repeatable")
     add("--dry-run", action="store_true", help="decide and summarize, but write nothing")
     add("--overwrite", action="store_true", help="replace an OUT_DIR that is not empty")
     add("--quiet", action="store_true", default=False, help="print only warnings and errors")
     add("--verbose", action="store_true", default=False, help="list every finding and kept op, and TensorFlow's errors")
+    parser.add_config()
+    parser.add_json()
+    return parser
+
+
+def _command_parser(command: str) -> _Parser:
+    parser = _Parser(prog=f"mprewrite {command}", description=textwrap.fill(COMMANDS[command], 78), epilog=_EXIT_CODES)
+    parser.add_argument("model", metavar="MODEL" if command == "inspect" else "A", help=_MODEL)
+    if command == "compare":
+        parser.add_argument("other", metavar="B", help="another such model, or a model.onnx")
+        _add_criteria(parser)
+        parser.add_argument("--target", metavar="any|gpu", help="gpu emulates a GPU's kernels if this machine has none")
+    if command == "bench":
+        parser.add_argument("other", metavar="B", help="another such model")
+        parser.add_argument("--runs", type=int, default=30, metavar="N", help="timed runs of each model (default 30)")
+    if command != "inspect":
+        _add_inputs(parser)
+        parser.add_argument("--verbose", action="store_true", default=False, help="show TensorFlow's errors in full")
+        parser.add_config()
+    parser.add_json()
     return parser
 
 
 def parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:
     """Return the command and its flags. Arguments that name no command ask for a rewrite."""
-    if not arguments or arguments[0] not in COMMANDS:
-        return "rewrite", _rewrite_parser().parse_args(arguments)
-    command = arguments[0]
-    parser = _Parser(prog=f"mprewrite {command}", description=COMMANDS[command])
-    parser.add_argument("model", metavar="MODEL" if command == "inspect" else "A")
-    if command != "inspect":
-        parser.add_argument("other", metavar="B")
-        _add_inputs(parser)
-        parser.add_argument("--verbose", action="store_true", default=False, help="show TensorFlow's errors in full")
-    if command == "compare":
-        _add_criteria(parser)
-        parser.add_argument("--target", metavar="any|gpu", help="gpu emulates a GPU's kernels if this machine has none")
-    if command == "bench":
-        parser.add_argument("--runs", type=int, default=30, metavar="N", help="timed runs of each model (default 30)")
-    return command, parser.parse_args(arguments[1:])
+    arguments = _with_negative_range_attached(arguments)
+    if arguments and arguments[0] in COMMANDS:
+        return arguments[0], _command_parser(arguments[0]).parse_args(arguments[1:])
+    parser = _rewrite_parser()
+    _refuse_mistyped_command(parser.parse_known_args(arguments)[0].model)
+    return "rewrite", parser.parse_args(arguments)
 
 
-def options_of(given: argparse.Namespace) -> Options:
-    values = {item.name: getattr(given, item.name) for item in fields(Options) if hasattr(given, item.name)}
-    values["metrics"] = dict(values.get("metrics", ()))
-    return Options(**values)
+def asks_for_json(arguments: list[str]) -> bool:
+    """Return whether --json is among the flags, even if they cannot be parsed."""
+    return "--json" in arguments[: arguments.index("--") if "--" in arguments else None]
+
+
+def _with_negative_range_attached(arguments: list[str]) -> list[str]:
+    """Turn `--pixel-range -1,1` into one argument, since argparse would take `-1,1` for a flag."""
+    joined: list[str] = []
+    for argument in arguments:
+        if joined[-1:] == ["--pixel-range"] and re.match(r"-[\d.]", argument):
+            joined[-1] += f"={argument}"
+        else:
+            joined.append(argument)
+    return joined
+
+
+def _refuse_mistyped_command(word: str) -> None:
+    """Raise UsageError if what stands for MODEL is a plain word that names no file, folder or checkpoint."""
+    if not re.fullmatch(r"[A-Za-z]+", word) or os.path.lexists(word):
+        return
+    with suppress(OSError):
+        if any(name.startswith(f"{word}.") for name in os.listdir()):
+            return
+    if word in COMMANDS:
+        raise UsageError(f"The command {word} must come before any flag. Run `mprewrite {word} ...`.")
+    nearest = difflib.get_close_matches(word.lower(), [*COMMANDS, "--help", "--version"], 1)
+    cure = f"Did you mean `mprewrite {nearest[0]}`?" if nearest else "To convert, run `mprewrite MODEL OUT_DIR`."
+    cause = f"{word} is not a command, and a model of that name does not exist"
+    raise UsageError(f"{cause}. {cure} The commands are {', '.join(COMMANDS)}.")

@@ -12,46 +12,57 @@ from typing import NoReturn
 
 import mprewrite
 from mprewrite.cli import summary
-from mprewrite.cli.arguments import options_of, parse
-from mprewrite.cli.terminal import open_closed_streams, show, working
+from mprewrite.cli.arguments import asks_for_json, parse
+from mprewrite.cli.json_form import failure_json, result_json
+from mprewrite.cli.settings import options_of
+from mprewrite.cli.terminal import open_closed_streams, show, show_json, working
 
 OUR_BUG, REFUSED, GATE_UNMET, INTERRUPTED = 1, 2, 3, 130
 
 
 def _rewrite(given: argparse.Namespace) -> int:
     options = options_of(given)
+    if given.out_dir is None and not options.dry_run:
+        raise mprewrite.UsageError("OUT_DIR is required. Give a folder for the result, or --dry-run to write nothing.")
+    unmet = None
     try:
         with working(shows_progress=not given.quiet, shows_errors=given.verbose) as announce:
             report = mprewrite.rewrite(given.model, given.out_dir, options, progress=announce)
     except mprewrite.GateError as error:
-        if not given.quiet:
-            show(summary.rewrite_summary(error.report, given.verbose))
-        show(iter([*summary.warnings(error.report), (f"mprewrite: {error}", "red")]), to_stderr=True)
-        return GATE_UNMET
-    for name, text in report.dumps.items() if options.dry_run else []:
-        show((line, "") for line in (f"# after {name}", *text.splitlines()))
-    if not given.quiet:
+        report, unmet = error.report, error
+    if options.dry_run and not unmet:
+        show(summary.dumps(report), to_stderr=given.json)
+    if given.json:
+        show_json(report.to_json())
+    elif not given.quiet:
         show(summary.rewrite_summary(report, given.verbose))
-        page = os.path.join(given.out_dir, "mprewrite-report.html")
-        show(iter([("Dry run: nothing was written." if options.dry_run else f"Wrote {given.out_dir}; see {page}", "")]))
+        if not unmet:
+            show(summary.destination(None if options.dry_run else given.out_dir))
     show(summary.warnings(report), to_stderr=True)
-    return 0
+    if unmet:
+        show([(f"mprewrite: {unmet}", "red")], to_stderr=True)
+    return GATE_UNMET if unmet else 0
 
 
 def _dispatch(command: str, given: argparse.Namespace) -> int:
     if command == "rewrite":
         return _rewrite(given)
+    result: mprewrite.Description | mprewrite.Timing | mprewrite.Comparison
     status, warnings = 0, []
     with working(shows_progress=False, shows_errors=getattr(given, "verbose", False)):
         if command == "inspect":
-            lines = summary.description_summary(mprewrite.inspect(given.model))
+            result = mprewrite.inspect(given.model)
+            lines = summary.description_summary(result)
         elif command == "bench":
-            timing = mprewrite.bench(given.model, given.other, options_of(given), runs=given.runs)
-            lines, warnings = summary.timing_summary(timing), list(timing.warnings)
+            result = mprewrite.bench(given.model, given.other, options_of(given), runs=given.runs)
+            lines, warnings = summary.timing_summary(result), list(result.warnings)
         else:
-            comparison = mprewrite.compare(given.model, given.other, options_of(given))
-            lines, status = summary.comparison_summary(comparison), 0 if comparison.passed else GATE_UNMET
-    show(lines)
+            result = mprewrite.compare(given.model, given.other, options_of(given))
+            lines, status = summary.comparison_summary(result), 0 if result.passed else GATE_UNMET
+    if given.json:
+        show_json(result_json(result))
+    else:
+        show(lines)
     show(((f"warning: {text}", "yellow") for text in warnings), to_stderr=True)
     return status
 
@@ -61,15 +72,17 @@ def main(arguments: list[str]) -> int:
     try:
         return _dispatch(*parse(arguments))
     except mprewrite.MprewriteError as error:
-        show(iter([(f"mprewrite: {error}", "red")]), to_stderr=True)
-        return REFUSED
+        status, message = REFUSED, str(error)
     except KeyboardInterrupt:
-        print("mprewrite: interrupted.", file=sys.stderr)
-        return INTERRUPTED
+        status, message = INTERRUPTED, "interrupted."
     except Exception:
         traceback.print_exc()
-        print("mprewrite: this is a bug in mprewrite. Please report it with the lines above.", file=sys.stderr)
-        return OUR_BUG
+        status, message = OUR_BUG, "this is a bug in mprewrite. Please report it with the traceback."
+    show([(f"mprewrite: {message}", "red")], to_stderr=True)
+    if asks_for_json(arguments):
+        with suppress(mprewrite.UsageError):  # Standard output may be the very fault.
+            show_json(failure_json(message, status))
+    return status
 
 
 def run() -> NoReturn:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from typing import TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
@@ -29,6 +30,7 @@ def working(shows_progress: bool, shows_errors: bool) -> Iterator[Callable[[str]
         open(os.devnull, "w") as nowhere,
         ExitStack() as stack,
     ):
+        stack.enter_context(_output_sent_to(nowhere))
         os.dup2(nowhere.fileno(), 2)
         bar = Progress(
             TextColumn("{task.description:<22}"),
@@ -58,6 +60,21 @@ def working(shows_progress: bool, shows_errors: bool) -> Iterator[Callable[[str]
                 bar.stop()
             sys.stderr.flush()
             os.dup2(terminal.fileno(), 2)
+
+
+@contextmanager
+def _output_sent_to(file: TextIO) -> Iterator[None]:
+    """Divert standard output, so that nothing that a library prints ends up in the result."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    try:
+        os.dup2(file.fileno(), 1)
+        with redirect_stdout(file):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)
 
 
 @contextmanager
@@ -102,7 +119,7 @@ class _Console(Console):
             os.dup2(nowhere.fileno(), self.file.fileno())
 
 
-def show(lines: Iterator[tuple[str, str]], to_stderr: bool = False) -> None:
+def show(lines: Iterable[tuple[str, str]], to_stderr: bool = False) -> None:
     """Print lines with their styles. Markup and control characters, which a model's names may hold, have no effect."""
     console = _Console(stderr=to_stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
     for text, style in lines:
@@ -110,4 +127,18 @@ def show(lines: Iterator[tuple[str, str]], to_stderr: bool = False) -> None:
             console.print(_printable(text).encode(console.encoding, "replace").decode(console.encoding), style=style)
         except OSError as error:
             if not to_stderr:
-                raise UsageError(f"Cannot print the result: {error.strerror}. Send the output elsewhere.") from error
+                raise _cannot_print(error) from error
+
+
+def show_json(text: str) -> None:
+    """Print JSON exactly as it is."""
+    try:
+        print(text, end="", flush=True)
+    except BrokenPipeError:
+        _Console().on_broken_pipe()
+    except OSError as error:
+        raise _cannot_print(error) from error
+
+
+def _cannot_print(error: OSError) -> UsageError:
+    return UsageError(f"Cannot print the result: {error.strerror}. Send the output elsewhere.")

@@ -84,6 +84,6 @@ function showGraph() {
   if (graph) showScope(graph, [{ label: "all", members: [...graph.nodes.keys()], depth: 0 }]);
 }
 
-extras.graphs.forEach((graph, i) => add($("#graph-choice"), "option", `${graph.name} (${graph.nodes.length} ops)`, { value: i }));
+extras.graphs.forEach((graph, i) => add($("#graph-choice"), "option", `${graph.name} (${counted(graph.nodes.length, "op")})`, { value: i }));
 $("#graph-choice").onchange = showGraph;
 showGraph();

@@ -13,6 +13,7 @@ from mprewrite.ir.graph import ARGUMENT, RESULT, Node
 from mprewrite.ir.model import Model
 from mprewrite.ops import CALLERS
 from mprewrite.report import Report
+from mprewrite.reporting.kept import kept_by_rule
 
 _PLUMBING = CALLERS | ops.STORED | {"Identity", ARGUMENT, RESULT}
 
@@ -47,10 +48,17 @@ def _graphs(model: Model) -> list[dict[str, Any]]:
     return sorted(drawings, key=lambda drawing: -len(drawing["nodes"]))
 
 
+def _kept(report: Report) -> list[tuple[str, list[int]]]:
+    """Each reason's heading, with the positions of its ops among the report's decisions."""
+    positions = {decision: i for i, decision in enumerate(report.decisions)}
+    return [(str(group), [positions[d] for d in group.decisions]) for group in kept_by_rule(report.decisions)]
+
+
 def to_html(report: Report, model: Model) -> str:
-    half = HALF_FORMATS[report.dtype]
-    extras = json.dumps({"graphs": _graphs(model), "largest": half.largest, "smallest": half.smallest_normal})
-    data = f"[{report.to_json()},{extras}]".replace("<", "\\u003c")
+    extras: dict[str, Any] = {"graphs": _graphs(model), "kept": _kept(report)}
+    if half := HALF_FORMATS.get(report.dtype):
+        extras |= {"largest": half.largest, "smallest": half.smallest_normal}
+    data = f"[{report.to_json()},{json.dumps(extras)}]".replace("<", "\\u003c")
     files = resources.files(__package__)
     script = "".join(files.joinpath(name).read_text(encoding="utf-8") for name in ("page.js", "ranges.js", "graph.js"))
     page = files.joinpath("page.html").read_text(encoding="utf-8").replace("/*SCRIPT*/", script)

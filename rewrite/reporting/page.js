@@ -2,6 +2,7 @@
 // The verdict, the figures and the tables. Text from the model only ever goes through textContent.
 const [report, extras] = JSON.parse(document.getElementById("data").textContent);
 const $ = (selector) => document.querySelector(selector);
+const isMixed = report.dtype !== "float32";
 const PAGE_ROWS = 100;
 
 function add(parent, tag, text = "", attributes = {}) {
@@ -11,6 +12,8 @@ function add(parent, tag, text = "", attributes = {}) {
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
   return parent.appendChild(element);
 }
+
+const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 
 function size(bytes) {
   const power = Math.min(3, Math.floor(Math.log10(Math.max(bytes, 1)) / 3));
@@ -27,11 +30,21 @@ function table(parent, columns, rows, limit = PAGE_ROWS) {
     const line = add(element, "tr");
     row.forEach((cell) => add(line, "td", cell));
   }
-  const count = add(parent, "p", `${Math.min(limit, rows.length)} of ${rows.length} rows `);
+  const count = add(parent, "p", `${Math.min(limit, rows.length)} of ${counted(rows.length, "row")} `);
   if (rows.length > limit) add(count, "button", "Show more").onclick = () => table(parent, columns, rows, limit * 4);
 }
 
 const percent = (share) => `${Math.round(100 * (share < 1 ? Math.min(share, 0.99) : share))}%`;
+
+function halfFigures() {
+  const madeHalf = report.decisions.filter((d) => d.dtype !== "float32");
+  const before = Math.max(report.half_matmuls - madeHalf.filter((d) => d.is_matmul).length, 0);
+  return [
+    ["Matmuls in half", `${before} → ${report.half_matmuls} of ${report.matmuls}`,
+      `${percent(report.half_work_share)} of the work on a GPU`],
+    ["Casts added", `${report.casts}`, `${counted(madeHalf.length, "op")} made half`],
+  ];
+}
 
 function showVerdict() {
   $("#verdict").className = report.verdict;
@@ -39,15 +52,13 @@ function showVerdict() {
   $("#verdict p").textContent = `${report.source} (${report.source_format}) to ${report.dtype}: ${report.verdict_detail}.`
     + (report.device ? ` Checked on ${report.device}.` : "")
     + (report.given_up_share > 0.1 ? ` The search gave up ${percent(report.given_up_share)} of the work.` : "");
-  const madeHalf = report.decisions.filter((d) => d.is_matmul && d.dtype !== "float32").length;
   const errors = Object.entries(report.errors).filter(([name]) => !name.endsWith("/updates"));
   const figures = [
-    ["Size", `${size(report.bytes_before)} → ${size(report.bytes_after)}`, `${report.half_weights} weights stored in half`],
-    ["Matmuls in half", `${Math.max(report.half_matmuls - madeHalf, 0)} → ${report.half_matmuls} of ${report.matmuls}`,
-      `${percent(report.half_work_share)} of the work on a GPU`],
-    ["Casts added", `${report.casts}`, `${report.decisions.filter((d) => d.dtype !== "float32").length} ops made half`],
+    ["Size", `${size(report.bytes_before)} → ${size(report.bytes_after)}`,
+      isMixed ? `${counted(report.half_weights, "weight")} stored in half` : "without the reports"],
+    ...(isMixed ? halfFigures() : [["Matmuls in float32", `${report.matmuls - report.half_matmuls} of ${report.matmuls}`, ""]]),
     ["Largest error", errors.length ? Math.max(...errors.map(([, e]) => e ?? Infinity)).toExponential(1) : "not measured",
-      "relative to the largest float32 output"],
+      `relative to the largest ${isMixed ? "float32" : "original"} output`],
   ];
   for (const [title, figure, note] of figures) {
     const card = add($("#figures"), "div", title);
@@ -56,19 +67,27 @@ function showVerdict() {
   }
 }
 
-const isRoutine = (d) => ["unrelated", "interface"].includes(d.rule) || /Variable|VarHandle|Call|Const|Identity/.test(d.op);
-
+// One line for each reason. Its table is built when it is opened, which a search does.
 function showKept() {
-  const words = $("#search").value.toLowerCase().split(/\s+/);
-  const rows = report.decisions
-    .filter((d) => d.dtype === "float32")
-    .sort((a, b) => b.is_matmul - a.is_matmul || isRoutine(a) - isRoutine(b))
-    .map((d) => [d.node, d.op, d.reason, d.graph])
-    .filter((row) => words.every((word) => row.join(" ").toLowerCase().includes(word)));
-  table($("#kept"), [["Node", "34%"], ["Op", "14%"], ["Why", "36%"], ["Function", "16%"]], rows);
+  const words = $("#search").value.toLowerCase().split(/\s+/).filter(Boolean);
+  $("#kept").replaceChildren();
+  for (const [heading, positions] of extras.kept) {
+    const rows = positions
+      .map((i) => report.decisions[i])
+      .map((d) => [d.node, d.op, d.reason, d.graph])
+      .filter((row) => words.every((word) => row.join(" ").toLowerCase().includes(word)));
+    if (!rows.length) continue;
+    const group = add($("#kept"), "details", "", words.length ? { open: "" } : {});
+    add(group, "summary", heading);
+    const body = add(group, "div");
+    group.ontoggle = () => table(body, [["Node", "34%"], ["Op", "14%"], ["Why", "36%"], ["Function", "16%"]], rows);
+    if (group.open) group.ontoggle();
+  }
+  if (!$("#kept").children.length) add($("#kept"), "p", "None.");
 }
 
 showVerdict();
+$("#about-half").hidden = !isMixed;
 table($("#findings"), [["Stage", "14%"], ["Kind", "12%"], ["Subject", "34%"], ["Detail", "40%"]],
   report.findings.map((f) => [f.stage, f.kind, f.subject, f.detail]));
 $("#search").oninput = showKept;

@@ -5,11 +5,13 @@ import gc
 import logging
 import os
 import pty
+import re
 import resource
 import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tensorflow as tf
@@ -22,10 +24,15 @@ from mprewrite.passes.layout.channels_last import ChannelsLast
 from mprewrite.passes.pipeline import CONVERSIONS, PLANNING, REPAIRS
 from mprewrite.passes.simplify.rescale import Rescale
 from mprewrite.passes.simplify.simplify import Simplify
-from support.saved import DIGIT_SAMPLES, DIGITS, FIXTURES, convert, digest, save_module
+from support.saved import DIGIT_SAMPLES, DIGITS, convert, digest, save_module
+from support.trainers import save_trainer
 
 COMMAND = [sys.executable, "-m", "mprewrite"]
-TRAINER = FIXTURES / "yogi_weight_decay" / "model"
+
+
+@pytest.fixture(scope="module")
+def trainer(tmp_path_factory):
+    return save_trainer(tmp_path_factory.mktemp("trainer"))
 
 
 def says(capsys, *arguments, status=0):
@@ -36,6 +43,8 @@ def says(capsys, *arguments, status=0):
 def test_help_does_not_import_tensorflow():
     done = subprocess.run([sys.executable, "-X", "importtime", *COMMAND[1:], "--help"], capture_output=True, text=True)
     assert done.returncode == 0 and "--loss-scale" in done.stdout and "tensorflow" not in done.stderr
+    assert all(name in done.stdout for name in PASS_NAMES)
+    assert re.findall(r"^  (\d+) ", done.stdout.partition("exit codes")[2], re.MULTILINE) == ["0", "1", "2", "3", "130"]
 
 
 def test_closed_streams_are_no_failure(tmp_path):
@@ -46,31 +55,38 @@ def test_closed_streams_are_no_failure(tmp_path):
     os.close(writer)
 
 
-def test_pipe_gets_no_noise_and_two_runs_give_the_same_bytes(tmp_path):
+def test_pipe_gets_no_noise_and_two_runs_give_the_same_bytes(trainer, tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "TF_CPP_MIN_LOG_LEVEL"}
     done = subprocess.run(
-        [*COMMAND, "--dtype", "float16", TRAINER, tmp_path / "a"], capture_output=True, text=True, env=environment
+        [*COMMAND, "--dtype", "float16", trainer, tmp_path / "a"], capture_output=True, text=True, env=environment
     )
     assert (done.returncode, done.stderr) == (0, "") and "\x1b" not in done.stdout
     assert all(
         word in done.stdout for word in ("Probed", "100% of the work", "casts", "size", "Kept in float32", "scaled")
     )
-    convert(TRAINER, tmp_path / "b", verify=True)
+    convert(trainer, tmp_path / "b", verify=True)
     assert digest(tmp_path / "a") == digest(tmp_path / "b")
 
 
-def test_terminal_gets_a_progress_bar(tmp_path):
-    ours, theirs = pty.openpty()
-    command = [*COMMAND, DIGITS, tmp_path / "out", "--no-verify"]
-    with subprocess.Popen(
-        command, stdout=subprocess.DEVNULL, stderr=theirs, env={**os.environ, "TERM": "xterm"}
-    ) as process:
-        assert b"\x1b[" in os.read(ours, 4096)
-        os.close(theirs)
+def test_terminal_gets_a_progress_bar(tmp_path, monkeypatch):
+    def drain():
+        shown = b""
         with contextlib.suppress(OSError):  # How a terminal says that its writer is gone.
-            while os.read(ours, 4096):
-                pass
-    assert process.returncode == 0
+            while chunk := os.read(ours, 4096):
+                shown += chunk
+        return shown
+
+    monkeypatch.setenv("TERM", "xterm")
+    (ours, theirs), original = pty.openpty(), os.dup(2)
+    with ThreadPoolExecutor() as pool:
+        shown = pool.submit(drain)
+        os.dup2(theirs, 2)
+        try:
+            assert main([str(DIGITS), str(tmp_path / "out"), "--no-verify"]) == 0
+        finally:
+            os.dup2(original, 2)
+            os.close(theirs)
+    assert b"\x1b[" in shown.result()
 
 
 def test_summary_says_why_nothing_was_converted(tmp_path, capsys):
@@ -88,23 +104,22 @@ def test_quiet_verbose_dry_run_and_dumps(tmp_path, capsys):
     assert not (out / "mprewrite-after-insert-casts.txt").exists()
 
 
-def test_every_pass_can_be_skipped(tmp_path):
+def test_every_pass_can_be_skipped(trainer, tmp_path):
     before_planning = (*REPAIRS, ChannelsLast, Simplify, Rescale)
     assert (*(stage.name for stage in before_planning), PLANNING, *(stage.name for stage in CONVERSIONS)) == PASS_NAMES
     for name in PASS_NAMES:
-        assert convert(TRAINER, tmp_path / name, skip=[name], verify=True)[1].verdict == "probed"
+        assert convert(trainer, tmp_path / name, skip=[name], verify=True)[1].verdict == "probed"
 
 
-def test_inspect_compare_and_bench(tmp_path, capsys):
-    assert all(
-        word in says(capsys, "inspect", DIGITS) for word in ("trains   no", "image  float32[?, 8, 8, 1]", "4 float32")
-    )
-    assert "trains   yes, with a scaled loss" in says(capsys, "inspect", convert(TRAINER, tmp_path / "trainer")[0])
+def test_inspect_compare_and_bench(trainer, tmp_path, capsys):
+    described = says(capsys, "inspect", DIGITS)
+    assert all(word in described for word in ("trains   no", "image  float32[?, 8, 8, 1]", "4 float32"))
+    assert "trains   yes, with a scaled loss" in says(capsys, "inspect", convert(trainer, tmp_path / "trainer")[0])
     out, _ = convert(DIGITS, tmp_path / "out")
     assert "100.0%" in says(capsys, "compare", DIGITS, out, "--samples", DIGIT_SAMPLES)
     assert "Above the tolerance" in says(capsys, "compare", DIGITS, out, "--tolerance", "1e-9", status=3)
     assert "ratio A/B" in says(capsys, "bench", DIGITS, out, "--runs", "3")
-    says(capsys, "compare", DIGITS, TRAINER, status=2)
+    says(capsys, "compare", DIGITS, trainer, status=2)
 
 
 @pytest.fixture
@@ -126,13 +141,14 @@ def test_fault_while_writing_leaves_the_old_output(old_output, monkeypatch, caps
     assert list(digest(old_output.parent)) == ["out/old"] and len(list(old_output.parent.iterdir())) == 1
 
 
-def test_disk_that_fills_during_the_checkpoint(old_output):
-    def limit_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (64_000, 64_000))
-
-    command = [*COMMAND, DIGITS, old_output, "--no-verify", "--overwrite"]
-    done = subprocess.run(command, capture_output=True, text=True, preexec_fn=limit_files)
-    assert done.returncode == 2 and "Free some space" in done.stderr
+def test_disk_that_fills_during_the_checkpoint(old_output, capsys):
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (64_000, usual[1]))
+    try:
+        status = main([str(DIGITS), str(old_output), "--no-verify", "--overwrite"])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert status == 2 and "Free some space" in capsys.readouterr().err
     assert list(digest(old_output.parent)) == ["out/old"]
 
 

@@ -41,6 +41,27 @@ def test_verdict_plot_and_search(tmp_path):
     ]
 
 
+def test_what_stayed_float32_has_a_line_for_each_reason_and_unfolds(tmp_path):
+    def build(x):
+        for i in range(30):
+            x = tf.math.digamma(dense(x, name=f"m{i}"))
+        return x
+
+    page = page_of(tmp_path, graph_of(build, x=normal(4, 8)), keep_float32=["m3"])
+    script = """
+        const texts = (selector) => [...document.querySelectorAll(selector)].map((element) => element.textContent);
+        const folded = texts("#kept tr").length;
+        document.querySelectorAll("#kept details").forEach((group) => group.ontoggle());
+        return [folded, texts("#kept summary"), texts("#kept td:nth-child(2)"), texts("#kept p")];
+    """
+    folded, headings, ops, counts = evaluate(page, script)
+    assert folded == 0 and [text.partition(":")[0] for text in headings] == [
+        "m3 (3% of the work)",
+        "30 ops, such as Digamma",
+    ]
+    assert ops == ["MatMul", *["Digamma"] * 30] and counts == ["1 of 1 row ", "30 of 30 rows "]
+
+
 def test_names_are_text(tmp_path):
     name = "</script><img src=x onerror=alert(1)>"
     graph = graph_of(lambda x: tf.exp(dense(x), name="odd"), x=normal(4, 8))

@@ -1,0 +1,70 @@
+"""What stayed float32, grouped by the rule that kept it, with the costliest first."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from mprewrite import ops
+from mprewrite.ops.schema import Tag
+from mprewrite.reasons import Rule
+from mprewrite.report import Decision
+from mprewrite.reporting.wording import counted, percent
+
+_IDLE = (
+    ops.STORED
+    | ops.PLACEHOLDERS
+    | ops.VIEWS
+    | ops.CALLERS
+    | ops.CONTAINER_OPS
+    | ops.SHAPE_READERS
+    | ops.ASSIGNMENTS
+    | ops.tagged(Tag.ALIAS, Tag.CHECK, Tag.INSPECTION, Tag.OLD_SAVER)
+    | {"SaveV2", "RestoreV2", "Assert", "Print", "IteratorGetNext"}
+)
+
+
+@dataclass(frozen=True)
+class Kept:
+    """The ops that one rule kept in float32, with the costliest first."""
+
+    decisions: list[Decision]
+
+    @property
+    def work_share(self) -> float:
+        return sum(decision.work_share for decision in self.decisions)
+
+    @property
+    def matmuls(self) -> int:
+        return sum(decision.is_matmul for decision in self.decisions)
+
+    @property
+    def is_unrelated(self) -> bool:
+        """Whether half was never in question for these ops, as for initializers."""
+        return self.decisions[0].rule == Rule.UNRELATED.id and not (self.matmuls or self.work_share)
+
+    def __str__(self) -> str:
+        """Say how much was kept, and why. A reason may name a node or a number, so the line says whose it is."""
+        first, others = self.decisions[0], len(self.decisions) - self.matmuls
+        share = "under 1%" if self.work_share < 0.01 else percent(round(self.work_share, 6))
+        work = f" ({share} of the work)" if self.work_share else ""
+        if len(self.decisions) == 1:
+            return f"{first.node}{work}: {first.reason}"
+        amounts = {"matmul": self.matmuls, "other op" if self.matmuls else "op": others}
+        amount = " and ".join(counted(count, noun) for noun, count in amounts.items() if count)
+        return f"{amount}{work}, such as {first.node}: {first.reason}"
+
+
+def kept_by_rule(decisions: Iterable[Decision], with_idle: bool = False) -> list[Kept]:
+    """Group the ops that stayed float32. `with_idle` adds those that compute nothing, such as constants."""
+    by_rule = defaultdict(list)
+    for decision in sorted(decisions, key=lambda d: (-d.work_share, not d.is_matmul, d.op in _IDLE)):
+        if decision.dtype == "float32" and (with_idle or decision.op not in _IDLE):
+            by_rule[decision.rule or decision.reason].append(decision)
+
+    def rank(group: Kept) -> tuple[float, ...]:
+        computing = sum(decision.op not in _IDLE for decision in group.decisions)
+        return -group.work_share, -group.matmuls, group.is_unrelated, -computing
+
+    return sorted(map(Kept, by_rule.values()), key=rank)
