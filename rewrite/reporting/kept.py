@@ -23,6 +23,12 @@ _IDLE = (
     | ops.tagged(Tag.ALIAS, Tag.CHECK, Tag.INSPECTION, Tag.OLD_SAVER)
     | {"SaveV2", "RestoreV2", "Assert", "Print", "IteratorGetNext"}
 )
+_SAVED_GRADIENT = "__inference_internal_grad_fn"  # TensorFlow's name for a custom gradient, such as each swish saves.
+
+
+def _is_idle(decision: Decision) -> bool:
+    """Return whether the op computes nothing, or lies in a saved gradient, which no call of the model runs."""
+    return decision.op in _IDLE or (decision.graph.startswith(_SAVED_GRADIENT) and not decision.is_matmul)
 
 
 @dataclass(frozen=True)
@@ -59,12 +65,12 @@ class Kept:
 def kept_by_rule(decisions: Iterable[Decision], with_idle: bool = False) -> list[Kept]:
     """Group the ops that stayed float32. `with_idle` adds those that compute nothing, such as constants."""
     by_rule = defaultdict(list)
-    for decision in sorted(decisions, key=lambda d: (-d.work_share, not d.is_matmul, d.op in _IDLE)):
-        if decision.dtype == "float32" and (with_idle or decision.op not in _IDLE):
+    for decision in sorted(decisions, key=lambda d: (-d.work_share, not d.is_matmul, _is_idle(d))):
+        if decision.dtype == "float32" and (with_idle or not _is_idle(decision)):
             by_rule[decision.rule or decision.reason].append(decision)
 
     def rank(group: Kept) -> tuple[float, ...]:
-        computing = sum(decision.op not in _IDLE for decision in group.decisions)
+        computing = sum(not _is_idle(decision) for decision in group.decisions)
         return -group.work_share, -group.matmuls, group.is_unrelated, -computing
 
     return sorted(map(Kept, by_rule.values()), key=rank)

@@ -34,6 +34,7 @@ def test_reasons_fall_together_by_rule_and_idle_ops_are_left_out():
     rows = [(f"w{i}", "ReadVariableOp", "variable") for i in range(9)]
     rows += [("shape", "Reshape", "magnitude"), ("a", "Mul", "magnitude"), ("b", "Exp", "magnitude")]
     report = Report(decisions=[Decision("", name, op, "float32", f"why {name}", rule=rule) for name, op, rule in rows])
+    report.decisions.append(Decision("__inference_internal_grad_fn_7", "s", "Sum", "float32", "why", rule="reduction"))
     assert kept(report) == ["2 ops, such as a: why a"]
     assert {"b (Exp): why b", "w8 (ReadVariableOp): why w8"} <= set(kept(report, verbose=True))
 
