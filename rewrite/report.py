@@ -24,6 +24,7 @@ class Decision:
     reason: str
     is_matmul: bool = False
     rule: str = ""  # The reason's stable id. Empty in a report that was written without ids.
+    work_share: float = 0.0  # Its part of the model's work, if it is a heavy op that stayed float32.
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,9 @@ class Report:
     def to_json(self) -> str:
         content = {"format_version": FORMAT_VERSION, **vars(self)}
         content["errors"] = {name: error if math.isfinite(error) else None for name, error in self.errors.items()}
-        content["decisions"] = [{k: v for k, v in vars(d).items() if v or k != "rule"} for d in self.decisions]
+        content["decisions"] = [
+            {k: v for k, v in vars(d).items() if v or k not in ("rule", "work_share")} for d in self.decisions
+        ]
         for name in ("dumps", *(name for name in _WRITTEN_IF_SET if not content[name])):
             del content[name]
         return json.dumps(content, default=vars, allow_nan=False) + "\n"

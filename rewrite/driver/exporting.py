@@ -112,7 +112,8 @@ class OnnxExport:
         judgements = [each for verdict in judged for each in verdict.outputs if not each.is_ignored]
         for judgement in judgements:
             if judgement.fault:
-                raise refusal(f"its output differs from TensorFlow's: {judgement.label} {judgement.fault}")
+                cure = "Find the op by exporting earlier tensors with --output, or write it unchecked with --no-verify"
+                raise refusal(f"its output differs from TensorFlow's: {judgement.label} {judgement.fault}", cure)
         return max((judgement.error for judgement in judgements), default=0.0)
 
     def _obstacle_to_comparing(self, errors: Mapping[str, float]) -> str:

@@ -12,6 +12,7 @@ from mprewrite.ir.calls import callees, reachable_functions, referenced_function
 from mprewrite.ir.dtypes import FLOAT32, HALVES
 from mprewrite.ir.graph import Node
 from mprewrite.report import Finding, Report
+from mprewrite.reporting.work_shares import add_work_shares
 
 
 def add_figures(flow: Flow, report: Report) -> None:
@@ -21,6 +22,7 @@ def add_figures(flow: Flow, report: Report) -> None:
     matmuls = [node for node in nodes if node.op in ops.MATMULS and node.output.dtype in HALVES | {FLOAT32}]
     report.matmuls, report.half_matmuls = len(matmuls), sum(node.output.dtype in HALVES for node in matmuls)
     report.half_work_share = work.half_share()
+    add_work_shares(work, report)
     fetched = {value.node for program in model.programs for value in program.fetched_values()}
     # A cast that only keeps an old name fetchable costs nothing until someone fetches it.
     report.casts = sum(
