@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
+from mprewrite.driver.opening import open_model
 from mprewrite.errors import UsageError
 from mprewrite.formats.destination import check_destination
-from mprewrite.formats.locating import locate
+from mprewrite.formats.locating import Kind, Source, locate
 from mprewrite.live.keras_steps import drop_keras_trace
 from mprewrite.live.options import check_options
 from mprewrite.options import Options, PathLike
@@ -20,10 +22,12 @@ from mprewrite.runtime.garbage import RARE_COLLECTION
 from mprewrite.runtime.worker import Worker
 
 if TYPE_CHECKING:
+    from mprewrite.driver.comparison import Pair
     from mprewrite.live.function import MixedFunction
 
 Proto = TypeVar("Proto")
 Progress = Callable[[str], None]
+GivenModel = PathLike | object  # A path, a Keras model or a tf.Module.
 
 
 @contextmanager
@@ -35,17 +39,34 @@ def _working(runs_models: bool) -> Iterator[Worker]:
         yield worker
 
 
+def _located(model: GivenModel) -> Source | object:
+    """Return the files that a path stands for, or a live object as it is."""
+    return locate(Path(model)) if isinstance(model, str | os.PathLike) else model
+
+
+def _is_keras_file(given: Source | object) -> bool:
+    return isinstance(given, Source) and given.kind is Kind.KERAS
+
+
 def rewrite(
-    model: PathLike, out_dir: PathLike, options: Options | None = None, *, progress: Progress | None = None
+    model: GivenModel,
+    out_dir: PathLike | None = None,
+    options: Options | None = None,
+    *,
+    progress: Progress | None = None,
 ) -> Report:
-    """Write a mixed-precision copy of `model` to `out_dir`. `progress` gets the name of each stage as it starts."""
-    options = options or Options()
-    source = locate(Path(model))
-    check_destination(out_dir, source, options)
-    with _working(options.verify or options.onnx) as worker:
+    """Write a mixed-precision copy of `model`, which is a path, a Keras model or a tf.Module, to `out_dir`.
+
+    A dry run needs no `out_dir`. `progress` gets the name of each stage as it starts.
+    """
+    options, announce = options or Options(), progress or (lambda stage: None)
+    given = _located(model)
+    check_destination(out_dir, given if isinstance(given, Source) else None, options)
+    with _working(options.verify or options.onnx or _is_keras_file(given)) as worker:
         from mprewrite.driver.conversion import convert_files
 
-        return convert_files(source, Path(out_dir), options, worker, progress or (lambda stage: None))
+        with open_model(given, worker, announce) as opened:
+            return convert_files(opened, None if out_dir is None else Path(out_dir), options, worker, announce)
 
 
 def rewrite_graph(graph: Proto, options: Options | None = None) -> tuple[Proto, Report]:
@@ -78,31 +99,36 @@ def function(fn: Callable[..., Any] | None = None, options: Options | None = Non
     return MixedFunction(fn, options)
 
 
-def inspect(model: PathLike) -> Description:
+def inspect(model: GivenModel) -> Description:
     """Describe a model's signatures, variables and dtypes, and whether it trains."""
-    source = locate(Path(model))
-    with _working(runs_models=False):
+    given = _located(model)
+    with _working(_is_keras_file(given)) as worker:
         from mprewrite.driver.inspection import describe_model
 
-        return describe_model(source)
+        with open_model(given, worker) as opened:
+            return describe_model(opened)
 
 
-def compare(first: PathLike, second: PathLike, options: Options | None = None) -> Comparison:
+@contextmanager
+def _paired(first: GivenModel, second: GivenModel, options: Options | None) -> Iterator[Pair]:
+    given = _located(first), _located(second)
+    with _working(runs_models=True) as worker:
+        from mprewrite.driver.comparison import Pair
+
+        with open_model(given[0], worker) as one, open_model(given[1], worker) as other:
+            yield Pair(one.source, other.source, options or Options(), worker)
+
+
+def compare(first: GivenModel, second: GivenModel, options: Options | None = None) -> Comparison:
     """Run both models on the same inputs, and judge their outputs and what their training steps write.
 
     Of `options`, samples, tolerance, metrics, signature, inputs and outputs apply.
     """
-    sources = locate(Path(first)), locate(Path(second))
-    with _working(runs_models=True) as worker:
-        from mprewrite.driver.comparison import Pair
-
-        return Pair(*sources, options or Options(), worker).compare()
+    with _paired(first, second, options) as pair:
+        return pair.compare()
 
 
-def bench(first: PathLike, second: PathLike, options: Options | None = None, *, runs: int = 30) -> Timing:
+def bench(first: GivenModel, second: GivenModel, options: Options | None = None, *, runs: int = 30) -> Timing:
     """Time both models in alternation, after warm-up. Of `options`, samples, signature, inputs and outputs apply."""
-    sources = locate(Path(first)), locate(Path(second))
-    with _working(runs_models=True) as worker:
-        from mprewrite.driver.comparison import Pair
-
-        return Pair(*sources, options or Options(), worker).bench(runs)
+    with _paired(first, second, options) as pair:
+        return pair.bench(runs)

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from mprewrite.driver.opening import Opened
+from mprewrite.edit.methods import is_method_call
 from mprewrite.errors import ModelError, UsageError
 from mprewrite.formats.checkpoints import check_integrity
-from mprewrite.formats.locating import Source
+from mprewrite.formats.locating import Kind
 from mprewrite.formats.reading import model_of, read_model
 from mprewrite.formats.staging import staged
-from mprewrite.formats.writing import HTML_REPORT, JSON_REPORT, has_keras_layers, write_model
+from mprewrite.formats.writing import HTML_REPORT, JSON_REPORT, has_keras_layers, rename_checkpoint, write_model
 from mprewrite.gates import enforce_gates
 from mprewrite.ir.model import Model
 from mprewrite.ir.tensorflow_internals import GraphDef, MetaGraphDef
@@ -71,23 +74,28 @@ def _samples(options: Options) -> list[Batch]:
     return [] if options.samples is None else read_samples(options.samples)
 
 
-def convert_files(source: Source, out_dir: Path, options: Options, worker: Worker, announce: Announce) -> Report:
+def convert_files(opened: Opened, out_dir: Path | None, options: Options, worker: Worker, announce: Announce) -> Report:
     """Rewrite a model on disk, write it to `out_dir` unless this is a dry run, and return the report."""
     samples = _samples(options)
+    source = opened.source
     compiler = Compiler(lambda: read_model(source), options, announce)
     context = _convert(compiler, worker, source.folder, samples, announce)
     model, report = context.model, context.report
-    report.source, report.source_format = source.file.name, source.kind.value
-    report.bytes_before = sum(file.stat().st_size for file in source.files())
+    report.source, report.source_format, report.bytes_before = opened.name, opened.format, opened.size
+    report.verdict_detail = opened.in_own_words(report.verdict_detail)
+    report.findings = [replace(each, detail=opened.in_own_words(each.detail)) for each in report.findings]
+    report.decisions = [each for each in report.decisions if not is_method_call(each.node)]
+    report.ranges = [each for each in report.ranges if not is_method_call(each.node)]
     if report.changed and has_keras_layers(model, source):
         detail = "refuses the result, as it would rebuild the layers in float32; use tf.saved_model.load or TFSMLayer"
         report.findings.append(Finding("write", "keras", "Keras 2 load_model", detail))
     if options.dry_run and model.checkpoint:
         check_integrity(model.checkpoint)
     enforce_gates(report, options)
-    if options.dry_run:
+    if options.dry_run or out_dir is None:
         return report
-    with staged(out_dir, source.file.name, options.overwrite) as stage:
+    model_file = opened.name if source.kind is Kind.META_GRAPH else source.file.name
+    with staged(out_dir, model_file, options.overwrite) as stage:
         announce("write")
         write_model(model, source, stage, report.changed)
         report.bytes_after = sum(file.stat().st_size for file in stage.rglob("*") if file.is_file())
@@ -97,6 +105,8 @@ def convert_files(source: Source, out_dir: Path, options: Options, worker: Worke
 
             announce("export to ONNX")
             report.findings += OnnxExport(stage / source.file.name, compiler, samples, worker).run(report.errors)
+        if model_file != source.file.name:
+            rename_checkpoint(stage / source.file.name, model_file)
         for name, text in report.dumps.items():
             (stage / f"mprewrite-after-{name}.txt").write_text(text, encoding="utf-8")
         (stage / JSON_REPORT).write_text(report.to_json(), encoding="utf-8")

@@ -9,21 +9,22 @@ from mprewrite import ops
 from mprewrite.analysis.analyses import Analyses
 from mprewrite.analysis.endpoints import find_endpoints
 from mprewrite.analysis.training.steps import Training
+from mprewrite.driver.opening import Opened
 from mprewrite.edit.dataset_loops import respell_dataset_loops
-from mprewrite.formats.locating import Source
+from mprewrite.edit.methods import is_method_call
 from mprewrite.formats.reading import read_model
 from mprewrite.ir.dtypes import dtype_name
 from mprewrite.results import Description, SignatureInfo, TensorInfo
 
 
-def describe_model(source: Source) -> Description:
-    model = read_model(source)
-    nodes = sum(len(graph.nodes) for graph in model.graphs())
+def describe_model(opened: Opened) -> Description:
+    model = read_model(opened.source)
+    nodes = sum(not is_method_call(name) for graph in model.graphs() for name in graph.nodes)
     respell_dataset_loops(model)
     training = Analyses(model).training
     matmuls = Counter(dtype_name(node.output.dtype) for node in training.flow.live_nodes if node.op in ops.MATMULS)
     return Description(
-        format=source.kind.value,
+        format=opened.format,
         signatures=tuple(_signatures(training)),
         variables=tuple(TensorInfo(v.name, dtype_name(v.dtype), v.shape) for v in model.variables),
         nodes=nodes,

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from mprewrite.errors import UsageError
-from mprewrite.formats.locating import REPOSITORY_FOLDERS, SAVED_MODEL_FILES, Kind, Source
+from mprewrite.formats.locating import REPOSITORY_FOLDERS, SAVED_MODEL_FILES, Source
 from mprewrite.options import Options, PathLike
 
 STAGE_PREFIX = ".mprewrite-"
@@ -33,8 +33,16 @@ def writing_to(out_dir: PathLike) -> Iterator[None]:
         raise UsageError(f"Cannot write {out_dir}: {error.strerror}. {cure}.") from error
 
 
-def check_destination(out_dir: PathLike, source: Source, options: Options) -> None:
-    """Raise UsageError if writing to `out_dir` would fail, or would destroy something of the user's."""
+def check_destination(out_dir: PathLike | None, source: Source | None, options: Options) -> None:
+    """Raise UsageError if writing to `out_dir` would fail, or would destroy something of the user's.
+
+    `source` is None for a model that lives in memory.
+    """
+    if out_dir is None and options.dry_run:
+        return
+    if not isinstance(out_dir, str | os.PathLike):
+        fault = "missing" if out_dir is None else f"of type {type(out_dir).__name__}"
+        raise UsageError(f"OUT_DIR is {fault}. Give a folder for the result, or leave it out and ask for --dry-run.")
     text = os.fspath(out_dir)
     if not text.strip():
         raise UsageError("OUT_DIR is empty, as an unset variable would leave it. Give a folder for the result.")
@@ -77,9 +85,9 @@ def _exists(path: Path) -> bool:
     return True
 
 
-def _refuse_inputs(out_dir: str, out: Path, source: Source, options: Options) -> None:
-    inputs = [source.folder.resolve(), *(file.resolve() for file in source.files())]
-    inside = source.kind is Kind.SAVED_MODEL and out.is_relative_to(inputs[0])
+def _refuse_inputs(out_dir: str, out: Path, source: Source | None, options: Options) -> None:
+    inputs = [path.resolve() for path in (source.folder, *source.files())] if source else []
+    inside = source and source.own_folder and out.is_relative_to(source.own_folder.resolve())
     if inside or any(path.is_relative_to(out) for path in inputs):
         raise UsageError(f"{out_dir} is, holds or lies inside the input, which is never modified. Give another folder.")
     for given in (options.samples, options.loss_scale):

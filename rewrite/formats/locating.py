@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import re
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +14,20 @@ SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 REPOSITORY_FOLDERS = frozenset({".git", ".hg", ".svn", ".bzr", ".jj"})
 _GRAPH_SUFFIXES = (".meta", ".pb", ".pbtxt")
 _CHECKPOINT_SUFFIX = re.compile(r"\.(index|data-\d+-of-\d+)$")
-_EXPORT_KERAS = "Export a SavedModel first: keras.models.load_model(FILE).export(FOLDER)."
+_UNNAMED_METAS = (".meta", "..meta")  # What a saver writes when it is given `folder/` or `folder/.` as its prefix.
+_KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
+HDF5_START = b"\x89HDF"
+_ZIP_START = b"PK\x03\x04"
+_ARCHIVES = {
+    "zip": re.compile(rb"PK(\x03\x04|\x05\x06)"),
+    "gzip": re.compile(rb"\x1f\x8b"),
+    "bzip2": re.compile(rb"BZh[1-9]"),
+    "xz": re.compile(rb"\xfd7zXZ"),
+    "Zstandard": re.compile(rb"\x28\xb5\x2f\xfd"),
+    "7z": re.compile(rb"7z\xbc\xaf"),
+    "RAR": re.compile(rb"Rar!"),
+    "tar": re.compile(rb"(?s).{257}ustar(\0|  \0)"),
+}
 _EXPORT_SOURCE = "Give the SavedModel that it was made from, or export one with tf.saved_model.save."
 
 
@@ -23,28 +37,41 @@ class Kind(enum.Enum):
     SAVED_MODEL = "SavedModel"
     META_GRAPH = "MetaGraph"
     GRAPH_DEF = "GraphDef"
+    KERAS = "Keras"
 
 
 @dataclass(frozen=True)
 class Source:
-    """Where a model lies: its graph file, and the prefix of its checkpoint if it has one."""
+    """Where a model lies: its graph or Keras file, and the prefix of its checkpoint if it has one."""
 
     kind: Kind
-    file: Path
+    file: Path  # For an unzipped Keras model, its folder.
     checkpoint: Path | None = None
 
     @property
     def folder(self) -> Path:
         return self.file.parent
 
+    @property
+    def own_folder(self) -> Path | None:
+        """The folder that belongs to the model as a whole, if its format has one."""
+        return self.folder if self.kind is Kind.SAVED_MODEL else self.file if self.file.is_dir() else None
+
+    @property
+    def is_unnamed(self) -> bool:
+        """Whether it is a checkpoint whose files have no stem, so that no Path can stand for its prefix."""
+        return self.file.name in _UNNAMED_METAS
+
     def checkpoint_files(self) -> list[Path]:
+        if self.is_unnamed:
+            return _files_of_stem(self.folder, self.file.name.removesuffix(".meta"))
         return [] if self.checkpoint is None else checkpoint_files(self.checkpoint)
 
     def files(self) -> list[Path]:
         """Every file of the model, without a repository's own. A link to a folder is followed once."""
-        if self.kind is not Kind.SAVED_MODEL:
+        if self.own_folder is None:
             return [self.file, *self.checkpoint_files()]
-        found, pending, seen = [], [self.folder], set()
+        found, pending, seen = [], [self.own_folder], set()
         for folder in pending:
             if (real := folder.resolve()) not in seen:
                 seen.add(real)
@@ -57,11 +84,14 @@ class Source:
 
 
 def checkpoint_files(prefix: Path) -> list[Path]:
+    return _files_of_stem(prefix.parent, prefix.name)
+
+
+def _files_of_stem(folder: Path, stem: str) -> list[Path]:
     return sorted(
         path
-        for path in prefix.parent.iterdir()
-        if path.name == prefix.name or _CHECKPOINT_SUFFIX.sub("", path.name) == prefix.name
-        if path.is_file()
+        for path in folder.iterdir()
+        if stem in (path.name, _CHECKPOINT_SUFFIX.sub("", path.name)) and path.is_file()
     )
 
 
@@ -69,12 +99,18 @@ def locate(path: Path) -> Source:
     """Return the model that a file, a folder or a checkpoint prefix stands for."""
     try:
         file = _in_folder(path) if path.is_dir() else _beside(path)
+        if file.is_dir():
+            return Source(Kind.KERAS, file)
         refuse_foreign(file)
+        if _is_keras_file(file):
+            return Source(Kind.KERAS, file)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
     if file.name in SAVED_MODEL_FILES:
         prefix = file.parent / "variables" / "variables"
         return Source(Kind.SAVED_MODEL, file, prefix if _has_checkpoint(prefix) else None)
+    if file.name in _UNNAMED_METAS:
+        return Source(Kind.META_GRAPH, file)
     if file.suffix == ".meta":
         return Source(Kind.META_GRAPH, file, _checkpoint_of(file))
     return Source(Kind.GRAPH_DEF, file)
@@ -95,14 +131,14 @@ def _has_checkpoint(prefix: Path) -> bool:
 
 def _beside(path: Path) -> Path:
     """Return the graph file for a path. A checkpoint's prefix, index or shard stands for its meta graph."""
-    prefix = path.with_name(_CHECKPOINT_SUFFIX.sub("", path.name))
-    meta = prefix.with_name(f"{prefix.name}.meta")
+    stem = _CHECKPOINT_SUFFIX.sub("", path.name)
+    meta = path.with_name(f"{stem}.meta")
     if path.suffix not in _GRAPH_SUFFIXES and meta.is_file():
         return meta
-    if prefix.with_name(f"{prefix.name}.index").is_file():
+    if path.with_name(f"{stem}.index").is_file():
         raise ModelError(f"{path} is a checkpoint without a graph. Give a SavedModel, or put its .meta file beside it.")
     if not path.is_file():
-        raise UsageError(f"{path} does not exist. Give a SavedModel folder, a .meta file or a GraphDef.")
+        raise UsageError(f"{path} does not exist. Give a SavedModel folder, a Keras file, a .meta file or a GraphDef.")
     return path
 
 
@@ -110,20 +146,55 @@ def _in_folder(folder: Path) -> Path:
     for name in SAVED_MODEL_FILES:
         if (folder / name).is_file():
             return folder / name
-    children = sorted(folder.iterdir())
+    children = sorted(child for child in folder.iterdir() if not child.name.startswith("._"))  # macOS adds those.
     versions = [child for child in children if child.name.isdecimal() and child.is_dir()]
-    metas = [child for child in children if child.suffix == ".meta"]
+    metas = [child for child in children if child.name.endswith(".meta")]
     graphs = [child for child in children if child.suffix in _GRAPH_SUFFIXES and child.is_file()]
-    candidates = versions or [meta for meta in metas if meta.stem == _latest_name(folder)] or metas or graphs
+    latest = [meta for meta in metas if meta.name == f"{_latest_name(folder)}.meta"]
+    candidates = versions or latest or metas or graphs or _keras_models(folder, children)
     if len(candidates) > 1:
         listing = ", ".join(candidate.name for candidate in candidates)
         raise UsageError(f"{folder} holds several {'versions' if versions else 'models'}: {listing}. Give one of them.")
     if candidates:
         return _in_folder(candidates[0]) if versions else candidates[0]
     for child in children:
-        if child.is_file():
+        if child.is_file() and child.suffix != ".npz":
             refuse_foreign(child, allow_empty=True)
-    raise UsageError(f"{folder} holds no saved_model.pb, .meta file or GraphDef. Give the folder or file of a model.")
+    raise UsageError(
+        f"{folder} holds no saved_model.pb, Keras file, .meta file or GraphDef. Give the folder or file of a model."
+    )
+
+
+def _keras_models(folder: Path, children: list[Path]) -> list[Path]:
+    """Return the folder if it is an unzipped Keras model, or else those in it, weights files last of all."""
+    if _is_keras_layout([child.name for child in children]):
+        return [folder]
+    named = [child for child in children if child.suffix.lower() in _KERAS_SUFFIXES]
+    named = [child for child in named if child.is_file() or (child / "config.json").is_file()]
+    return [child for child in named if not child.stem.lower().endswith("weights")] or named
+
+
+def _is_keras_layout(names: list[str]) -> bool:
+    return "config.json" in names and ("metadata.json" in names or "model.weights.h5" in names)
+
+
+def _is_keras_file(file: Path) -> bool:
+    """Return whether its name or its content is that of a Keras file."""
+    head = _head(file)
+    if file.suffix.lower() in _KERAS_SUFFIXES or head.startswith(HDF5_START):
+        return True
+    if not head.startswith(_ZIP_START):
+        return False
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return _is_keras_layout(archive.namelist())
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        return False
+
+
+def _head(file: Path) -> bytes:
+    with file.open("rb") as stream:
+        return stream.read(512)
 
 
 def _latest_name(folder: Path) -> str:
@@ -135,17 +206,19 @@ def _latest_name(folder: Path) -> str:
 
 
 def refuse_foreign(file: Path, allow_empty: bool = False) -> None:
-    """Raise ModelError if the file is empty, a Git LFS pointer, or a Keras, TFLite or ONNX model."""
-    with file.open("rb") as stream:
-        head = stream.read(64)
+    """Raise ModelError if the file is empty, a Git LFS pointer, an archive, or another framework's model."""
+    head = _head(file)
     if not head and not allow_empty:
         raise ModelError(f"{file} is empty. Copy or export the model again.")
     if head.startswith(b"version ") and b"git-lfs" in head:
         raise ModelError(f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull` first.")
-    if head.startswith(b"\x89HDF") or file.suffix in (".h5", ".hdf5"):
-        raise ModelError(f"{file} is a Keras HDF5 file, which holds no graph. {_EXPORT_KERAS}")
-    if file.suffix == ".keras" or (head.startswith(b"PK\x03\x04") and b"metadata.json" in head):
-        raise ModelError(f"{file} is a Keras archive, which holds no graph. {_EXPORT_KERAS}")
+    if file.suffix in (".npz", ".npy"):
+        raise ModelError(f"{file} holds NumPy arrays, not a model. Give it to --samples.")
+    if file.suffix in (".pt", ".pth"):
+        raise ModelError(f"{file} is a PyTorch file. Give a TensorFlow or Keras model.")
+    packing = next((name for name, start in _ARCHIVES.items() if start.match(head)), None)
+    if packing and not (packing == "zip" and _is_keras_file(file)):
+        raise ModelError(f"{file} is an archive ({packing}). Unpack it, and give the model's folder or file.")
     if head[4:8] == b"TFL3" or file.suffix == ".tflite":
         raise ModelError(f"{file} is a TFLite model. {_EXPORT_SOURCE}")
     # An ONNX model opens with a small IR version in field 1, where a GraphDef has its nodes.

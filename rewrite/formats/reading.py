@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import networkx as nx
 
 from mprewrite.analysis.variables.discovery import discover_variables
+from mprewrite.edit.methods import expose_methods
 from mprewrite.errors import ModelError
 from mprewrite.formats import protobufs
 from mprewrite.formats.checkpoints import open_checkpoint
@@ -22,6 +23,7 @@ DEEPEST_CALLS = 200
 
 
 def read_model(source: Source) -> Model:
+    """Read a model's graphs and its checkpoint's index. If it has no signature, its saved methods stand in."""
     if source.kind is Kind.SAVED_MODEL:
         metas = list(protobufs.read(source.file, SavedModel()).meta_graphs)
     else:
@@ -32,6 +34,8 @@ def read_model(source: Source) -> Model:
     model = model_of(metas, open_checkpoint(source.checkpoint) if source.checkpoint else None)
     if source.kind is Kind.SAVED_MODEL and not model.checkpoint and any(v.key for v in model.variables):
         raise ModelError(f"{source.folder} has variables but no variables/variables.index. Copy the whole folder.")
+    if source.kind is Kind.SAVED_MODEL:
+        expose_methods(model)
     return model
 
 

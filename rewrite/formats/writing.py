@@ -7,9 +7,10 @@ from pathlib import Path
 
 from google.protobuf import text_format
 
+from mprewrite.edit.methods import hide_methods
 from mprewrite.formats import protobufs
 from mprewrite.formats.checkpoints import write_checkpoint
-from mprewrite.formats.locating import Kind, Source
+from mprewrite.formats.locating import Kind, Source, checkpoint_files
 from mprewrite.ir.model import Model
 from mprewrite.ir.tensorflow_internals import CheckpointState, SavedModel
 from mprewrite.ir.to_proto import to_meta_graph
@@ -22,6 +23,8 @@ _OUR_FILES = (JSON_REPORT, HTML_REPORT, "model.onnx", "model.onnx.data")
 
 
 def write_model(model: Model, source: Source, folder: Path, is_changed: bool) -> None:
+    """Write the model to `folder`. It first loses the signatures that only stood for its methods."""
+    hide_methods(model)
     message = SavedModel(saved_model_schema_version=1)
     for program in model.programs:
         meta = to_meta_graph(program, message.meta_graphs.add())
@@ -36,9 +39,21 @@ def write_model(model: Model, source: Source, folder: Path, is_changed: bool) ->
     if source.kind is Kind.SAVED_MODEL:
         _copy_other_files(source, folder, (*_OUR_FILES, *(_STALE_WHEN_CHANGED if is_changed else ())))
     elif model.checkpoint:
-        name = model.checkpoint.prefix.name
-        state = CheckpointState(model_checkpoint_path=name, all_model_checkpoint_paths=[name])
-        (folder / "checkpoint").write_bytes(text_format.MessageToBytes(state))
+        _write_state(folder, model.checkpoint.prefix.name)
+
+
+def _write_state(folder: Path, prefix: str) -> None:
+    state = CheckpointState(model_checkpoint_path=prefix, all_model_checkpoint_paths=[prefix])
+    (folder / "checkpoint").write_bytes(text_format.MessageToBytes(state))
+
+
+def rename_checkpoint(meta: Path, name: str) -> None:
+    """Give a written meta graph this name, and its checkpoint's files the same stem, which may be empty."""
+    stem, files = name.removesuffix(".meta"), checkpoint_files(meta.with_suffix(""))
+    for file in (meta, *files):
+        file.rename(file.with_name(stem + file.name.removeprefix(meta.stem)))
+    if files:
+        _write_state(meta.parent, f"./{stem}")
 
 
 def _copy_other_files(source: Source, folder: Path, left_out: tuple[str, ...]) -> None:

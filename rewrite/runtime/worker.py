@@ -23,7 +23,13 @@ Result = TypeVar("Result")
 
 _OUT_OF_MEMORY = 86
 _LOG = logging.getLogger("mprewrite")
-_ENVIRONMENT = {"TF_CPP_MIN_LOG_LEVEL": "2", "PYTHONHASHSEED": "0"}  # tf2onnx walks sets of names.
+_ENVIRONMENT = {
+    "TF_CPP_MIN_LOG_LEVEL": "2",
+    "PYTHONHASHSEED": "0",  # tf2onnx walks sets of names.
+    "KERAS_BACKEND": "tensorflow",
+    "TF_USE_LEGACY_KERAS": "0",
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",  # Loading a Keras file would otherwise take all of a GPU's memory.
+}
 
 
 class CannotRun(Exception):

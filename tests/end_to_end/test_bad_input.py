@@ -3,7 +3,9 @@
 import os
 import shutil
 import zipfile
+from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -75,7 +77,7 @@ def test_paths_that_hold_no_model(tmp_path, model, refused):
 
 def test_other_formats_are_recognized_by_content(tmp_path, refused):
     for content, saying in (
-        (b"\x89HDF\r\n", "Keras HDF5"),
+        (b"\x89HDF\r\n", "not a whole Keras file"),
         (b"\x1c\0\0\0TFL3", "TFLite"),
         (b"\x08\x08\x12\x07tf2onnx", "ONNX"),
     ):
@@ -83,7 +85,30 @@ def test_other_formats_are_recognized_by_content(tmp_path, refused):
         refused(tmp_path / "file.bin", saying=saying)
     with zipfile.ZipFile(tmp_path / "model.keras", "w") as archive:
         archive.writestr("metadata.json", "{}")
-    refused(tmp_path / "model.keras", saying="Export a SavedModel")
+    refused(tmp_path / "model.keras", saying="has no config.json")
+
+
+@pytest.mark.parametrize("packing", ["zip", "tar", "gztar", "bztar", "xztar"])
+def test_archive_is_called_an_archive(tmp_path, model, refused, packing):
+    archive = Path(shutil.make_archive(tmp_path / "download" / "model", packing, model / "variables"))
+    for given in (archive.parent, shutil.copy(archive, tmp_path / "saved_model.pb")):
+        refused(given, saying="Unpack it")
+
+
+def test_hdf5_file_without_a_model(tmp_path, refused):
+    (tmp_path / "in").mkdir()
+    for group, saying in (("layers", "holds weights only"), ("images", "holds no Keras model")):
+        with h5py.File(tmp_path / "in" / "file.h5", "w") as content:
+            content.create_group(group)
+        refused(tmp_path / "in", saying=saying)
+    shutil.copy(tmp_path / "in" / "file.h5", tmp_path / "in" / "other.HDF5")
+    refused(tmp_path / "in", saying="several models: file.h5, other.HDF5")
+
+
+def test_out_dir_may_be_left_out_only_in_a_dry_run():
+    assert mprewrite.rewrite(DIGITS, options=mprewrite.Options(dry_run=True, verify=False)).changed
+    with pytest.raises(mprewrite.UsageError, match="OUT_DIR is missing"):
+        mprewrite.rewrite(DIGITS)
 
 
 @pytest.mark.parametrize(

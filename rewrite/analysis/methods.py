@@ -1,0 +1,131 @@
+"""The traced methods of a saved object, with names for the tensors that they take and return."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from mprewrite.ir.naming import distinct
+
+# What TensorFlow and Keras 2 save for their own use.
+_NO_METHODS = frozenset(
+    {"_create_resource", "_initialize", "_destroy_resource", "keras_api", "call_and_return_all_conditional_losses"}
+)
+_NUMBERS = ("float64_value", "int64_value", "bool_value")
+
+
+class Tensor(NamedTuple):
+    """An argument or result: its TensorSpecProto, and the number that it is if the caller leaves it out."""
+
+    name: str
+    spec: Any
+    default: float | None = None
+
+
+@dataclass(frozen=True)
+class Method:
+    """One trace of a method. `function` takes the inputs, and then the objects with the ids in `captured`."""
+
+    name: str
+    function: str
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    captured: list[int]
+
+
+def has_traces(objects: Any) -> bool:
+    """Return whether a SavedObjectGraph holds anything that a user can call."""
+    return any(_traces(item) for _, item in _attributes(objects))
+
+
+def saved_methods(objects: Any) -> list[Method]:
+    """Return the methods that users are meant to call: those nearest to the root, and public ones if there are any."""
+
+    def rank(found: tuple[tuple[str, ...], Any]) -> tuple[bool, int]:
+        return any(part.startswith("_") and part != "__call__" for part in found[0]), len(found[0])
+
+    for _, group in groupby(sorted(_attributes(objects), key=rank), rank):
+        if methods := [method for path, item in group for method in _methods(".".join(path), item, objects)]:
+            return methods
+    return []
+
+
+def _attributes(objects: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Yield each saved object below the root, with the shortest chain of attributes that leads to it."""
+    paths: dict[int, tuple[str, ...]] = {0: ()}
+    pending = [0] if objects.nodes else []
+    for parent in pending:
+        for link in objects.nodes[parent].children:
+            i = link.node_id
+            if i not in paths and 0 <= i < len(objects.nodes) and link.local_name not in _NO_METHODS:
+                paths[i] = (*paths[parent], link.local_name)
+                pending.append(i)
+                yield paths[i], objects.nodes[i]
+
+
+def _traces(item: Any) -> list[str]:
+    return list(filter(None, (*item.function.concrete_functions, item.bare_concrete_function.concrete_function_name)))
+
+
+def _methods(name: str, item: Any, objects: Any) -> Iterator[Method]:
+    """Yield a method's traces, the second as `name#2`. Those for `training=True` count only if there are no others."""
+    spec = item.function.function_spec if item.HasField("function") else item.bare_concrete_function.function_spec
+    parameters, defaults = _parameters(spec)
+    traces = {key: objects.concrete_functions[key] for key in _traces(item) if key in objects.concrete_functions}
+    calls = {key: _arguments(trace.canonicalized_input_signature, parameters) for key, trace in traces.items()}
+    inferring = [key for key, call in calls.items() if not ("training" in call and call["training"].bool_value)]
+    for number, key in enumerate(inferring or calls, 1):
+        inputs = [
+            Tensor(spec.name if spec.name and not is_keyed else label, spec, defaults.get(label))
+            for parameter, value in calls[key].items()
+            for label, is_keyed, spec in _specs(value, parameter)
+        ]
+        results = list(_specs(traces[key].output_signature, "output"))
+        outputs = [Tensor(label if keyed else f"output_{i}", spec) for i, (label, keyed, spec) in enumerate(results)]
+        if all(tensor.default is not None for tensor in inputs):
+            inputs = [tensor._replace(default=None) for tensor in inputs]
+        if inputs and outputs:
+            label = name if number == 1 else f"{name}#{number}"
+            yield Method(label, key, _renamed(inputs), _renamed(outputs), list(traces[key].bound_inputs))
+
+
+def _renamed(tensors: list[Tensor]) -> list[Tensor]:
+    names = distinct(tensor.name for tensor in tensors)
+    return [tensor._replace(name=name) for name, tensor in zip(names, tensors, strict=True)]
+
+
+def _items(value: Any) -> list[Any]:
+    return [*value.list_value.values, *value.tuple_value.values]
+
+
+def _parameters(spec: Any) -> tuple[list[str], dict[str, float]]:
+    """Return the names of a Python function's positional parameters, and the defaults that are numbers."""
+    fields = {pair.key: pair.value for pair in spec.fullargspec.named_tuple_value.values}
+    if not fields.keys() >= {"args", "defaults", "kwonlydefaults"}:
+        return [], {}
+    names = [value.string_value for value in _items(fields["args"])][spec.is_method :]
+    stated = dict(zip(reversed(names), reversed(_items(fields["defaults"])), strict=False))
+    stated |= fields["kwonlydefaults"].dict_value.fields
+    return names, {name: getattr(v, kind) for name, v in stated.items() if (kind := v.WhichOneof("kind")) in _NUMBERS}
+
+
+def _arguments(signature: Any, parameters: list[str]) -> dict[str, Any]:
+    """Return what a trace was called with, by parameter, in the order in which its function takes the tensors."""
+    if len(parts := _items(signature)) != 2:
+        return {}
+    positional, keywords = _items(parts[0]), parts[1].dict_value.fields
+    names = [*parameters, *(f"args_{i}" for i in range(len(positional)))]
+    return dict(zip(names, positional, strict=False)) | dict(sorted(keywords.items()))
+
+
+def _specs(value: Any, label: str, is_keyed: bool = False) -> Iterator[tuple[str, bool, Any]]:
+    """Yield each dense tensor of a StructuredValue: a name, whether that comes from a key, and its spec."""
+    if value.HasField("tensor_spec_value"):
+        yield label, is_keyed, value.tensor_spec_value
+    for i, item in enumerate(_items(value)):
+        yield from _specs(item, f"{label}_{i}", is_keyed)
+    fields = [(pair.key, pair.value) for pair in value.named_tuple_value.values]
+    for key, item in (*sorted(value.dict_value.fields.items()), *fields):
+        yield from _specs(item, key, True)

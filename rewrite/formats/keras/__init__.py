@@ -1,0 +1,1 @@
+"""From Keras files and live Keras models to SavedModels."""

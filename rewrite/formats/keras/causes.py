@@ -1,0 +1,21 @@
+"""Shortening the errors of Keras and of tracing, which run to pages."""
+
+from __future__ import annotations
+
+import re
+
+_FRAMING = re.compile(
+    r"in user code:|File \"|Exception encountered when|\w+Error: (in user code|Exception encountered)"
+)
+_COLOUR = re.compile(r"\x1b\[\d+m")
+_LONGEST = 240
+
+
+def cause_of(error: BaseException) -> str:
+    """Return one line that says what went wrong."""
+    text = _COLOUR.sub("", str(error))
+    text = re.sub(r'(?m)^\s*File ".*\n.*', "", text.rpartition("Exception encountered: ")[2])
+    lines = (line.strip() for line in text.splitlines())
+    cause = next((line for line in lines if line and not _FRAMING.match(line)), type(error).__name__)
+    cause = re.split(r"\. (Please|Make sure|Full object config)", cause)[0]  # Its cures are not ours.
+    return f"{type(error).__name__} {cause}" if isinstance(error, KeyError) else cause[:_LONGEST].rstrip(".:")
