@@ -43,10 +43,8 @@ class KerasFile:
 
 def read_keras_file(path: Path) -> KerasFile:
     with _blaming(path):
-        if path.is_file():
-            with path.open("rb") as stream:
-                if stream.read(len(HDF5_START)) == HDF5_START or h5py.is_hdf5(path):
-                    return _read_hdf5(path)
+        if path.is_file() and _is_hdf5(path):
+            return _read_hdf5(path)
         with _members(path) as members:
             weights = [name for name in _WEIGHTS if name in members]
             if _CONFIG not in members or not weights:
@@ -86,6 +84,12 @@ def _blaming(path: Path) -> Iterator[None]:
         raise ModelError(
             f"{path} is not a whole Keras file ({cause_of(error)}). It may be truncated; copy or save it again."
         ) from None
+
+
+def _is_hdf5(path: Path) -> bool:
+    """Go by the first bytes. h5py also looks further in, where it may find the weights inside a .keras archive."""
+    with path.open("rb") as stream:
+        return stream.read(len(HDF5_START)) == HDF5_START
 
 
 def _read_hdf5(path: Path) -> KerasFile:

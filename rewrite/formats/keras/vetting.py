@@ -6,6 +6,7 @@ HDF5 files, imports any module that a config names, and calls any function of Te
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Iterator
 from functools import reduce
@@ -32,7 +33,8 @@ _OUTWARD = re.compile(r"(?i)file|py_?func|numpy_function|print|save|restore|load
 def foreign_code(config: Entry, keras: Any) -> list[str]:
     """Return a phrase for each thing in the config that is not part of this Keras."""
     classes, functions = _own_classes(keras), _own_functions(keras)
-    return list(dict.fromkeys(phrase for entry in entries(config) for phrase in _foreign(entry, classes, functions)))
+    found = (phrase for entry in entries(copy.deepcopy(config)) for phrase in _foreign(entry, classes, functions))
+    return list(dict.fromkeys(found))
 
 
 def _own_classes(keras: Any) -> set[str]:
