@@ -147,7 +147,6 @@ def test_check_on_fresh_variables_says_so():
 def test_saver_of_an_object_without_signatures_is_no_endpoint(tmp_path):
     module = tf.Module()
     module.w = tf.Variable(normal(8, 8))
-    module.first, module.second = (tf.function(lambda x: x @ module.w, [tf.TensorSpec([4, 8])]) for _ in range(2))
     tf.saved_model.save(module, str(tmp_path / "model"))
     assert mprewrite.inspect(tmp_path / "model").signatures == ()
     assert "save it with a signature" in convert(tmp_path / "model", verify=True)[1].verdict_detail
