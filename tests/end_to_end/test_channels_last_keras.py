@@ -51,8 +51,9 @@ def test_a_model_is_verified_with_one_transpose(tmp_path, keras, shape, groups):
     ops = served_ops(out)
     assert (ops["channels-first"], ops["Transpose"]) == (0, 1)
     assert ops["StatefulPartitionedCall"] + ops["PartitionedCall"] == 2 + (groups > 1)  # Only groups still need XLA.
+    expected = compiled(model, x)
     for serve in (serve_object, serve_session):
-        assert error(compiled(model, x), serve(out, x=x)) < 0.01
+        assert error(expected, serve(out, x=x)) < 0.01
     before, after = stored(tmp_path / "model"), stored(out)
     assert {key: array.shape for key, array in before.items()} == {key: array.shape for key, array in after.items()}
 

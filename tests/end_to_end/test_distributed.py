@@ -1,8 +1,5 @@
 """Two real worker processes on loopback."""
 
-import json
-import subprocess
-import sys
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
@@ -10,9 +7,10 @@ import pytest
 import tensorflow as tf
 
 import mprewrite
+from support.cluster_worker import serve
 from support.graphs import normal, v1, v1_graph
 from support.loopback import free_address
-from support.saved import ROOT
+from support.processes import answer, started
 
 START = normal(8, 2)
 
@@ -35,46 +33,33 @@ def worker_graph(device, combine):
 
 
 @contextmanager
-def cluster_of(folder, graphs, servers):
+def cluster_of(graphs, servers):
     cluster = {"worker": [free_address() for _ in graphs], **({"ps": [free_address()]} if servers else {})}
     with ExitStack() as stack:
-
-        def start(*arguments):
-            command = [
-                sys.executable,
-                ROOT / "tests" / "support" / "cluster_worker.py",
-                json.dumps(cluster),
-                *arguments,
-            ]
-            process = stack.enter_context(
-                subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-            )
-            stack.callback(process.kill)
-            return process
-
         if servers:
-            start("ps", "0")
-        for i, graph in enumerate(graphs):
-            (folder / f"{i}.pb").write_bytes(graph.SerializeToString())
-        workers = [start("worker", str(i), folder / f"{i}.pb") for i in range(len(graphs))]
+            stack.enter_context(started(serve, cluster, "ps", 0))
+        workers = [
+            stack.enter_context(started(serve, cluster, "worker", i, graph.SerializeToString()))
+            for i, graph in enumerate(graphs)
+        ]
 
         def run(target, factors):
             for i, factor in factors.items():
-                print(json.dumps([target, factor]), file=workers[i].stdin, flush=True)
-            return [json.loads(workers[i].stdout.readline()) for i in factors]
+                workers[i].send((target, factor))
+            return [answer(workers[i]) for i in factors]
 
         yield run
 
 
 @pytest.mark.parametrize("clips_first", [False, True])
-def test_one_workers_overflow_makes_both_skip(tmp_path, clips_first):
+def test_one_workers_overflow_makes_both_skip(clips_first):
     def all_reduce(gradient):
         gradient = tf.clip_by_value(gradient, -10, 10) if clips_first else gradient
         keys = {"group_size": 2, "group_key": 1, "instance_key": 1}
         return tf.raw_ops.CollectiveReduceV2(input=gradient, ordering_token=[], merge_op="Add", final_op="Div", **keys)
 
     graphs = [worker_graph(f"/job:worker/task:{i}/device:CPU:0", all_reduce) for i in range(2)]
-    with cluster_of(tmp_path, graphs, servers=False) as run:
+    with cluster_of(graphs, servers=False) as run:
         run("init", {0: 1, 1: 1})
         first, second = run("train", {0: 1, 1: 1})
         assert first == second
@@ -83,11 +68,11 @@ def test_one_workers_overflow_makes_both_skip(tmp_path, clips_first):
         assert run("train", {0: 1, 1: 1e6}) == [skipped, skipped]
 
 
-def test_workers_share_the_scale_on_the_parameter_server(tmp_path):
+def test_workers_share_the_scale_on_the_parameter_server():
     setters = [v1.train.replica_device_setter(1, worker_device=f"/job:worker/task:{i}") for i in range(2)]
     graphs = [worker_graph(setter, lambda gradient: gradient) for setter in setters]
     assert {node.device for node in graphs[0].node if node.op == "VarHandleOp"} == {"/job:ps/task:0"}
-    with cluster_of(tmp_path, graphs, servers=True) as run:
+    with cluster_of(graphs, servers=True) as run:
         run("init", {0: 1})
         assert run("train", {1: 1e6}) == [
             {"w": START.tolist(), "mprewrite/loss_scale": 512, "mprewrite/skipped_steps": 1}

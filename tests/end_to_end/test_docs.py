@@ -1,5 +1,6 @@
 """The manual's examples run, and it leaves out no flag or field."""
 
+import os
 import re
 import shlex
 from dataclasses import fields
@@ -10,20 +11,28 @@ import mprewrite
 from mprewrite.cli.main import main
 from mprewrite.options import PASS_NAMES
 from mprewrite.reasons import Rule
-from mprewrite.runtime.worker import Worker
 from support.saved import FIXTURES, ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"```(python|console)\n(.*?)```", re.DOTALL)
 
 
+@pytest.fixture
+def beside_the_fixtures(tmp_path, monkeypatch, shared_worker):
+    """The examples' paths are relative, so the shared worker changes its folder too."""
+    (tmp_path / "fixtures").symlink_to(FIXTURES)
+    before = os.getcwd()
+    monkeypatch.chdir(tmp_path)
+    shared_worker.call(120, os.chdir, tmp_path)
+    yield
+    shared_worker.call(120, os.chdir, before)
+
+
+@pytest.mark.usefixtures("beside_the_fixtures")
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda page: page.name
 )
-def test_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.setattr(mprewrite.api, "Worker", Worker)  # The shared one has another working directory.
-    (tmp_path / "fixtures").symlink_to(FIXTURES)
-    monkeypatch.chdir(tmp_path)
+def test_examples_run(page):
     for language, example in EXAMPLE.findall(page.read_text()):
         if language == "python":
             exec(example, {})

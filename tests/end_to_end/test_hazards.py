@@ -39,9 +39,9 @@ def test_graph_that_states_no_shapes_stays_right(name):
 @pytest.mark.parametrize("name", CASES)
 def test_result_stays_right_however_the_model_is_spelled(tmp_path, name, seed):
     case = CASES[name]
-    model = save_respelled(tmp_path, case.build, case.specs, f"{name} {seed}")
+    model, original = save_respelled(tmp_path, case.build, case.specs, f"{name} {seed}")
     out, report = convert(model, on_virtual_gpu=False)
-    assert_holds(case, serve_object(model, **case.inputs), serve_object(out, **case.inputs), report)
+    assert_holds(case, original(**case.inputs), serve_object(out, **case.inputs), report)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

@@ -1,30 +1,21 @@
 """`mprewrite.function` under tf.distribute: a bad batch on one replica makes all of them skip."""
 
-import json
-import os
-import subprocess
-import sys
 from contextlib import ExitStack
 
 import keras
 
 from support.live import assert_moved_alike, compiled, dense, float32_weights
 from support.loopback import free_address
-from support.saved import ROOT
+from support.processes import answer, started
+from support.replica_worker import train
 from support.trainers import Net, X, Y
 
 
-def run_workers(*arguments):
-    """Start one process for each list of arguments, and return their outcomes."""
-    path = os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
+def run_workers(*configs):
+    """Start one process for each TF_CONFIG, and return their outcomes."""
     with ExitStack() as stack:
-        processes = []
-        for each in arguments:
-            command = [sys.executable, "-m", "support.replica_worker", *each]
-            process = subprocess.Popen(command, stdout=subprocess.PIPE, env={**os.environ, "PYTHONPATH": path})
-            processes.append(stack.enter_context(process))
-            stack.callback(process.kill)
-        return [json.loads(process.communicate(timeout=240)[0]) for process in processes]
+        workers = [stack.enter_context(started(train, config)) for config in configs]
+        return [answer(worker) for worker in workers]
 
 
 def assert_skipped_together(outcomes, start, expected):
@@ -35,7 +26,7 @@ def assert_skipped_together(outcomes, start, expected):
 
 
 def test_mirrored_replicas_skip_together_in_run_and_in_fit():
-    (outcomes,) = run_workers([])
+    (outcomes,) = run_workers(None)
     assert_skipped_together([outcomes["run"]], Net().weights, float32_weights())
     model = compiled(keras, dense)
     start = model.get_weights()
@@ -45,5 +36,5 @@ def test_mirrored_replicas_skip_together_in_run_and_in_fit():
 
 def test_workers_skip_together():
     cluster = {"worker": [free_address(), free_address()]}
-    workers = run_workers(*([json.dumps({"cluster": cluster, "task": {"type": "worker", "index": i}})] for i in (0, 1)))
+    workers = run_workers(*({"cluster": cluster, "task": {"type": "worker", "index": i}} for i in (0, 1)))
     assert_skipped_together([outcomes["run"] for outcomes in workers], Net().weights, float32_weights())

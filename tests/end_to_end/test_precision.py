@@ -13,7 +13,16 @@ import mprewrite
 from mprewrite.ops import HALF_CAPABLE
 from mprewrite.targets.kernel_table import TABLE, kernel_table
 from support.graphs import all_nodes, dense, error, findings, graph_of, normal, rewritten, run, session_on, v1, v1_graph
-from support.saved import convert, meta_graph, save_module, serve_object, serve_session
+from support.saved import (
+    call_signature,
+    convert,
+    loaded_session,
+    meta_graph,
+    object_server,
+    save_module,
+    serve_object,
+    serve_session,
+)
 
 X = normal(4, 8)
 IMAGES = {"x": normal(2, 6, 6, 3)}
@@ -313,6 +322,9 @@ def test_random_models_load_everywhere_and_stay_close(tmp_path_factory, program)
     out, report = convert(model)
     assert report.half_matmuls == report.matmuls
     assert meta_graph(out).signature_def == meta_graph(model).signature_def
-    for x in (X, normal(6, 8)):
-        expected = serve_object(model, x=x)
-        assert max(error(expected, serve(out, x=x)) for serve in (serve_object, serve_session)) < 0.01
+    original, result, batches = object_server(model), object_server(out), (X, normal(6, 8))
+    with loaded_session(out) as (session, meta):
+        from_session = [call_signature(session, meta, x=x) for x in batches]
+    for x, y in zip(batches, from_session, strict=True):
+        expected = original(x=x)
+        assert max(error(expected, result(x=x)), error(expected, y)) < 0.01

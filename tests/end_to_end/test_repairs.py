@@ -1,5 +1,8 @@
 """prune-variables, repair-dtypes and master-weights."""
 
+from copy import deepcopy
+from functools import cache
+
 import keras
 import numpy as np
 import pytest
@@ -183,10 +186,18 @@ def break_cast(nodes, index, dtype):
         cast.attr["DstT"].type = dtype.as_datatype_enum
 
 
+@cache
+def valid_schedule(schedule, in_function):
+    """The graph, which the examples share and must not change, and its rates."""
+    graph = schedule_graph(schedule, in_function)
+    return graph, rates(graph)
+
+
 @settings(max_examples=60)
 @given(st.sampled_from(SCHEDULES), st.booleans(), st.integers(0, 5), st.sampled_from([None, tf.float16, tf.float64]))
 def test_broken_schedule_gives_the_original_rates(schedule, in_function, index, dtype):
-    valid, broken = schedule_graph(schedule, in_function), schedule_graph(schedule, in_function)
+    valid, expected = valid_schedule(schedule, in_function)
+    broken = deepcopy(valid)
     bodies = [
         function.node_def for function in broken.library.function if any(n.op == "Cast" for n in function.node_def)
     ]
@@ -194,7 +205,7 @@ def test_broken_schedule_gives_the_original_rates(schedule, in_function, index, 
     with pytest.raises((ValueError, tf.errors.OpError)):
         rates(broken)
     repaired, report = mprewrite.rewrite_graph(broken, mprewrite.Options(verify=False))
-    assert findings(report, "cast") and rates(repaired) == rates(valid)
+    assert findings(report, "cast") and rates(repaired) == expected
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)

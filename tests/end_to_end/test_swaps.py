@@ -1,5 +1,7 @@
 """Functions that TensorFlow swaps at load time, and the share of the work on the path that a GPU then takes."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -66,6 +68,12 @@ LAYERS = {
 }
 
 
+@pytest.fixture(scope="module")
+def recurrent_trainer(tmp_path_factory):
+    """Save each of LAYERS once: tracing a recurrent layer's gradients takes seconds."""
+    return cache(lambda layer: save_trainer(tmp_path_factory.mktemp(layer), net=Recurrent(LAYERS[layer])))
+
+
 def cudnn_dtypes(folder):
     """The dtype of each cuDNN op that a GPU would run, once the swapped graph has passed the type check."""
     type_check(graph := optimized(meta_graph(folder)))
@@ -74,8 +82,8 @@ def cudnn_dtypes(folder):
 
 
 @pytest.mark.parametrize("layer", LAYERS)
-def test_recurrent_training_reaches_cudnn_in_half_both_ways(tmp_path, layer):
-    model = save_trainer(tmp_path, net=Recurrent(LAYERS[layer]))
+def test_recurrent_training_reaches_cudnn_in_half_both_ways(recurrent_trainer, layer):
+    model = recurrent_trainer(layer)
     out, report = convert(model, on_virtual_gpu=False, skip=["prune-variables"])
     before = sorted(n.op for n in nodes_in_use(optimized(meta_graph(model))) if n.op.startswith("Cudnn"))
     assert cudnn_dtypes(out) == [(op, "float16") for op in before] and any("Backprop" in op for op in before)
@@ -96,8 +104,8 @@ def test_masked_sequence_layer_trains_in_half_in_cudnn(tmp_path):
     assert_trains_alike(model, out)
 
 
-def test_unscaled_recurrent_gradient_keeps_both_cudnn_ops_float32(tmp_path):
-    out, _ = convert(save_trainer(tmp_path, net=Recurrent(LAYERS["gru"])), on_virtual_gpu=False, skip=["loss-scale"])
+def test_unscaled_recurrent_gradient_keeps_both_cudnn_ops_float32(recurrent_trainer):
+    out, _ = convert(recurrent_trainer("gru"), on_virtual_gpu=False, skip=["loss-scale"])
     training, serving = [("CudnnRNNBackpropV3", "float32"), ("CudnnRNNV3", "float32")], [("CudnnRNNV3", "float16")]
     assert cudnn_dtypes(out) == sorted(training + serving)
 
@@ -161,8 +169,8 @@ def test_recurrent_layer_counts_for_its_own_work(tmp_path):
     assert report.half_work_share == pytest.approx(dense_layers / (recurrent + dense_layers), abs=0.01)
 
 
-def test_type_check_catches_a_pair_that_is_swapped_by_half(tmp_path):
-    meta = meta_graph(save_trainer(tmp_path, net=Recurrent(LAYERS["lstm"])))
+def test_type_check_catches_a_pair_that_is_swapped_by_half(recurrent_trainer):
+    meta = meta_graph(recurrent_trainer("lstm"))
     for function in meta.graph_def.library.function:
         if "forward_function_name" in function.attr:
             function.attr.pop("api_implements", None)

@@ -1,11 +1,10 @@
-"""Train under a tf.distribute strategy, and print the outcomes as JSON: python replica_worker.py [TF_CONFIG].
+"""Train under a tf.distribute strategy, in a process of its own.
 
-With TF_CONFIG this is one of two workers. Without, it has two logical devices, which only a new process can ask for.
+With a TF_CONFIG this is one of two workers. Without, it has two logical devices, which only a new process can ask for.
 """
 
 import json
 import os
-import sys
 
 import keras
 import numpy as np
@@ -17,9 +16,9 @@ from support.trainers import Net, X, Y
 HALF_POISON = np.concatenate([Y[:-1], Y[-1:] * np.inf])  # Only the second replica sees the last row.
 
 
-def make_strategy():
-    if sys.argv[1:]:
-        os.environ["TF_CONFIG"] = sys.argv[1]
+def make_strategy(config):
+    if config:
+        os.environ["TF_CONFIG"] = json.dumps(config)
         return tf.distribute.MultiWorkerMirroredStrategy()
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
@@ -28,7 +27,7 @@ def make_strategy():
 
 def outcome(strategy, weights, step):
     copies = zip(*(values(strategy.experimental_local_results(weight)) for weight in weights), strict=True)
-    state = float(step.loss_scale), int(step.skipped_steps), step.report.half_matmuls == step.report.matmuls
+    state = [float(step.loss_scale), int(step.skipped_steps), step.report.half_matmuls == step.report.matmuls]
     return {"replicas": [[weight.tolist() for weight in copy] for copy in copies], "state": state}
 
 
@@ -60,7 +59,7 @@ def fit(strategy):
     return outcome(strategy, [weight.value for weight in model.weights], model.train_step)
 
 
-if __name__ == "__main__":
-    strategy = make_strategy()
+def train(connection, config):
+    strategy = make_strategy(config)
     outcomes = {"run": run_steps(strategy)}
-    print(json.dumps(outcomes if sys.argv[1:] else {**outcomes, "fit": fit(strategy)}))
+    connection.send(outcomes if config else {**outcomes, "fit": fit(strategy)})

@@ -72,10 +72,19 @@ def digest(folder):
     }
 
 
-def serve_object(folder, **inputs):
+def object_server(folder):
+    """Load the model once, and return a function that serves it."""
     loaded = tf.saved_model.load(str(folder), ["serve"])
-    outputs = loaded.signatures["serving_default"](**{name: tf.constant(array) for name, array in inputs.items()})
-    return outputs[min(outputs)].numpy()
+
+    def serve(**inputs):
+        outputs = loaded.signatures["serving_default"](**{name: tf.constant(array) for name, array in inputs.items()})
+        return outputs[min(outputs)].numpy()
+
+    return serve
+
+
+def serve_object(folder, **inputs):
+    return object_server(folder)(**inputs)
 
 
 @contextmanager

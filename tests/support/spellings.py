@@ -77,7 +77,10 @@ class Speller:
 
 
 def save_respelled(folder, build, specs, seed):
-    """Save `build` with a signature that takes `specs`. With no seed it is saved as it is written."""
+    """Save `build` with a signature that takes `specs`. With no seed it is saved as it is written.
+
+    Return the folder, and a function that runs what was saved without loading it.
+    """
     module, speller = tf.Module(), Speller(seed)
     with pytest.MonkeyPatch.context() as patch:
         if seed is not None:
@@ -85,4 +88,8 @@ def save_respelled(folder, build, specs, seed):
         serve = tf.function(lambda **inputs: {"y": build(**inputs)}, autograph=False).get_concrete_function(**specs)
     module.held = speller.variables
     tf.saved_model.save(module, str(folder / "model"), serve)
-    return folder / "model"
+
+    def original(**inputs):
+        return serve(**{name: tf.constant(array) for name, array in inputs.items()})["y"].numpy()
+
+    return folder / "model", original

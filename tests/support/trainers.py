@@ -1,16 +1,23 @@
 """Small trainable models, in TensorFlow 2 and TensorFlow 1 style."""
 
+import re
 from contextlib import contextmanager
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework import op_def_registry
 
-from support.graphs import normal, v1, v1_graph
-from support.saved import loaded_session
+from support.graphs import all_nodes, normal, v1, v1_graph
+from support.saved import digest, loaded_session, meta_graph
 
 X, Y = normal(16, 8, seed=1), normal(16, 4, seed=2)
 POISON = np.full_like(Y, np.inf)
 NO_CASTS = {"skip": ["insert-casts", "store-weights"], "loss_scale": 1024}
+_STATE_IN_VARIABLES = re.compile(
+    r"VarHandleOp|\w+VariableOp|VariableShape|Resource(Apply|SparseApply|Scatter|Gather|StridedSlice)\w*"
+    r"|StatefulPartitionedCall|If|While|Case|Assert|CheckNumerics|SaveV2|RestoreV2|MergeV2Checkpoints|DisableCopyOnRead"
+)
+_IDLE, _MOST_IDLE = {}, 2
 
 
 class Net(tf.Module):
@@ -72,9 +79,35 @@ class Loaded:
     def step(self, x=X, y=Y):
         return self.root.signatures["train"](x=tf.constant(x), y=tf.constant(y))["loss"].numpy()
 
+    def variables(self):
+        return [v for v in tf.train.TrackableView(self.root).descendants() if isinstance(v, tf.Variable)]
+
     def state(self):
-        found = tf.train.TrackableView(self.root).descendants()
-        return {v.name[:-2]: v.numpy() for v in found if isinstance(v, tf.Variable)}
+        return {v.name[:-2]: v.numpy() for v in self.variables()}
+
+
+def _keeps_state_outside_variables(folder):
+    """Random ops, tables and iterators do, and only a new load resets them."""
+    schemas = filter(None, map(op_def_registry.get, {node.op for node in all_nodes(meta_graph(folder).graph_def)}))
+    return any(schema.is_stateful and not _STATE_IN_VARIABLES.fullmatch(schema.name) for schema in schemas)
+
+
+@contextmanager
+def _as_if_just_loaded(folder):
+    """Yield a Loaded. A recent one of the same files is used again, as loading costs more than the steps do."""
+    key = (folder, frozenset(digest(folder).items()), str(tf.config.optimizer.get_experimental_options()))
+    if key in _IDLE:
+        model, start = _IDLE.pop(key)
+        for variable, value in start:
+            variable.assign(value)
+    else:
+        model = Loaded(folder)
+        start = [(variable, np.array(variable.numpy())) for variable in model.variables()]
+    yield model
+    if not _keeps_state_outside_variables(folder):
+        _IDLE[key] = model, start
+        if len(_IDLE) > _MOST_IDLE:
+            del _IDLE[next(iter(_IDLE))]
 
 
 def v1_loss(x, y, resource=False, dtype=np.float32):
@@ -111,7 +144,8 @@ class InSession:
 @contextmanager
 def opened(path):
     if path.is_dir() and (path / "saved_model.pb").exists():
-        yield Loaded(path)
+        with _as_if_just_loaded(path) as model:
+            yield model
     else:
         with loaded_session(path / "model.meta" if path.is_dir() else path) as (session, meta):
             yield InSession(session, meta)
