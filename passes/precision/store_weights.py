@@ -27,6 +27,7 @@ from mprewrite.ir.dtypes import FLOAT32
 from mprewrite.ir.graph import Slot
 from mprewrite.ir.model import Variable
 from mprewrite.passes.context import Context
+from mprewrite.wording import counted
 
 
 class StoreWeights:
@@ -48,8 +49,9 @@ class StoreWeights:
             retype_variables(model, use, variables, context.half.dtype)
             retype_ops(flow, initial_values, context.half.dtype)
             drop_idle_casts(model.nodes())
-            detail = "are stored in half, so older checkpoints do not restore; use --weights float32 to fine-tune"
-            context.note(self, "half-storage", f"{len(variables)} variables", detail)
+            verb = "is" if len(variables) == 1 else "are"
+            detail = f"{verb} stored in half, so older checkpoints do not restore; use --weights float32 to fine-tune"
+            context.note(self, "half-storage", counted(len(variables), "variable"), detail)
         context.report.half_weights = len(constants) + len(variables)
         return True
 

@@ -32,6 +32,7 @@ from mprewrite.ir.model import Model, Variable
 from mprewrite.ir.reachability import closure
 from mprewrite.ops import RESOURCE_READS
 from mprewrite.passes.context import Context
+from mprewrite.wording import counted
 
 _PLAIN_READS = RESOURCE_READS | {"Identity"}
 
@@ -78,7 +79,7 @@ class PruneVariables:
             outcome = "cannot restore the result with a saver of all its variables"
         may_store_half = context.options.weights != "float32" and "store-weights" not in context.options.skip
         flags = f"--skip {self.name}" + " --weights float32" * may_store_half
-        subject, verb = ("1 variable", "is") if count == 1 else (f"{count} variables", "are")
+        subject, verb = counted(count, "variable"), "is" if count == 1 else "are"
         context.note(self, "not-restorable", subject, f"{verb} gone, so the original code {outcome}; use {flags}")
 
 

@@ -30,6 +30,7 @@ from mprewrite.ir.graph import Use
 from mprewrite.ir.tensors import stored_elements
 from mprewrite.ir.verifier import describe_mismatch, mismatches
 from mprewrite.passes.context import Context
+from mprewrite.wording import counted
 
 
 class RepairDtypes:
@@ -80,5 +81,6 @@ class RepairDtypes:
             if node.op == "Const" and not np.isfinite(stored_elements(node)).all():
                 context.note(self, "warning", node, "is a schedule constant that overflowed half before it was saved")
         if widened:
-            context.note(self, "widened", widened[-1], f"{len(widened)} schedule ops were half and are now float32")
+            count = counted(len(widened), "schedule op was half and is", "schedule ops were half and are")
+            context.note(self, "widened", widened[-1], f"{count} now float32")
         return bool(widened)

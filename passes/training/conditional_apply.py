@@ -46,6 +46,7 @@ from mprewrite.passes.training.gating.numeric_checks import hold_back_numeric_ch
 from mprewrite.passes.training.gating.restores import add_restores
 from mprewrite.passes.training.gating.writes import IsHeld, gate_in_place, gate_with_if
 from mprewrite.passes.training.step_state import StepState
+from mprewrite.wording import counted
 
 _UNSEEN_DETAIL = (
     "updates weights, but from no backward pass that TensorFlow built, so nothing is scaled and a small "
@@ -108,11 +109,16 @@ class ConditionalApply:
                 _gate(nodes, states[steps[0]], flag, flow, _among([write for n in nodes for write in updates[n]]))
             for step in (step for step in states if step.home is home):
                 count = sum(step in steps for steps in (writes.waiting | writes.early).values())
-                context.note(self, "gated", step.name, f"{count} updates are skipped when a gradient is not finite")
+                context.note(self, "gated", step.name, f"{_updates_are(count)} skipped when a gradient is not finite")
         own_flags = {home: [flags[state] for state in flags if state.step.home is home] for home in skipping.by_home}
         is_held = _among([write for writes in updates.values() for write in writes])
         for graph, count in CallerGates(callers, own_flags, flow).apply(updates.get, is_held):
-            context.note(self, "gated", graph.origin, f"{count} updates are skipped when every step that it calls is")
+            detail = f"{_updates_are(count)} skipped when every step that it calls is"
+            context.note(self, "gated", graph.origin, detail)
+
+
+def _updates_are(count: int) -> str:
+    return counted(count, "update is", "updates are")
 
 
 def _skips_by_itself(step: Step) -> bool:

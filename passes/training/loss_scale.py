@@ -37,6 +37,7 @@ from mprewrite.loss_scale import LossScale
 from mprewrite.passes.context import Context
 from mprewrite.passes.precision.plan import Plan
 from mprewrite.passes.training.step_state import StepState
+from mprewrite.wording import counted
 
 
 class ScaleLoss:
@@ -64,7 +65,8 @@ class ScaleLoss:
                 state.scale = state.builder.read(handle, FLOAT32)
                 _Scaler(state, state.scale).apply(exits, entries)
                 kind = f"{'dynamic from' if scale.dynamic else 'fixed at'} {scale.initial_scale:g}"
-                detail = f"{len(state.checked)} gradients scaled by {state.variables['loss_scale'].name}, {kind}"
+                gradients = counted(len(state.checked), "gradient")
+                detail = f"{gradients} scaled by {state.variables['loss_scale'].name}, {kind}"
                 context.note(self, "scaled", state.step.name, detail)
         for graph in context.model.graphs() if states else []:
             reconcile(graph)

@@ -10,6 +10,7 @@ from mprewrite.ir.graph import ARGUMENT, RESULT, Graph, Node, Parameter, Value, 
 from mprewrite.ir.model import Program
 from mprewrite.ir.signatures import Port, Signature
 from mprewrite.ir.tensorflow_internals import FunctionDef, MetaGraphDef, NodeDef
+from mprewrite.wording import counted
 
 _CURE = "The file is damaged or was edited wrongly; export the model again."
 
@@ -93,7 +94,7 @@ def _read_nodes(graph: Graph, protos: list[NodeDef]) -> None:
                 raise _dangling(node, name)
         if node.signature and len(node.inputs) != len(node.input_ports):
             raise ModelError(
-                f"{node.name}{_within(graph)} has {len(node.inputs)} inputs, "
+                f"{node.name}{_within(graph)} has {counted(len(node.inputs), 'input')}, "
                 f"but its op {node.op} takes {len(node.input_ports)}. {_CURE}"
             )
         is_sorted = is_sorted and all(before in seen for before in node.predecessors())

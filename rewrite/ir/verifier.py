@@ -10,6 +10,7 @@ from mprewrite.ir.frames import topological_order
 from mprewrite.ir.graph import Graph, Node, Use
 from mprewrite.ir.model import Model
 from mprewrite.ops import CALLERS, LOOPS
+from mprewrite.wording import counted
 
 
 def mismatches(graph: Graph) -> Iterator[Use]:
@@ -44,7 +45,7 @@ def _wiring_faults(graph: Graph) -> Iterator[str]:
             if graph.nodes.get(before.name) is not before:
                 yield f"{node.name} depends on {before.name}, which is not in its graph"
         if node.signature and len(node.inputs) != len(node.input_ports):
-            yield f"{node.name} has {len(node.inputs)} inputs, but {node.op} takes {len(node.input_ports)}"
+            yield f"{node.name} has {counted(len(node.inputs), 'input')}, but {node.op} takes {len(node.input_ports)}"
         if node.op in CALLERS:
             yield from _call_faults(node)
     if has_added_nodes and len(topological_order(graph)) != len(graph.nodes) + len(graph.results):
