@@ -11,9 +11,9 @@ from mprewrite.analysis.analyses import Analyses
 from mprewrite.analysis.endpoints import Endpoint, find_endpoints
 from mprewrite.edit.upgrades import undo_upgrades
 from mprewrite.ir.cloning import clone_model
-from mprewrite.ir.dtypes import HALF_FORMATS
+from mprewrite.ir.dtypes import half_format
 from mprewrite.ir.model import Model
-from mprewrite.options import Options, chosen_loss_scale
+from mprewrite.options import PASS_NAMES, Options, chosen_loss_scale
 from mprewrite.passes.context import Context
 from mprewrite.passes.layout.channels_last import ChannelsLast
 from mprewrite.passes.pipeline import CONVERSIONS, PLANNING, dump, run_passes
@@ -22,6 +22,9 @@ from mprewrite.passes.precision.fine_tuning import warn_of_unscaled_fine_tuning
 from mprewrite.passes.precision.plan import Evidence, Plan, Policy
 from mprewrite.passes.precision.plan_precision import make_plan
 from mprewrite.passes.reference import prepare
+from mprewrite.passes.repair.master_weights import MasterWeights
+from mprewrite.passes.repair.repair_dtypes import RepairDtypes
+from mprewrite.passes.repair.widen import Widen
 from mprewrite.passes.selection import apply_selection, check_patterns, user_choices
 from mprewrite.passes.simplify.rescale import Rescale
 from mprewrite.passes.simplify.simplify import Simplify
@@ -29,18 +32,22 @@ from mprewrite.passes.simplify.unfolding import unfold_float32_weights
 from mprewrite.passes.swapping import settle_swaps
 from mprewrite.targets.target import Target
 
+_ONLY_FOR_HALF = [name for name in PASS_NAMES if name not in (RepairDtypes.name, MasterWeights.name, Widen.name)]
+
 
 class Compiler:
     """Holds the reference (the repaired float32 model), and makes as many rewrites of it as verification needs."""
 
     def __init__(self, read: Callable[[], Model], options: Options, announce: Callable[[str], None]) -> None:
+        if options.dtype == "float32":
+            options = replace(options, skip=(*options.skip, *_ONLY_FOR_HALF))
         self._read, self.options, self._announce = read, options, announce
         announce("read")
         self.reference = prepare(self._input(), options, announce)
         if Simplify.name not in options.skip:
             check_patterns(self.reference.model, options, for_added_nodes=True)
         self._holds_input, self._is_simplified = not self.reference.report.changed, self.reference.is_simplified
-        self.target = Target(HALF_FORMATS[options.dtype], is_gpu_only=options.target == "gpu")
+        self.target = Target(half_format(options.dtype), is_gpu_only=options.target == "gpu")
         has_scale = chosen_loss_scale(options) is not None
         self._policy = Policy(
             patterns=user_choices(self.reference.model, options),
@@ -84,6 +91,16 @@ class Compiler:
         """Return the reference as it was before channels-last, if that pass moved anything."""
         is_moved = any(finding.stage == ChannelsLast.name for finding in self.reference.report.findings)
         return self.without(Simplify.name, ChannelsLast.name).reference.model if is_moved else None
+
+    @property
+    def is_widened(self) -> bool:
+        """Whether the input was mixed, and the reference is that model in float32."""
+        edits = (each for each in self.reference.report.findings if each.kind != "warning")
+        return any(each.stage in (MasterWeights.name, Widen.name) for each in edits)
+
+    def before_widening(self) -> Model:
+        """Return the input, still mixed, for checking a result that is the reference itself."""
+        return self.without(MasterWeights.name, Widen.name).reference.model
 
     def rescale(self, stage: Rescale) -> bool:
         """Run the pass on the reference, and return whether it is another reference now."""

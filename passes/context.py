@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import ClassVar, Protocol
 
 from mprewrite.analysis.analyses import Analyses
-from mprewrite.ir.dtypes import HALF_FORMATS, HalfFormat
+from mprewrite.ir.dtypes import HalfFormat, half_format
 from mprewrite.ir.graph import Node, NodeKey
 from mprewrite.ir.model import Model
 from mprewrite.loss_scale import LossScale
@@ -25,7 +25,8 @@ class Context:
     options: Options
     report: Report = field(default_factory=Report)
     plan: Plan = field(default_factory=Plan)  # Empty during the repairs.
-    born_half: set[NodeKey] = field(default_factory=set)  # Matmuls that master-weights widened for the time being.
+    born_half: set[NodeKey] = field(default_factory=set)  # Matmuls that a repair widened for the time being.
+    born_float32: set[NodeKey] = field(default_factory=set)  # Ops that a mixed input had in float32, and that stay so.
     steps: list[StepState] = field(default_factory=list)  # From loss-scale, for the two passes after it.
     is_simplified: bool = False
     is_respelled: bool = False  # Whether dataset loops or pipelines were edited, which alone changes no result.
@@ -40,7 +41,7 @@ class Context:
 
     @property
     def half(self) -> HalfFormat:
-        return HALF_FORMATS[self.options.dtype]
+        return half_format(self.options.dtype)
 
     @cached_property
     def loss_scale(self) -> LossScale | None:

@@ -15,12 +15,13 @@ from mprewrite.passes.precision.store_weights import StoreWeights
 from mprewrite.passes.repair.master_weights import MasterWeights
 from mprewrite.passes.repair.prune_variables import PruneVariables
 from mprewrite.passes.repair.repair_dtypes import RepairDtypes
+from mprewrite.passes.repair.widen import Widen
 from mprewrite.passes.training.conditional_apply import ConditionalApply
 from mprewrite.passes.training.finite_check import FiniteCheck
 from mprewrite.passes.training.loss_scale import ScaleLoss
 
 # After these the model computes what it should, in float32: the reference that verification compares with.
-REPAIRS: tuple[Pass, ...] = (RepairDtypes(), PruneVariables(), MasterWeights())
+REPAIRS: tuple[Pass, ...] = (RepairDtypes(), PruneVariables(), MasterWeights(), Widen())
 PLANNING = "plan-precision"  # Comes between the two lists. It makes a plan, and edits nothing.
 CONVERSIONS: tuple[Pass, ...] = (ScaleLoss(), FiniteCheck(), ConditionalApply(), InsertCasts(), StoreWeights())
 

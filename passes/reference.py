@@ -30,6 +30,7 @@ class Reference:
     def __init__(self, context: Context) -> None:
         self.model, self.analyses = context.model, context.analyses
         self.report, self.born_half = context.report, frozenset(context.born_half)
+        self.born_float32 = frozenset(context.born_float32)
         self.is_simplified, self.is_respelled = context.is_simplified, context.is_respelled
         self._hazards: dict[object, list[Hazard]] = {}
         self._earlier_statistics: dict[Variable, Statistics] = {}
@@ -46,7 +47,7 @@ class Reference:
         """Run one more pass on this very model. If that edits it, return the reference that replaces this one."""
         report, factors = replace(self.report, changed=False), dict(_factors(self.model))
         context = Context(self.model, options, report, born_half=set(self.born_half), is_simplified=self.is_simplified)
-        context.analyses = self.analyses
+        context.analyses, context.born_float32 = self.analyses, set(self.born_float32)
         run_passes((stage,), context, announce)
         if not report.changed:
             return None

@@ -6,6 +6,7 @@ import difflib
 import fnmatch
 import re
 
+from mprewrite.edit.stand_ins import first_name
 from mprewrite.errors import UsageError
 from mprewrite.ir.calls import callees
 from mprewrite.ir.graph import SCOPE, Node
@@ -25,7 +26,7 @@ def _matches(model: Model, pattern: str) -> dict[Node, float]:
     found = {
         node: 0.5 if node.origin_op == pattern and node.origin != name else literals
         for node in model.nodes()
-        if node.origin_op == pattern or node.origin == name or fits(node.origin)
+        if node.origin_op == pattern or any(each == name or fits(each) for each in {node.origin, first_name(node)})
     }
     found.update((node, literals) for variable in model.variables if fits(variable.name) for node in variable.handles)
     called = closure((f for node in found for f in callees(node)), lambda f: [g for node in f for g in callees(node)])

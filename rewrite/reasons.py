@@ -69,6 +69,7 @@ class Rule(enum.Enum):
     MEASURED_RANGE = "{}"
     MEASURED_ERROR = "with it in half, {}"
     KEPT_EARLIER = "an earlier rewrite kept it"
+    FLOAT32_IN_INPUT = "it was float32 in the mixed input"
 
     @property
     def id(self) -> str:

@@ -6,17 +6,13 @@ from collections import defaultdict
 
 from mprewrite import ops
 from mprewrite.analysis.flow import Flow
-from mprewrite.analysis.variables.use import is_write
-from mprewrite.analysis.work import gpu_path, is_heavy
+from mprewrite.analysis.work import computes, gpu_path, is_heavy
 from mprewrite.errors import UsageError
 from mprewrite.ir.dtypes import FLOAT32, FLOATS, HALVES, dtype_name
-from mprewrite.ir.graph import Node
-from mprewrite.ops import CALLERS
+from mprewrite.ir.graph import SHELVED_ATTR, Node
 from mprewrite.options import Options
 from mprewrite.passes.selection import user_choices
 from mprewrite.report import Finding, Report
-
-_COMPUTES_NOTHING = ops.MOVEMENT | ops.SHAPE_READERS | ops.STORED | ops.PLACEHOLDERS | CALLERS | {"Cast"}
 
 
 def confirm_choices(flow: Flow, options: Options, report: Report) -> None:
@@ -35,13 +31,13 @@ def confirm_choices(flow: Flow, options: Options, report: Report) -> None:
     for (is_half, pattern), nodes in selected.items():
         if is_half:
             _confirm_half(pattern, nodes, report)
-        elif half := next((n for n in nodes if _computes(n) and _dtypes(n) & HALVES), None):
+        elif all(SHELVED_ATTR in node.proto.attr for node in nodes):
+            detail = "selects only ops that an earlier rewrite replaced, so it has no effect; give the float32 model"
+            report.findings.append(Finding("plan-precision", "warning", f"--keep-float32 {pattern}", detail))
+        elif half := next((n for n in nodes if computes(n) and _dtypes(n) & HALVES), None):
             cure = "Give the float32 model, or drop the option"
-            raise UsageError(f"--keep-float32 {pattern} cannot hold. {half.origin} is half in the input. {cure}.")
-
-
-def _computes(node: Node) -> bool:
-    return not (node.op in _COMPUTES_NOTHING or node.op.startswith(("Save", "Restore")) or is_write(node))
+            cause = f"{half.origin} is half in the input, and was not widened"
+            raise UsageError(f"--keep-float32 {pattern} cannot hold. {cause}. {cure}.")
 
 
 def _dtypes(node: Node) -> set[int]:
@@ -58,7 +54,7 @@ def _confirm_half(pattern: str, nodes: list[Node], report: Report) -> None:
         return f"{node.origin} cannot be half: {reasons.get(node.key, cause) or 'it holds no floats'}"
 
     missed = [node for node in nodes if not _dtypes(node) & HALVES]
-    computing = dict.fromkeys(node for node in missed if FLOAT32 in _dtypes(node) and _computes(node))
+    computing = dict.fromkeys(node for node in missed if FLOAT32 in _dtypes(node) and computes(node))
     named = [
         node for node in missed if pattern in (node.origin_op, node.origin) and (node in computing or is_heavy(node))
     ]

@@ -25,7 +25,7 @@ from mprewrite import ops
 from mprewrite.edit.retyping import retype_ops
 from mprewrite.ir.dtypes import FLOAT32
 from mprewrite.passes.context import Context
-from mprewrite.passes.precision.plan import KEPT_ATTR
+from mprewrite.passes.precision.marks import mark
 from mprewrite.passes.precision.weights import is_stored
 
 
@@ -43,5 +43,5 @@ class InsertCasts:
         retype_ops(flow, slots, context.half.dtype)
         for node in flow.live_nodes:
             if node.op in ops.HALF_BY_DEFAULT and node.output.dtype == FLOAT32:
-                node.proto.attr[KEPT_ATTR].b = True
+                mark(node, context.plan, context.half.name)
         return True

@@ -19,7 +19,8 @@ from mprewrite.analysis.variables.use import is_write
 from mprewrite.edit.retyping import is_stand_in, viewed_ref
 from mprewrite.ir.dtypes import FLOAT32, HALVES
 from mprewrite.ir.graph import Graph, Node, Slot, Value
-from mprewrite.passes.precision.plan import KEPT_ATTR, Evidence, Policy
+from mprewrite.passes.precision.marks import is_marked
+from mprewrite.passes.precision.plan import Evidence, Policy
 from mprewrite.passes.precision.shrinking import Fit, Weight, faint_rows, find_weights, fits, large_tables
 from mprewrite.passes.precision.weights import storage_obstacle, storage_slots
 from mprewrite.passes.reference import Reference
@@ -127,7 +128,7 @@ class Pinning:
                 self._pin([slot], Rank.IMPOSSIBLE, impossible)
             elif objection := self._target.cpu_objection(node):
                 self._pin([slot], Rank.MEASURED, Rule.CPU_KERNEL(objection))
-            elif KEPT_ATTR in node.proto.attr:
+            elif is_marked(node):
                 self._pin([slot], Rank.MEASURED, Rule.KEPT_EARLIER())
             elif node.key in self._reference.born_half:
                 self._pin([slot], Rank.BORN_HALF, Rule.HALF_IN_INPUT(), is_half=True)
@@ -137,6 +138,8 @@ class Pinning:
                 self._pin([slot], Rank.HAZARD, Rule.CONVERSION())
             elif (rule := ops.record(node.op).kept_by) and not self._sums_in_float32(node):
                 self._pin([slot], Rank.HAZARD, rule())
+            elif node.key in self._reference.born_float32:
+                self._pin([slot], Rank.CAUTION, Rule.FLOAT32_IN_INPUT())
 
     def _sums_in_float32(self, node: Node) -> bool:
         return self._target.averages_in_float32(node) or accumulates_safely(node, self._flow)

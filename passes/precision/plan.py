@@ -11,8 +11,6 @@ from mprewrite.ir.graph import Node, NodeKey, Slot
 from mprewrite.reasons import Reason
 from mprewrite.report import Decision
 
-KEPT_ATTR = "_mprewrite_float32"  # Marks a matmul that a rewrite kept, so that the next one keeps it too.
-
 
 @dataclass(frozen=True)
 class Policy:

@@ -45,12 +45,12 @@ class MasterWeights:
     name: ClassVar[str] = "master-weights"
 
     def run(self, context: Context) -> bool:
-        model, narrow = context.model, {FLOAT16, context.half.dtype}
-        if not any(variable.dtype in narrow for variable in model.variables):
+        model = context.model
+        if not any(variable.dtype in HALVES for variable in model.variables):
             return False
         training = context.analyses.training
         use = training.use
-        written = [v for v in model.variables if v.dtype in narrow and use.of[v].writes]
+        written = [v for v in model.variables if v.dtype in HALVES and use.of[v].writes]
         if not (training.trains and written):
             return False
         for variable in written:
@@ -65,8 +65,11 @@ class MasterWeights:
         retype_variables(model, use, written, FLOAT32)
         context.drop_analyses()
         flow = context.analyses.flow
+        # A bfloat16 matmul has shown nothing of whether it fits float16.
+        matmuls = (node for node in flow.live_nodes if node.op in ops.MATMULS)
+        fitting = {node for node in matmuls if node.output.dtype in (FLOAT16, context.half.dtype)}
         widened = widen(flow, [slot for node in flow.live_nodes for slot in half_slots(node)])
-        context.born_half = {node.key for node in widened if node.op in ops.MATMULS}
+        context.born_half = {node.key for node in widened if node in fitting}
         for variable in written:
             context.note(self, "master-weight", variable.name, "was trained in half and is now float32")
         return True

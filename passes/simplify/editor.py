@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 from mprewrite import ops
@@ -14,7 +13,6 @@ from mprewrite.edit.shelving import shelve
 from mprewrite.ir.dtypes import FLOAT32, Array
 from mprewrite.ir.frames import Frames, topological_order
 from mprewrite.ir.graph import ARGUMENT, RESULT, SCOPE, Graph, Node, Shape, Use, Value
-from mprewrite.ir.model import Program
 from mprewrite.ir.reachability import closure
 from mprewrite.passes.context import Context
 from mprewrite.passes.selection import user_choices
@@ -45,7 +43,7 @@ class Editor:
         self._lent = [node for node in top_level if not (node.is_public or node.is_added)]
         for node in self._lent:
             node.is_public = True
-        self._captured = {node for program in self.model.programs for node in _captured_nodes(program)}
+        self._captured = {node for program in self.model.programs for node in program.captured_nodes()}
         self._named = self.model.named_nodes() | self._captured
         self._frames: dict[Graph, Frames] = {}
         self._orders: dict[Graph, tuple[int, list[Node]]] = {}  # Each holds until the next edit.
@@ -238,14 +236,3 @@ def _is_knob(node: Node) -> bool:
     if node.op != "Const" or not node.is_public or node.output.shape != ():
         return False
     return any(use.node.origin != node.origin.rpartition("/")[0] for use in node.output.uses)
-
-
-def _captured_nodes(program: Program) -> Iterator[Node]:
-    """Yield the nodes inside functions that a saved custom gradient refers to by name."""
-    names: dict[str, set[str]] = defaultdict(set)
-    for item in program.meta.object_graph_def.nodes:
-        if item.HasField("captured_tensor"):
-            names[item.captured_tensor.concrete_function].add(item.captured_tensor.name.partition(":")[0])
-    for function, wanted in names.items():
-        nodes = program.functions[function].nodes if function in program.functions else {}
-        yield from (nodes[name] for name in wanted if name in nodes)

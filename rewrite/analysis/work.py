@@ -9,7 +9,7 @@ from mprewrite import ops
 from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.implementations import alternatives, prefers_gpu
 from mprewrite.analysis.multiply_adds import MultiplyAdds
-from mprewrite.analysis.variables.use import VariableUse
+from mprewrite.analysis.variables.use import VariableUse, is_write
 from mprewrite.ir.calls import callees, reachable_functions, referenced_functions
 from mprewrite.ir.dtypes import FLOATS, HALVES
 from mprewrite.ir.graph import Graph, Node
@@ -17,6 +17,12 @@ from mprewrite.ir.reachability import closure
 from mprewrite.ops import BRANCHES
 
 _HEAVY_IN_MODULE = re.compile(rb"dot_general|dot_v\d|hlo\.dot|convolution")  # Bytecode spells op names as text too.
+_COMPUTES_NOTHING = ops.MOVEMENT | ops.SHAPE_READERS | ops.STORED | ops.PLACEHOLDERS | ops.CALLERS | {"Cast"}
+
+
+def computes(node: Node) -> bool:
+    """Return whether the node does more than store, move or cast tensors."""
+    return not (node.op in _COMPUTES_NOTHING or node.op.startswith(("Save", "Restore")) or is_write(node))
 
 
 def is_heavy(node: Node) -> bool:

@@ -43,9 +43,10 @@ def is_stand_in(node: Node) -> bool:
     return node.is_added and node.is_public
 
 
-def retype(slots: Iterable[Slot], dtype: int) -> None:
+def retype(flow: Flow, slots: list[Slot], dtype: int) -> None:
     """Give the dtype slots a new dtype. Edges may then disagree until `reconcile` runs."""
-    slots = list(slots)
+    if any(slot.node.op in ops.CONTAINER_OPS for slot in slots):
+        _forget_element_types(flow, set(slots))
     frames: dict[Graph, Frames] = {}
     for slot in slots:
         node = slot.node
@@ -132,9 +133,12 @@ def viewed_ref(value: Value) -> Value | None:
 
 def retype_ops(flow: Flow, slots: list[Slot], dtype: int) -> None:
     """Give the dtype slots a new dtype, add the casts that this needs, and drop those that it makes idle."""
-    if any(slot.node.op in ops.CONTAINER_OPS for slot in slots):
-        _forget_element_types(flow, set(slots))
-    retype(slots, dtype)
+    retype(flow, slots, dtype)
+    recast(slots)
+
+
+def recast(slots: list[Slot]) -> None:
+    """Add the casts that retyping these slots needs, and drop those that it made idle."""
     for graph in dict.fromkeys(slot.node.graph for slot in slots):
         reconcile(graph)
         drop_idle_casts(graph)

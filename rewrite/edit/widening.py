@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import numpy as np
 
@@ -11,14 +11,21 @@ from mprewrite.analysis.containers import element_slots
 from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.ties import Ties
 from mprewrite.edit.builder import set_constant
-from mprewrite.edit.retyping import is_stand_in, retype_ops
+from mprewrite.edit.retyping import is_stand_in, recast, retype
 from mprewrite.ir.dtypes import FLOAT16, FLOAT32, HALVES
-from mprewrite.ir.graph import ARGUMENT, RESULT, Node, Slot
+from mprewrite.ir.graph import ARGUMENT, RESULT, Graph, Node, Slot
 from mprewrite.ir.tensors import stored_elements
 from mprewrite.ops import CALLERS
 
-_STATEFUL_BUT_FREE = CALLERS | ops.CONTAINER_OPS | {ARGUMENT, RESULT, "CheckNumerics"}
-_FORMAT_BOUND = ("Placeholder", "Bitcast", "Decode", "Parse", "Serialize", "Ref")
+_STATEFUL_BUT_FREE = (
+    CALLERS
+    | ops.CONTAINER_OPS
+    | ops.RECURRENT_LAYERS
+    | ops.RECURRENT_GRADIENTS
+    | ops.COLLECTIVES
+    | {ARGUMENT, RESULT, "CheckNumerics", "Assert", "Print"}
+)
+_FORMAT_BOUND = ("Placeholder", "Bitcast", "Decode", "Parse", "Serialize", "Ref", "PyFunc", "XlaCallModule")
 
 
 def half_slots(node: Node) -> list[Slot]:
@@ -28,7 +35,9 @@ def half_slots(node: Node) -> list[Slot]:
 
 def _can_widen(slot: Slot) -> bool:
     node = slot.node
-    if node.signature is None or is_stand_in(node) or node.op.startswith(_FORMAT_BOUND):
+    if node.signature is None or is_stand_in(node) or node.op.startswith(_FORMAT_BOUND) or "Dataset" in node.op:
+        return False
+    if node.signature.function_attrs and node.op not in CALLERS:  # Its function would not follow.
         return False
     if node.is_stateful and node.op not in _STATEFUL_BUT_FREE and not ops.is_random(node.op):
         return False
@@ -36,25 +45,39 @@ def _can_widen(slot: Slot) -> bool:
     return not any(port.is_ref for port in node.input_ports) and (not allowed or FLOAT32 in allowed)
 
 
-def widen(flow: Flow, wanted: Iterable[Slot]) -> list[Node]:
-    """Make the dtype slots and those tied to them float32, where the interface allows. Return the nodes changed."""
+def widenable(flow: Flow, wanted: Iterable[Slot], following: Container[Graph] = ()) -> list[Slot]:
+    """Return the half slots that can be float32, among the wanted ones and those tied to them.
+
+    The parameters of the functions in `following` may change although their callers are unseen.
+    """
     ties = Ties(flow)
     wanted = list(wanted)
     fed = [value.slot for program in flow.model.programs for value in program.fed_values() if value.slot]
+    fixed = [slot for slot in ties.fixed if slot.node.graph not in following]
     candidates = list(dict.fromkeys((*wanted, *ties.tied_slots())))
-    blocked = {ties.leader(slot) for slot in (*ties.fixed, *fed, *(s for s in candidates if not _can_widen(s)))}
+    blocked = {ties.leader(slot) for slot in (*fixed, *fed, *(s for s in candidates if not _can_widen(s)))}
     leaders = {ties.leader(slot) for slot in wanted} - blocked
-    slots = [slot for slot in candidates if ties.leader(slot) in leaders and slot.dtype in HALVES]
-    nodes = list(dict.fromkeys(slot.node for slot in slots))
-    typed = {node: _as_typed(node) for node in nodes if node.op == "Const" and node.output.dtype == FLOAT16}
+    return [slot for slot in candidates if ties.leader(slot) in leaders and slot.dtype in HALVES]
+
+
+def set_float32(flow: Flow, slots: list[Slot]) -> None:
+    """Make the dtype slots float32. Edges may then disagree until `reconcile` runs."""
+    typed = {node: _as_typed(node) for node, _, _ in slots if node.op == "Const" and node.output.dtype == FLOAT16}
     for node in flow.live_nodes:
         if is_stand_in(node) and node.op == "Cast":  # It rounds for the sake of fetches alone.
             node.output.replace_uses(node.inputs[0])
-    retype_ops(flow, slots, FLOAT32)
+    retype(flow, slots, FLOAT32)
     for node, number in typed.items():
         if number is not None:
             set_constant(node, number, FLOAT32)
-    return nodes
+
+
+def widen(flow: Flow, wanted: Iterable[Slot]) -> list[Node]:
+    """Make the dtype slots and those tied to them float32, where the interface allows. Return the nodes changed."""
+    slots = widenable(flow, wanted)
+    set_float32(flow, slots)
+    recast(slots)
+    return list(dict.fromkeys(slot.node for slot in slots))
 
 
 def _as_typed(constant: Node) -> float | None:

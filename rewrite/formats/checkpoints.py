@@ -16,7 +16,7 @@ from google.protobuf.message import DecodeError
 
 from mprewrite.errors import ModelError, UsageError
 from mprewrite.formats.locating import checkpoint_files, refuse_foreign
-from mprewrite.ir.dtypes import STRING, Array
+from mprewrite.ir.dtypes import HALVES, STRING, Array
 from mprewrite.ir.model import OBJECT_GRAPH_KEY, Checkpoint
 from mprewrite.ir.tensorflow_internals import TrackableObjectGraph
 
@@ -78,12 +78,17 @@ def _refuse_pointer(file: Path) -> None:
 
 
 def read_tensors(checkpoint: Checkpoint, keys: Iterable[str]) -> Iterator[tuple[str, Array]]:
-    """Yield numeric tensors one at a time, with the values that passes gave them, and in the input's dtypes."""
+    """Yield numeric tensors one at a time, with the values that passes gave them, and in the input's dtypes.
+
+    A half tensor that a pass has retyped comes as float32.
+    """
     with _reading(checkpoint.prefix):
         reader = tf.compat.v1.train.NewCheckpointReader(str(checkpoint.prefix))
     for key in keys:
         with _reading(checkpoint.prefix):
             array = checkpoint.added[key] if key in checkpoint.added else np.asarray(reader.get_tensor(key))
+        if key in checkpoint.retyped and checkpoint.stored[key][0] in HALVES:
+            array = array.astype(np.float32)
         yield key, array * checkpoint.factors[key] if key in checkpoint.factors else array
 
 
@@ -131,7 +136,7 @@ def write_checkpoint(checkpoint: Checkpoint, prefix: Path) -> None:
 
 
 def _edited(checkpoint: Checkpoint, key: str, tensor: Any) -> Any:
-    tensor = tensor * checkpoint.factors[key] if key in checkpoint.factors else tensor
+    tensor = tf.cast(tensor, tf.float32) * checkpoint.factors[key] if key in checkpoint.factors else tensor
     return tf.cast(tensor, tf.as_dtype(checkpoint.retyped[key])) if key in checkpoint.retyped else tensor
 
 

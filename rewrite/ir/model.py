@@ -44,6 +44,13 @@ class Program:
         outputs = (name for _, outputs in self.signatures().values() for name in outputs.values())
         return self._find([*self.fetched, *outputs])
 
+    def captured_nodes(self) -> Iterator[Node]:
+        """Yield the nodes inside functions that a saved custom gradient refers to by name."""
+        for item in self.meta.object_graph_def.nodes:
+            function = self.functions.get(item.captured_tensor.concrete_function)
+            if function and (node := function.nodes.get(item.captured_tensor.name.partition(":")[0])):
+                yield node
+
     def _find(self, names: list[str]) -> list[Value]:
         return [value for name in names if (value := self.main.find(name))]
 

@@ -97,7 +97,7 @@ def _widen_trained_variables(model: Model, options: Options) -> list[Finding]:
     """Make the model take in float32 the half variables that it trains, so that it can run on copies of them."""
     if MasterWeights.name in options.skip or not any(variable.dtype in HALVES for variable in model.variables):
         return []
-    context = Context(model, replace(options, dtype="bfloat16"))  # The pass then widens both formats.
+    context = Context(model, options)
     MasterWeights().run(context)
     detail = "is half, so it is trained through a float32 copy"
     findings = context.report.findings

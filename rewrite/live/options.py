@@ -22,5 +22,8 @@ def check_options(options: Options) -> None:
             given, default = getattr(options, name), getattr(defaults, name)
             if given is not None if default is None else given != default:
                 raise UsageError(f"The option {name} does not apply: mprewrite.function {reason}. {cure}")
+    if options.dtype == "float32":
+        cure = "Use tf.function, or save the model and use mprewrite.rewrite."
+        raise UsageError(f"The option dtype='float32' does not apply: mprewrite.function makes a step mixed. {cure}")
     if options.weights == "half":
         raise UsageError(f"The option weights='half' does not apply: mprewrite.function retypes no variable. {cure}")

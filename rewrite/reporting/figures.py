@@ -7,11 +7,12 @@ from collections.abc import Iterator
 
 from mprewrite import ops
 from mprewrite.analysis.flow import Flow
-from mprewrite.analysis.work import Work, hides_layers
+from mprewrite.analysis.work import Work, computes, hides_layers, is_heavy
 from mprewrite.ir.calls import callees, reachable_functions, referenced_functions
-from mprewrite.ir.dtypes import FLOAT32, HALVES
+from mprewrite.ir.dtypes import FLOAT32, HALF_FORMATS, HALVES
 from mprewrite.ir.graph import Node
 from mprewrite.report import Finding, Report
+from mprewrite.wording import counted
 
 
 def add_figures(flow: Flow, report: Report) -> None:
@@ -27,6 +28,16 @@ def add_figures(flow: Flow, report: Report) -> None:
         bool(node.output.uses) or node in fetched for node in nodes if node.is_added and node.op == "Cast"
     )
     report.findings += [Finding("read", "warning", *warning) for warning in _unconverted(flow, work.out_of_reach())]
+    report.findings += [Finding("widen", "warning", *warning) for warning in _in_other_format(nodes, report.dtype)]
+
+
+def _in_other_format(nodes: list[Node], wanted: str) -> Iterator[tuple[str, str]]:
+    """Yield a warning's subject and detail for each half format, other than the one asked for, that still does work."""
+    working = list(filter(computes if wanted == "float32" else is_heavy, nodes))
+    for half in (half for half in HALF_FORMATS.values() if half.name != wanted):
+        if left := [n for n in working if any(value.dtype == half.dtype for value in (*n.inputs, *n.outputs))]:
+            subject = f"{counted(len(left), 'op')} ({left[0].origin}{', ...' if left[1:] else ''})"
+            yield subject, f"could not be moved from {half.name} to {wanted}"
 
 
 def _unconverted(flow: Flow, heavy: list[Node]) -> Iterator[tuple[str, str]]:
