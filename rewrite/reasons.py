@@ -62,6 +62,7 @@ class Rule(enum.Enum):
     UNSCALED_GRADIENT = "its gradient is not scaled"
     LOSS_HEAD = "it lies between the last matmul and the loss, in the forward or the backward pass"
     UPDATE = "it computes an update"
+    LOSS_SCALE = "it applies the model's own loss scale, or divides it out"
 
     # The user, and running the model.
     KEEP_FLOAT32 = "--keep-float32 {}"

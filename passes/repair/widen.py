@@ -63,6 +63,7 @@ class Widen:
 
     def _widen(self, variables: list[Variable], is_moved: bool, context: Context) -> list[Node]:
         model, interface = context.model, _interface(context)
+        _release_stand_ins(context)
         copy_half_methods(context.analyses.flow)
         context.drop_analyses()
         working = [node for node in context.analyses.flow.live_nodes if node.outputs and computes(node)]
@@ -108,9 +109,14 @@ def _interface(context: Context) -> set[Node]:
 
 
 def _has_inner_half(context: Context) -> bool:
-    for node in filter(is_stand_in, context.model.nodes()):
-        node.is_added = False  # The repairs keep every old name half, and now only the interface is to stay so.
+    _release_stand_ins(context)
     return bool(inner_half_slots(context.analyses.flow, _interface(context)))
+
+
+def _release_stand_ins(context: Context) -> None:
+    """Let the stand-ins of the earlier repairs change dtype: they keep every old name half, not just the interface."""
+    for node in filter(is_stand_in, context.model.nodes()):
+        node.is_added = False
 
 
 def _has_other_format(variables: list[Variable], context: Context) -> bool:

@@ -281,6 +281,7 @@ def test_trainer_moves_and_still_trains(tmp_path, save):
         assert report.half_matmuls == (report.matmuls if dtype == "bfloat16" else 0)
         assert_trains_alike(model, out, tolerance)
         assert_skips(out)
+    assert_trains_alike(model, convert(out, dtype="float16")[0])
     out, report = convert(convert(model, dtype="bfloat16")[0], dtype="float16", initial_scale=1024)
     assert findings(report, "scaled") and report.half_matmuls == report.matmuls
     assert_trains_alike(model, out)

@@ -10,6 +10,7 @@ from mprewrite.analysis.numerics.hazards import Hazard
 from mprewrite.analysis.training.inner_passes import faint_inner_passes
 from mprewrite.analysis.training.steps import Step, Training
 from mprewrite.ir.graph import Use
+from mprewrite.ir.model import Variable
 from mprewrite.reasons import Rule
 
 
@@ -33,6 +34,7 @@ def training_hazards(training: Training, is_scaled: bool, allows_unscaled: bool)
         if not (allows_unscaled or step.own_scaler or (is_scaled and not step.obstacle)):
             yield from (Hazard(value, Rule.UNSCALED_GRADIENT(), covers_matmuls=True) for value in step.region.tainted)
         yield from _gradient_hazards(step)
+        yield from _scale_hazards(step, training)
         coefficients = [value for value in step.region.coefficients(step.head) if value not in ahead_of_matmul]
         head = flow.downstream(flow.upstream(coefficients, stays_behind_matmuls), stays_behind_matmuls)
         for value in head:
@@ -70,6 +72,14 @@ def _inner_hazards(training: Training) -> Iterator[Hazard]:
             adjoints, lambda use: use.value in training.gradients and use.node.op not in ops.MATMULS
         ):
             yield Hazard(value, Rule.UNSCALED_GRADIENT(), covers_matmuls=True)
+
+
+def _scale_hazards(step: Step, training: Training) -> Iterator[Hazard]:
+    """Yield the copies of a loss scale that the model keeps in a variable. It may grow beyond half's range."""
+    scale = step.own_scaler.factor if step.own_scaler else None
+    if isinstance(scale, Variable):
+        for value in training.flow.copies(training.use.values_read(scale)):
+            yield Hazard(value, Rule.LOSS_SCALE(), covers_readers=True)
 
 
 def _gradient_hazards(step: Step) -> Iterator[Hazard]:
