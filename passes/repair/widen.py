@@ -81,9 +81,11 @@ class Widen:
         return widened
 
     def _report(self, widened: list[Node], variables: list[Variable], context: Context) -> None:
-        ops_count = len({node.key for node in widened if computes(node)})
-        subject = f"{counted(ops_count, 'half op')} and {counted(len(variables), 'half variable')}"
-        detail = "are now float32" if context.options.dtype == "float32" else "were made float32, and planned anew"
+        # Casts and copies count only where there was nothing else to widen.
+        nodes = {node.key for node in list(filter(computes, widened)) or widened}
+        counts = {"half op": len(nodes), "half variable": len(variables)}
+        subject = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
+        detail = "became float32" + ", to be planned anew" * (context.options.dtype != "float32")
         if variables or any(map(is_weight, widened)):
             detail += "; weights that were stored in half do not get back the digits that they lost"
         context.note(self, "widened", subject, detail)
