@@ -26,6 +26,7 @@ lint: install
 benchmark: speed
 	$(BIN)/python benchmarks/converters.py out/benchmark
 	$(BIN)/python benchmarks/scaling.py out/scaling
+	$(BIN)/python benchmarks/streaming.py out/streaming
 	$(BIN)/python benchmarks/training.py out/training
 
 speed: install $(VENV)/benchmark-tools

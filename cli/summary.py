@@ -11,7 +11,7 @@ from typing import Any
 
 from mprewrite import Comparison, Description, Report, Timing
 from mprewrite.reporting.kept import kept_by_rule
-from mprewrite.reporting.wording import counted, percent
+from mprewrite.wording import counted, percent
 
 Lines = Iterator[tuple[str, str]]
 

@@ -122,13 +122,25 @@ def _paired(first: GivenModel, second: GivenModel, options: Options | None) -> I
 def compare(first: GivenModel, second: GivenModel, options: Options | None = None) -> Comparison:
     """Run both models on the same inputs, and judge their outputs and what their training steps write.
 
-    Of `options`, samples, tolerance, metrics, signature, inputs and outputs apply.
+    One of them may be an .onnx file. Of `options`, those that `mprewrite compare` has flags for apply.
     """
+    for model, other, is_onnx_first in ((first, second, False), (second, first, True)):
+        if isinstance(other, str | os.PathLike) and Path(other).suffix.lower() == ".onnx" and os.path.isfile(other):
+            return _compare_with_onnx(model, Path(other), options or Options(), is_onnx_first)
     with _paired(first, second, options) as pair:
         return pair.compare()
 
 
+def _compare_with_onnx(model: GivenModel, file: Path, options: Options, is_onnx_first: bool) -> Comparison:
+    given = _located(model)
+    with _working(runs_models=True) as worker:
+        from mprewrite.driver.onnx_comparison import compare_with_onnx
+
+        with open_model(given, worker) as opened:
+            return compare_with_onnx(opened.source, file, options, worker, is_onnx_first)
+
+
 def bench(first: GivenModel, second: GivenModel, options: Options | None = None, *, runs: int = 30) -> Timing:
-    """Time both models in alternation, after warm-up. Of `options`, samples, signature, inputs and outputs apply."""
+    """Time both models in alternation, after warm-up. Of `options`, those that `mprewrite bench` has apply."""
     with _paired(first, second, options) as pair:
         return pair.bench(runs)

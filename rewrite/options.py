@@ -20,6 +20,7 @@ PASS_NAMES = (
     "repair-dtypes",
     "prune-variables",
     "master-weights",
+    "widen",
     "channels-last",
     "simplify",
     "rescale",
@@ -85,7 +86,19 @@ class Options:
             raise UsageError("--samples asks to run the model and --no-verify forbids it. Drop one of them.")
         self._check_sample_settings()
         self._check_criteria()
-        chosen_loss_scale(self)
+        has_scale = chosen_loss_scale(self) is not None
+        if self.dtype == "float32":
+            self._refuse_half(has_scale)
+
+    def _refuse_half(self, has_scale: bool) -> None:
+        wishes = {
+            "--force-half": self.force_half,
+            "--weights half": self.weights == "half",
+            "--min-half-share": self.min_half_share,
+            "Loss scaling": has_scale,
+        }
+        for flag in (flag for flag, is_given in wishes.items() if is_given):
+            raise UsageError(f"{flag} needs half precision, and --dtype float32 leaves none. Drop one of them.")
 
     def _check_sample_settings(self) -> None:
         if isinstance(self.samples, str | os.PathLike) and not os.fspath(self.samples).strip():

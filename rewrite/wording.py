@@ -1,4 +1,4 @@
-"""Counts in messages, with the right plural."""
+"""Counts and shares in words, for messages, the summary and the page."""
 
 from __future__ import annotations
 
@@ -6,3 +6,8 @@ from __future__ import annotations
 def counted(count: int, singular: str, plural: str = "") -> str:
     """Return "1 op" or "2 ops". Give both forms where more than an s differs: `counted(n, "op is", "ops are")`."""
     return f"{count} {singular if count == 1 else plural or singular + 's'}"
+
+
+def percent(share: float) -> str:
+    """Format a share as a percentage that never rounds up to 100%."""
+    return f"{share if share >= 1 else min(share, 0.99):.0%}"

@@ -170,6 +170,7 @@ def _is_plumbing(node: Node) -> bool:
     return (
         node.op in ("Exit", "Switch", "Merge", *ops.SHAPE_READERS, *ops.CONTAINER_OPS)
         or node.name.startswith(f"{SCOPE}/")
+        or f"{node.name}/{SCOPE}_gated" in node.graph.nodes  # It stands in for a write.
         or SHELVED_ATTR in node.proto.attr
         or node.output.dtype in (RESOURCE, VARIANT)
     )

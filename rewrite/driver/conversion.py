@@ -28,18 +28,18 @@ from mprewrite.passes.simplify.simplify import Simplify
 from mprewrite.report import Finding, Report
 from mprewrite.reporting.figures import add_figures
 from mprewrite.reporting.html import to_html
-from mprewrite.runtime.inputs.samples import read_samples
-from mprewrite.runtime.jobs import Batch
 from mprewrite.runtime.observations import metrics_of
+from mprewrite.runtime.samples.matching import Samples
+from mprewrite.runtime.samples.records import WARM_UP_FILE
 from mprewrite.runtime.worker import Worker
 from mprewrite.verification.verifier import Incurable, Verifier
 
 Announce = Callable[[str], None]
 
+_WARM_UP = f"assets.extra/{WARM_UP_FILE}"
 
-def _convert(
-    compiler: Compiler, worker: Worker, folder: Path | None, samples: list[Batch], announce: Announce
-) -> Context:
+
+def _convert(compiler: Compiler, worker: Worker, folder: Path | None, samples: Samples, announce: Announce) -> Context:
     def rewrite(compiler: Compiler) -> Context:
         if compiler.options.verify:
             return Verifier(compiler, worker, folder, samples, announce).run()
@@ -70,13 +70,9 @@ def convert_with(compiler: Compiler, rewrite: Callable[[Compiler], Context]) -> 
     return context
 
 
-def _samples(options: Options) -> list[Batch]:
-    return [] if options.samples is None else read_samples(options.samples)
-
-
 def convert_files(opened: Opened, out_dir: Path | None, options: Options, worker: Worker, announce: Announce) -> Report:
     """Rewrite a model on disk, write it to `out_dir` unless this is a dry run, and return the report."""
-    samples = _samples(options)
+    samples = Samples(options)
     source = opened.source
     compiler = Compiler(lambda: read_model(source), options, announce)
     context = _convert(compiler, worker, source.folder, samples, announce)
@@ -89,6 +85,9 @@ def convert_files(opened: Opened, out_dir: Path | None, options: Options, worker
     if report.changed and has_keras_layers(model, source):
         detail = "refuses the result, as it would rebuild the layers in float32; use tf.saved_model.load or TFSMLayer"
         report.findings.append(Finding("write", "keras", "Keras 2 load_model", detail))
+    if options.samples is None and source.kind is Kind.SAVED_MODEL and (source.folder / _WARM_UP).is_file():
+        detail = "in the model's folder holds real requests; give that file as --samples to verify on them"
+        report.findings.append(Finding("verify", "samples", _WARM_UP, detail))
     if options.dry_run and model.checkpoint:
         check_integrity(model.checkpoint)
     enforce_gates(report, options)
@@ -135,7 +134,7 @@ def convert_proto(proto: Any, options: Options, worker: Worker, announce: Announ
             variable.fixed_because = "its checkpoint is not part of an in-memory rewrite"
         return model
 
-    context = _convert(Compiler(read, options, announce), worker, None, _samples(options), announce)
+    context = _convert(Compiler(read, options, announce), worker, None, Samples(options), announce)
     meta = to_meta_graph(context.model.programs[0])
     result, report = meta.graph_def if is_bare else meta, context.report
     report.source_format = "GraphDef" if is_bare else "MetaGraph"

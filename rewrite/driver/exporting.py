@@ -15,6 +15,7 @@ from mprewrite.driver.onnx_model import OnnxModel, output_name
 from mprewrite.edit.builder import Builder
 from mprewrite.formats.locating import locate
 from mprewrite.formats.onnx.assembling import write_onnx
+from mprewrite.formats.onnx.cures import cure_for_rejection
 from mprewrite.formats.onnx.errors import refusal, unknown_rank
 from mprewrite.formats.onnx.freezing import freeze
 from mprewrite.formats.onnx.fusing.editor import Export
@@ -100,7 +101,7 @@ class OnnxExport:
             exported = OnnxModel(self._file, self._worker)
             results = [(trial, outcome, exported.run(trial)) for trial, outcome in expected.items()]
         except CannotRun as failure:
-            raise refusal(f"the exported model does not run: {failure}") from None
+            raise refusal(f"the exported model does not run: {failure}", cure_for_rejection(str(failure))) from None
         if reason := self._obstacle_to_comparing(errors):
             return "warning", f"loads, but was not compared with TensorFlow: {reason}"
         return "checked", f"runs, and differs from TensorFlow by {self._difference(results):.2g}"

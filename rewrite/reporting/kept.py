@@ -10,7 +10,7 @@ from mprewrite import ops
 from mprewrite.ops.schema import Tag
 from mprewrite.reasons import Rule
 from mprewrite.report import Decision
-from mprewrite.reporting.wording import counted, percent
+from mprewrite.wording import counted, percent
 
 _IDLE = (
     ops.STORED

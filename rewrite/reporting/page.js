@@ -39,8 +39,10 @@ const percent = (share) => `${Math.round(100 * (share < 1 ? Math.min(share, 0.99
 function halfFigures() {
   const madeHalf = report.decisions.filter((d) => d.dtype !== "float32");
   const before = Math.max(report.half_matmuls - madeHalf.filter((d) => d.is_matmul).length, 0);
+  // The decisions of a model that was widened first do not show what was half in it.
+  const change = report.findings.some((f) => f.stage === "widen" && f.kind === "widened") ? "" : `${before} → `;
   return [
-    ["Matmuls in half", `${before} → ${report.half_matmuls} of ${report.matmuls}`,
+    ["Matmuls in half", `${change}${report.half_matmuls} of ${report.matmuls}`,
       `${percent(report.half_work_share)} of the work on a GPU`],
     ["Casts added", `${report.casts}`, `${counted(madeHalf.length, "op")} made half`],
   ];

@@ -153,7 +153,7 @@ class LoadedJob:
             else:
                 value = tf.compat.v1.placeholder(tf.as_dtype(np.asarray(stored.value).dtype))
                 self._feeds[value] = stored.value
-            value = value if stored.factor is None else value * stored.factor
+            value = value if stored.factor is None else tf.cast(value, tf.float32) * stored.factor
             self._resets[name] = [_assign(graph.get_operation_by_name(handle), value) for handle in stored.handles]
         self.session.run([self._resets[name] for name in names], self._feeds)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 import pickle
@@ -130,9 +131,12 @@ def _serve(limit: int) -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What a model prints must not reach the channel.
     threading.Thread(target=_watch, args=(limit, os.getppid()), daemon=True).start()
+    gc.disable()  # Imports make many objects, and little garbage.
     from mprewrite.errors import MprewriteError
     from mprewrite.runtime import sessions, worker  # noqa: F401  # Loads TensorFlow ahead of the first request.
 
+    gc.freeze()
+    gc.enable()
     while True:
         function, arguments = pickle.load(sys.stdin.buffer)
         reply: tuple[str, Any]

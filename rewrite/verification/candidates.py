@@ -55,6 +55,11 @@ class Candidate:
         return [judgement for judgement in self.on_probes if judgement.fault]
 
     @property
+    def differs_finitely(self) -> bool:
+        """Whether it runs and stays finite, but has faults or doubts."""
+        return bool(self.faults or self.doubts) and not any(judgement.is_broken for judgement in self.faults)
+
+    @property
     def errors(self) -> dict[str, float]:
         errors: dict[str, float] = {}
         for judgement in (j for each in self.judged for j in each.judgements if not j.is_ignored):

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from mprewrite import ops
+from mprewrite.analysis.work import is_half, is_heavy
+from mprewrite.ir.model import Model
 from mprewrite.judging.judge import Judgement, allowances
 from mprewrite.ops import CALLERS
 from mprewrite.options import Options
@@ -14,6 +16,7 @@ from mprewrite.report import Finding
 from mprewrite.runtime.trials import Trials
 from mprewrite.verification.candidates import Candidate
 from mprewrite.verification.measuring import Calibration
+from mprewrite.wording import counted
 
 _STAGE = "verify"
 _MOST_NAMED = 5
@@ -30,17 +33,37 @@ class Verdict:
         self._options, self._trials = options, trials
         self._searches: list[Finding] = []
         self._given_up_share = 0.0
+        self._baseline = "float32"
         self.device = ""
+
+    def name_baseline(self, model: Model, is_widened: bool) -> None:
+        """Choose the words for the model that results are compared with."""
+        if any(is_heavy(node) and is_half(node) for node in model.nodes()):
+            self._baseline = "the mixed input"
+        elif is_widened:
+            self._baseline = "the input, run in float32,"
+
+    def unlike_input(self, result: Candidate) -> None:
+        """Report a float32 result that differs from its mixed input. Either could be the one that is off."""
+        misses = result.faults or result.doubts
+        reason = f"{misses[0].label} {misses[0].fault} against the mixed input, whose own rounding may be the cause"
+        if flags := allowances(misses):
+            reason += f"; {flags} would accept that"
+        report = result.context.report
+        report.verdict, report.verdict_detail = "not checked", reason
+        report.errors, report.device = result.errors, self.device
+        report.findings.append(_warning("the result", f"is not confirmed: {reason}"))
 
     def gave_up(self, before: Candidate, after: Candidate, cause: str, faults: list[Judgement]) -> None:
         """Note what a search cost, and the flags that would have spared it."""
         lost = set(before.half).difference(after.half)
         matmuls = {key for key, op in before.context.plan.half_ops().items() if op in ops.MATMULS} & lost
         self._given_up_share += max(before.half_share - after.half_share, 0) if matmuls else 0
-        detail = f"stay float32, {len(matmuls)} of them matmuls, because in half {cause}"
+        verb = "stays" if len(lost) == 1 else "stay"
+        detail = f"{verb} float32, with {counted(len(matmuls), 'matmul')}, because in half {cause}"
         if flags := allowances(faults):
             detail += f"; {flags} would keep them half"
-        self._searches.append(Finding(_STAGE, "given-up", f"{len(lost)} more ops", detail))
+        self._searches.append(Finding(_STAGE, "given-up", counted(len(lost), "more op"), detail))
 
     def not_checked(self, context: Context, calibration: Calibration, reason: str) -> None:
         report = context.report
@@ -75,7 +98,7 @@ class Verdict:
             has_metric = {judgement.metric is not None for each in verified for judgement in each.judgements}
             bounds = {False: f"{self._options.tolerance:g}", True: "the given metrics"}
             within = " or ".join(bounds[kind] for kind in sorted(has_metric))
-            return "verified", f"{listed} within {within} of float32 on the samples"
+            return "verified", f"{listed} within {within} of {self._baseline} on the samples"
         if sampled or all(each.lacks_evidence and each.judgements for each in result.judged):
             return "not checked", (sampled or result.judged)[0].lacks_evidence
         cure = "pass --samples for that" if self._options.samples is None else "the samples were not run"

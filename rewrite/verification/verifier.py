@@ -72,6 +72,9 @@ class Verifier:
             context = self._compiler.apply(self._compiler.plan(self._calibration.evidence))
             self._verdict.not_checked(context, self._calibration, str(reason))
             return context
+        if self._options.dtype == "float32" and first.differs_finitely:
+            self._verdict.unlike_input(first)  # There is no half op left to blame.
+            return first.context
         best = self._repaired(first) if first.fault else first
         best = self._reassured(best) if best.doubts else best
         self._verdict.checked(best, self._calibration)
@@ -85,6 +88,7 @@ class Verifier:
         plan = self._compiler.plan(Evidence())
         self._announce("calibrate")
         model = self._baseline()
+        self._verdict.name_baseline(model, self._compiler.is_widened)
         self._expected = self.trials.with_noise(model, self.trials.run_reference(model))
         if self.trials.has_later:  # Rescaling edits the reference.
             self._streamed_baseline = clone_model(model) if model is self._reference.model else model
@@ -101,6 +105,8 @@ class Verifier:
 
     def _baseline(self) -> Model:
         """Return the model to compare with: the one nearest to the input that this machine has the kernels for."""
+        if self._options.dtype == "float32" and self._compiler.is_widened:
+            return self._compiler.before_widening()
         if (unmoved := self._compiler.before_channels_last()) is not None:
             with suppress(CannotRun):
                 if not any(isinstance(outcome, RunFailed) for outcome in self.trials.run(unmoved).values()):

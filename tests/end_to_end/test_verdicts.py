@@ -276,7 +276,7 @@ def test_choice_that_cannot_hold_is_refused():
     with pytest.raises(mprewrite.UsageError, match=r"cannot hold.*float64"):
         rewritten(partly_double, force_half=["MatMul"])
     with pytest.raises(mprewrite.UsageError, match=r"cannot hold.*half in the input"):
-        rewritten(partly_half, keep_float32=["h"])
+        rewritten(partly_half, keep_float32=["h"], skip=["widen"])
     assert rewritten(partly_half, force_half=["*"]).matmuls == ["float16"] * 2
 
 

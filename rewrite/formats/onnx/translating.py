@@ -8,18 +8,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import onnx
 import tensorflow as tf
 from tf2onnx import graph, optimizer, tf_loader, tf_utils, tfonnx, utils
 from tf2onnx.onnx_opset import nn
 
 from mprewrite.formats.onnx.culprits import Culprits
-from mprewrite.formats.onnx.cures import cure_for_rejection
-from mprewrite.formats.onnx.errors import one_line, refusal
 from mprewrite.formats.onnx.protos import HALVES
 from mprewrite.formats.onnx.transposing import TransposesBeforeNorms
-from mprewrite.ir.dtypes import BFLOAT16, Array, numpy_dtype
+from mprewrite.ir.dtypes import BFLOAT16, numpy_dtype
 from mprewrite.ir.tensorflow_internals import GraphDef
 
 _LAST_OPSET = 18  # The last that tf2onnx can write.
@@ -125,28 +122,3 @@ def _pad_in_half(onnx_graph: Any, nodes: Any) -> Any:
 
 def _leave_alone(onnx_graph: Any, nodes: Any) -> Any:
     return nodes
-
-
-def run_onnx(file: str, batches: list[dict[str, Array]], is_bfloat16: bool) -> list[dict[str, Array]]:
-    """Run an ONNX model on each batch. ONNX's own evaluator runs bfloat16, for which onnxruntime lacks CPU kernels."""
-    import onnxruntime
-    from onnx.reference import ReferenceEvaluator
-
-    try:
-        if is_bfloat16:
-            session = ReferenceEvaluator(file)
-            names = session.output_names
-        else:
-            session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
-            names = [output.name for output in session.get_outputs()]
-        feeds = [{name: _as_text(array) for name, array in batch.items()} for batch in batches]
-        return [dict(zip(names, map(np.asarray, session.run(None, feed)), strict=True)) for feed in feeds]
-    except Exception as error:  # Its errors share no base class.
-        raise refusal(f"the exported model does not run: {one_line(error)}", cure_for_rejection(str(error))) from None
-
-
-def _as_text(array: Array) -> Array:
-    if array.dtype != object:
-        return array
-    text = [item.decode(errors="replace") if isinstance(item, bytes) else item for item in array.ravel()]
-    return np.array(text, object).reshape(array.shape)

@@ -20,6 +20,7 @@ from mprewrite.runtime.samples.names import plain
 from mprewrite.runtime.samples.numbers import decimal_marks, number
 from mprewrite.runtime.samples.parts import Misfit, Part, Piece, Wanted, listing
 from mprewrite.runtime.samples.text_files import checked_text, open_text
+from mprewrite.wording import counted
 
 _LINES_SEARCHED = 50
 _TOTALS = ("total", "totals", "grandtotal", "sum")
@@ -76,7 +77,7 @@ class Table(Part):
                     if "".join(row).strip() and (width == 1 or [cell.strip() for cell in row] != header.titles):
                         if len(row) < width or "".join(row[len(header.titles) :]).strip():
                             cure = f"Drop the line, or put quotes round each cell that holds {header.separator!r}"
-                            fault = f"does not have the header's {width} cells, but {len(row)}"
+                            fault = f"does not have the header's {counted(width, 'cell')}, but {len(row)}"
                             raise UsageError(f"Line {line} of {self.name} {fault}. {cure}.")
                         yield line, row
                     line = header.line + reader.line_num + 1
