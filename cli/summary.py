@@ -140,6 +140,7 @@ def comparison_summary(comparison: Comparison) -> Lines:
         rest = f"{output.non_finite[0]}, {output.non_finite[1]}{f'  {output.metric}{score}' if output.metric else ''}"
         yield f"{output.name:<{width}}{output.error:>9.2g}{top1:>8}  {rest}", ""
     yield from ((f"{name} was not run: {reason}", "yellow") for name, reason in comparison.skipped.items())
+    yield from ((note, "yellow") for note in comparison.notes)
     yield from ((f"{output.name} {output.fault}", "red") for output in rows if output.fault)
     inputs = "the samples" if comparison.on_samples else "made-up inputs, which prove no accuracy"
     verdict, joint = ("Within", "and") if comparison.passed else ("Above", "or")

@@ -125,13 +125,15 @@ def compare(first: GivenModel, second: GivenModel, options: Options | None = Non
     One of them may be an .onnx file. Of `options`, those that `mprewrite compare` has flags for apply.
     """
     for model, other, is_onnx_first in ((first, second, False), (second, first, True)):
-        if isinstance(other, str | os.PathLike) and Path(other).suffix.lower() == ".onnx" and os.path.isfile(other):
+        if isinstance(other, str | os.PathLike) and Path(other).suffix.lower() == ".onnx" and not os.path.isdir(other):
             return _compare_with_onnx(model, Path(other), options or Options(), is_onnx_first)
     with _paired(first, second, options) as pair:
         return pair.compare()
 
 
 def _compare_with_onnx(model: GivenModel, file: Path, options: Options, is_onnx_first: bool) -> Comparison:
+    if not os.path.exists(file):
+        raise UsageError(f"{file} does not exist. Give the model.onnx that --onnx wrote.")
     given = _located(model)
     with _working(runs_models=True) as worker:
         from mprewrite.driver.onnx_comparison import compare_with_onnx

@@ -61,6 +61,7 @@ class Comparison:
     skipped: dict[str, str]  # Signatures that were not run, with the reason.
     updates: tuple[OutputComparison, ...] = ()  # What each training step writes.
     device: str = ""
+    notes: tuple[str, ...] = ()  # How the samples were read, and what the comparison cannot show.
 
     @property
     def passed(self) -> bool:

@@ -86,7 +86,7 @@ class Pair:
             tally.judged = [self._excusing_skipped_steps(e) if e.endpoint in tally.idle else e for e in tally.judged]
         with running(self._sources[1], self._options):
             device = self._trials.device()
-        return tally.comparison(dict(self._not_run()), device)
+        return tally.comparison(dict(self._not_run()), device, self._trials.feeds.findings)
 
     def _results(self) -> Iterator[tuple[Trial, Results, Results]]:
         """Yield every trial with the results of the first model and of the second."""

@@ -17,11 +17,17 @@ from mprewrite.formats.reading import read_model
 from mprewrite.judging.judge import Results
 from mprewrite.options import Options
 from mprewrite.passes.selection import apply_selection
+from mprewrite.report import Finding
 from mprewrite.results import Comparison
 from mprewrite.runtime.observations import metrics_of
 from mprewrite.runtime.samples.matching import Samples
 from mprewrite.runtime.trials import Trial, Trials
 from mprewrite.runtime.worker import CannotRun, Worker
+
+_HIDES_OVERFLOW = (
+    "ran in onnxruntime on a CPU, which computes float16 in float32 and so hides overflow; "
+    "to check for that, compare the TensorFlow result too"
+)
 
 
 def compare_with_onnx(source: Source, file: Path, options: Options, worker: Worker, is_onnx_first: bool) -> Comparison:
@@ -54,9 +60,14 @@ def compare_with_onnx(source: Source, file: Path, options: Options, worker: Work
 
     tally = Tally(results(), options, metrics_of(endpoints, options))
     skipped = {
-        other.name: "the ONNX model holds another signature" for other in endpoints if other.name != endpoint.name
+        other.name: "it has the same inputs and outputs; if the export is of this one, say so with --signature"
+        if exported.stands_for(other)
+        else "the ONNX model holds another signature"
+        for other in endpoints
+        if other.name != endpoint.name
     }
-    comparison = tally.comparison(skipped, trials.device())
+    blind_spot = [Finding("onnx", "warning", file.name, _HIDES_OVERFLOW)] * exported.has_float16
+    comparison = tally.comparison(skipped, trials.device(), [*trials.feeds.findings, *blind_spot])
     return comparison if comparison.device == "CPU" else replace(comparison, device=f"{comparison.device}, ONNX on CPU")
 
 

@@ -21,7 +21,9 @@ class OnnxModel:
 
     def __init__(self, file: Path, worker: Worker) -> None:
         self._worker = worker
-        self.inputs, self.outputs = worker.call(SAMPLE_SECONDS, onnx_sessions.load, str(file.absolute()))
+        self.inputs, self.outputs, self.has_float16 = worker.call(
+            SAMPLE_SECONDS, onnx_sessions.load, str(file.absolute())
+        )
 
     def stands_for(self, endpoint: Endpoint) -> bool:
         """Whether the endpoint has all its inputs, and it has all the endpoint's outputs."""

@@ -12,6 +12,7 @@ from mprewrite.judging import agreements
 from mprewrite.judging.distances import Pair, is_float, non_finite, widened
 from mprewrite.judging.judge import Judgement, Results
 from mprewrite.options import Options
+from mprewrite.report import Finding
 from mprewrite.results import Comparison, OutputComparison
 from mprewrite.runtime.observations import Judged, Metrics, judge_windows, merged
 from mprewrite.runtime.trials import Trial
@@ -54,7 +55,7 @@ class Tally:
                 self.idle.add(trial.endpoint)
         return result
 
-    def comparison(self, skipped: dict[str, str], device: str) -> Comparison:
+    def comparison(self, skipped: dict[str, str], device: str, findings: list[Finding]) -> Comparison:
         """Return the result. Raise UsageError if nothing that was judged proves anything."""
         judged = self.judged
         void = [each for each in judged if _is_void(each)]
@@ -67,8 +68,9 @@ class Tally:
         ]
         updates = [_described(j, self._updates[each.endpoint]) for each in judged for j in each.updates]
         skipped = skipped | {each.endpoint.name: each.lacks_evidence for each in void}
+        notes = tuple(f"{finding.subject} {finding.detail}" for finding in findings)
         on_samples = self._options.samples is not None
-        return Comparison(tuple(outputs), self._options.tolerance, on_samples, skipped, tuple(updates), device)
+        return Comparison(tuple(outputs), self._options.tolerance, on_samples, skipped, tuple(updates), device, notes)
 
 
 def _is_void(judged: Judged) -> bool:

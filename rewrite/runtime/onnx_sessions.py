@@ -22,8 +22,8 @@ def _failures() -> Iterator[None]:
         raise RunFailed(" ".join(str(error).split())[:300]) from None
 
 
-def load(file: str) -> tuple[list[str], list[str]]:
-    """Load a model in place of the last one, and return the names of its inputs and outputs."""
+def load(file: str) -> tuple[list[str], list[str], bool]:
+    """Load a model in place of the last one, and return its inputs, its outputs and whether it has float16."""
     import onnx
     import onnxruntime
     from onnx.reference import ReferenceEvaluator
@@ -34,13 +34,14 @@ def load(file: str) -> tuple[list[str], list[str]]:
         if not graph.output:
             raise ValueError("it holds no graph")
         # onnxruntime lacks CPU kernels for bfloat16, which ONNX's own evaluator runs.
-        if onnx.TensorProto.BFLOAT16 in set(_dtypes(graph)):
+        if onnx.TensorProto.BFLOAT16 in (dtypes := set(_dtypes(graph))):
             _LOADED["session"] = ReferenceEvaluator(file)
         else:
             _LOADED["session"] = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
     stored = {tensor.name for tensor in graph.initializer}
     _LOADED["outputs"] = [output.name for output in graph.output]
-    return [each.name for each in graph.input if each.name not in stored], _LOADED["outputs"]
+    inputs = [each.name for each in graph.input if each.name not in stored]
+    return inputs, _LOADED["outputs"], onnx.TensorProto.FLOAT16 in dtypes
 
 
 def _dtypes(graph: Any) -> Iterator[int]:

@@ -79,11 +79,11 @@ class Verdict:
         report.given_up_share = self._given_up_share
         report.verdict, report.verdict_detail = self._conclusion(result)
         report.findings += [
-            *_range_findings(result.context.plan, calibration),
+            *dict.fromkeys(_range_findings(result.context.plan, calibration)),
             *self._searches,
             *_metric_findings(result),
         ]
-        report.findings += [Finding(_STAGE, "samples", *note) for note in self._trials.feeds.notes]
+        report.findings += self._trials.feeds.findings
         report.findings += self._warnings(result, calibration)
         if self._trials.emulates_gpu:
             report.findings.append(Finding(_STAGE, "emulated", "a GPU's kernels", "were emulated on the CPU"))

@@ -74,7 +74,10 @@ def test_serialized_examples_go_in_as_they_are(tmp_path):
     model = save_module(tmp_path, build, np.array([b""], object))
     _, first = convert(model, verify=True, samples=FORMS["tfrecord"](tmp_path))
     _, second = convert(model, verify=True, samples=warm_up_file(tmp_path, classify_request))
-    assert first.verdict == second.verdict == "verified" and first.errors == pytest.approx(second.errors, rel=0.05)
+    request = json.dumps({"examples": [{"x": row} for row in ROWS]})
+    _, third = convert(model, verify=True, samples=written(tmp_path / "s.json", request))
+    assert first.verdict == second.verdict == third.verdict == "verified"
+    assert second.errors == pytest.approx(first.errors, rel=0.05) == third.errors
 
 
 def test_folder_of_images_as_pixels_and_as_bytes(tmp_path):
@@ -109,6 +112,29 @@ def test_columns_that_are_taken_by_position_are_named(tmp_path):
     file = written(tmp_path / "s.csv", "a,b,c,d,e,f,g,h\n" + table(",").partition("\n")[2])
     (finding,) = findings(rewritten(dense, verify=True, samples=file).report, "samples")
     assert finding.detail == "feeds x from the columns a, b, c, d, e, f, g, h"
+
+
+def test_what_is_not_read_as_asked_is_said(tmp_path):
+    (tmp_path / "more").mkdir()
+    saved_array(tmp_path / "more" / "b.npy")
+    FORMS["npy"](tmp_path), FORMS["csv"](tmp_path)
+    report = rewritten(dense, verify=True, samples=tmp_path, pixel_range=(0, 1)).report
+    assert [f.detail for f in findings(report, "samples")] == ["leave out more/b.npy, s.csv"]
+    assert [f.subject for f in findings(report, "warning")] == ["--pixel-range"]
+
+
+def test_request_goes_to_the_signature_that_it_names(tmp_path):
+    serve = tf.function(lambda x: dense(x), [tf.TensorSpec([None, 8], name="x")], autograph=False)
+    tf.saved_model.save(tf.Module(), str(model := tmp_path / "model"), {"serving_default": serve, "other": serve})
+
+    def verified(*requests, **options):
+        file = written(tmp_path / "s.jsonl", "\n".join(map(json.dumps, requests)))
+        return convert(model, verify=True, samples=file, **options)[1].verdict_detail.partition(" within")[0]
+
+    for_other, misshapen = {"signature_name": "other", "instances": ROWS}, {"instances": [[1]]}
+    assert verified([for_other]) == verified(misshapen, for_other, signature="other") == "other"
+    with pytest.raises(mprewrite.UsageError, match=r"shape \[1\] on line 1"):
+        verified(misshapen, for_other, {"instances": ROWS})
 
 
 def test_overflow_in_the_last_row_is_found():
@@ -163,6 +189,7 @@ def test_compare_with_the_onnx_export(tmp_path):
     for pair in ((model, out / "model.onnx"), (out / "model.onnx", model)):
         comparison = mprewrite.compare(*pair, options)
         assert comparison.passed and 0 < comparison.outputs[0].error < 2 * max(report.errors.values())
+        assert "hides overflow" in comparison.notes[0]
     late = save_module(tmp_path / "late", lambda module, x: dense(tf.where(x == X[-1], -x, x)))
     assert not mprewrite.compare(late, out / "model.onnx", options).passed
     with pytest.raises(mprewrite.ModelError, match="Cannot load"):

@@ -32,7 +32,7 @@ class _StoredArray:
         self.shape, self._is_by_column, self._dtype = read_header(stream)
         if self._dtype.hasobject:
             raise ValueError("it holds pickled objects")
-        self._stream = stream
+        self._stream, self.size = stream, math.prod(self.shape) * self._dtype.itemsize
 
     def _next(self, shape: tuple[int, ...]) -> Array:
         size = math.prod(shape) * self._dtype.itemsize
@@ -63,7 +63,10 @@ class ArrayFile(Part):
             with ExitStack() as stack:
                 stream = stack.enter_context(self._file.open("rb"))
                 if stream.peek(8).startswith(npy.MAGIC_PREFIX):
-                    yield {UNNAMED: _StoredArray(stream)}
+                    array = _StoredArray(stream)
+                    if stream.tell() + array.size < self._file.stat().st_size:
+                        raise ValueError("more follows its first array, which NumPy would not load")
+                    yield {UNNAMED: array}
                 else:
                     archive = stack.enter_context(zipfile.ZipFile(stream))
                     members = {name: stack.enter_context(archive.open(name)) for name in archive.namelist()}

@@ -15,7 +15,8 @@ Row = list[str]
 Columns = dict[str, list[int]]
 
 _NUMBERED = re.compile(r"(.*?)(\d{1,9})[\])]?")
-_NO_FEATURES = frozenset({"", "unnamed", "id", "index", "label", "labels", "target"})
+_ONE_NUMBER = re.compile(r"[+-]?[\d.]+(e[+-]?\d+)?")
+_NO_FEATURES = frozenset({"", "unnamed0", "id", "index", "label", "labels", "target"})
 
 
 def width_of(given: Input) -> int | None:
@@ -26,11 +27,16 @@ def width_of(given: Input) -> int | None:
     return None if -1 in sizes else math.prod(sizes)
 
 
-def named_columns(header: Row, endpoint: Endpoint) -> Columns | None:
-    """Return each input's own column, or its numbered ones such as x_0, x_1. Return None if an input has neither."""
+def named_columns(header: Row, first: Row, endpoint: Endpoint) -> Columns | None:
+    """Return each input's own column, or its numbered ones such as x_0, x_1. Return None if an input has neither.
+
+    `first` is the row below the header. A column with a single number in it is no vector, whatever its name.
+    """
     columns, series = {}, None
     for name, given in endpoint.inputs.items():
-        if (position := position_of(name, given, header)) is not None:
+        position = position_of(name, given, header)
+        is_single = position is not None and _ONE_NUMBER.fullmatch("".join(first[position : position + 1]))
+        if position is not None and not (is_single and (width_of(given) or 0) > 1):
             columns[name] = [position]
             continue
         series = _series(header) if series is None else series

@@ -11,7 +11,7 @@ from mprewrite.errors import UsageError
 from mprewrite.runtime.samples.arrays import ArrayFile
 from mprewrite.runtime.samples.images import Images
 from mprewrite.runtime.samples.parts import Part, listing
-from mprewrite.runtime.samples.records import WARM_UP_FILE, RecordFile, WarmUpFile, compression_of
+from mprewrite.runtime.samples.records import RecordFile, WarmUpFile, compression_of, is_warm_up
 from mprewrite.runtime.samples.requests import JsonFile
 from mprewrite.runtime.samples.tables import Table
 
@@ -28,7 +28,7 @@ _READERS: dict[Reader, tuple[str, ...]] = {  # In the order in which a folder's 
     Table: (".csv", ".tsv", ".tab"),
     JsonFile: (".json", ".jsonl", ".ndjson"),
 }
-_SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini")
+_SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini", "lost+found")
 
 
 def find_parts(path: Path) -> list[list[Part]]:
@@ -47,12 +47,12 @@ def find_parts(path: Path) -> list[list[Part]]:
 
 
 def _reader_of(file: Path) -> Reader | None:
-    if file.name == WARM_UP_FILE:
+    if is_warm_up(file):
         return WarmUpFile
     name = file.name.lower().removesuffix(".gz")
     by_suffix = next((reader for reader, suffixes in _READERS.items() if name.endswith(suffixes)), None)
     # Shards are named in many ways, such as train-00000-of-00008.
-    return by_suffix or (RecordFile if compression_of(file) is not None else None)
+    return by_suffix or (RecordFile if file.is_file() and compression_of(file) is not None else None)
 
 
 def _reader_by_content(file: Path, head: bytes) -> Reader | None:
@@ -66,27 +66,26 @@ def _is_shown(name: str) -> bool:
 
 
 def _in_folder(folder: Path) -> list[list[Part]]:
-    names = sorted(filter(_is_shown, os.listdir(folder)))
-    files = defaultdict(list)
-    for file in (folder / name for name in names if not name.lower().endswith(_IMAGE_SUFFIXES)):
-        if file.is_file() and (reader := _reader_of(file)):
+    files: dict[Reader, list[Path]] = defaultdict(list)
+    images, found = [], list(files_below(folder))
+    for file in found:
+        if file.suffix.lower() in _IMAGE_SUFFIXES:
+            images.append(file)  # Datasets keep one folder for each class.
+        elif file.parent == folder and (reader := _reader_of(file)):
             files[reader].append(file)
     kinds = [[reader(file) for file in files[reader]] for reader in _READERS if reader in files]
-    if ArrayFile in files:
-        return kinds[:1]
-    if images := list(_images_below(folder, set())):
+    if images:
         kinds.append([Images(str(folder), images)])
     if not kinds:
-        raise UsageError(f"{folder} holds no samples, but {listing(names)}. Give {FORMS}.")
+        held = listing([str(file.relative_to(folder)) for file in found])
+        raise UsageError(f"{folder} holds no samples, but {held}. Give {FORMS}.")
     return kinds
 
 
-def _images_below(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """Yield the images in a folder and below it, where datasets keep one folder for each class."""
+def files_below(folder: Path, seen: set[Path] | None = None) -> Iterator[Path]:
+    """Yield the files in a folder and below it that are not hidden. A link to a folder is followed once."""
+    seen = set() if seen is None else seen
     if (real := folder.resolve()) not in seen:
         seen.add(real)
         for path in (folder / name for name in sorted(filter(_is_shown, os.listdir(folder)))):
-            if path.is_dir():
-                yield from _images_below(path, seen)
-            elif path.suffix.lower() in _IMAGE_SUFFIXES:
-                yield path
+            yield from files_below(path, seen) if path.is_dir() else [path]

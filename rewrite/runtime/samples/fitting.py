@@ -46,7 +46,7 @@ def typed(name: str, value: Any, given: Input) -> Array:
         raise Misfit(f"has rows of different lengths in {name}", "Pad them to one length") from None
     if given.dtype == STRING or array.dtype == object:
         kinds = (str, bytes) if given.dtype == STRING else (int, float, np.number, np.bool_)
-        for item in array.flat:
+        for item in array.ravel():
             if not isinstance(item, kinds):
                 raise Misfit(f"has {'an empty value' if item is None else repr(item)[:40]} in {name}")
     if given.dtype == STRING:
@@ -95,10 +95,11 @@ def arrange(endpoint: Endpoint, shapes: tuple[Shape, ...], is_example: bool, is_
 def _along_batch(endpoint: Endpoint, shapes: dict[str, Shape]) -> frozenset[str]:
     """Return the inputs that count the same examples, or none if their lengths disagree."""
     stated = {name: endpoint.inputs[name].shape for name in shapes}
-    # Beside an input of open length, one that is complete as it stands, such as a table, is no batch.
-    open_ended = {name for name, shape in stated.items() if shape is None or shape[0] != shapes[name][0]}
-    names = open_ended or set(shapes)
-    return frozenset(names if len({shapes[name][0] for name in names}) == 1 else ())
+    lengths = {name: shape[0] for name, shape in shapes.items()}
+    # An input that is complete as it stands, such as a table, is no batch unless it is as long as one.
+    open_ended = {lengths[name] for name, shape in stated.items() if shape is None or shape[0] != lengths[name]}
+    counts = open_ended or set(lengths.values())
+    return frozenset(name for name in shapes if {lengths[name]} == counts)
 
 
 def _as_example(shape: Shape, stated: Shape | None, is_flat: bool) -> Shape | None:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import csv
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from mprewrite.analysis.endpoints import Endpoint
+from mprewrite.ir.dtypes import STRING
 from mprewrite.runtime.samples.columns import Columns, Row, named_columns, unnamed_columns, width_of
 from mprewrite.runtime.samples.numbers import readings
 from mprewrite.runtime.samples.parts import Misfit, listing
@@ -24,6 +26,7 @@ class Header:
     titles: Row
     columns: Columns
     is_by_name: bool
+    is_doubtful: bool = False  # Whether the rows above it may be data.
 
 
 def find_header(lines: list[str], endpoint: Endpoint) -> Header:
@@ -35,7 +38,7 @@ def find_header(lines: list[str], endpoint: Endpoint) -> Header:
         below = (row for line, row in tables[header.separator].items() if line > header.line)
         return len(header.titles), not any(any(row[len(header.titles) :]) for row in below)
 
-    for find in (_by_name, _by_width):
+    for find in (_by_name, _by_width, _by_name_alone):
         if found := [header for separator, rows in tables.items() if (header := find(separator, rows, endpoint))]:
             return max(found, key=merit)
     raise _misfit(tables, endpoint)
@@ -48,14 +51,35 @@ def _rows(lines: list[str], separator: str) -> Iterator[tuple[int, Row]]:
 
 
 def _by_name(separator: str, rows: dict[int, Row], endpoint: Endpoint) -> Header | None:
-    title = None
-    for line, row in rows.items():
-        if columns := named_columns(row, endpoint):
+    """Return the first row that names the inputs, if it can only be a header."""
+    return next((header for header in _naming(separator, rows, endpoint) if not _may_be_data(header, rows)), None)
+
+
+def _by_name_alone(separator: str, rows: dict[int, Row], endpoint: Endpoint) -> Header | None:
+    """Return the first row that names the inputs, unless taking a row of data for it could pick the wrong column.
+
+    With a numeric input it cannot: the cells below would be no numbers.
+    """
+    header = next(_naming(separator, rows, endpoint), None)
+    has_numbers = any(given.dtype != STRING for given in endpoint.inputs.values())
+    return replace(header, is_doubtful=not has_numbers) if header and (has_numbers or len(header.titles) == 1) else None
+
+
+def _naming(separator: str, rows: dict[int, Row], endpoint: Endpoint) -> Iterator[Header]:
+    titles = []
+    for (line, row), (_, following) in pairwise([*rows.items(), (0, [])]):
+        if columns := named_columns(row, following, endpoint):
             header = Header(separator, line, row, columns, is_by_name=True)
             if len(row) == 1 or any(row[1:]):
-                return header
-            title = title or header  # A spreadsheet pads its title with empty cells.
-    return title
+                yield header
+            else:
+                titles.append(header)  # A spreadsheet pads its title with empty cells.
+    yield from titles
+
+
+def _may_be_data(header: Header, rows: dict[int, Row]) -> bool:
+    """Whether the line just above is as full, so that it may be a row of data with a cell that is an input's name."""
+    return sum(map(bool, rows.get(header.line - 1, []))) >= sum(map(bool, header.titles))
 
 
 def _by_width(separator: str, rows: dict[int, Row], endpoint: Endpoint) -> Header | None:
@@ -90,4 +114,6 @@ def _misfit(tables: dict[str, dict[int, Row]], endpoint: Endpoint) -> Misfit:
         return Misfit("has a header that is not UTF-8 text", "Save the file as UTF-8")
     name = next((name for name, given in endpoint.inputs.items() if (width_of(given) or 0) > 1), None)
     cure = f"Name the columns of a vector {name}_0, {name}_1 and so on" if name else "Name a column after each input"
+    if any(next(_naming(separator, table, endpoint), None) for separator, table in tables.items()):
+        cure += "; if this row is a title, put a blank line below it"
     return Misfit(f"has the {'columns' if len(titles) > 1 else 'column'} {listing(titles)}", cure)

@@ -15,9 +15,10 @@ from mprewrite.ir.dtypes import STRING, dtype_name
 from mprewrite.ir.model import Model
 from mprewrite.ops.schema import Tag
 from mprewrite.options import Options
+from mprewrite.report import Finding
 from mprewrite.runtime.jobs import Batch
 from mprewrite.runtime.samples.batching import batches_of
-from mprewrite.runtime.samples.finding import FORMS, find_parts
+from mprewrite.runtime.samples.finding import FORMS, files_below, find_parts
 from mprewrite.runtime.samples.images import Images
 from mprewrite.runtime.samples.objects import parts_of_object
 from mprewrite.runtime.samples.parts import Misfit, Part, Piece, Wanted, listing
@@ -40,11 +41,15 @@ class Samples:
     def __init__(self, options: Options) -> None:
         self.options, given = options, options.samples
         self.kinds: list[Iterable[Part]] = []
+        self.folder: Path | None = None
+        self.files: list[Path] = []  # All that the folder holds.
         if isinstance(given, str | os.PathLike):
             if not os.path.lexists(given):
                 raise UsageError(f"The samples {given} do not exist. Check the path that --samples gives.")
             with _reading(given):
                 self.kinds += find_parts(Path(given))
+                if os.path.isdir(given):
+                    self.folder, self.files = Path(given), list(files_below(Path(given)))
         elif given is not None:
             self.kinds.append(parts_of_object(given))
 
@@ -53,14 +58,15 @@ class Feeds:
     """The samples as one model's endpoints take them. Making one raises UsageError if they feed no endpoint."""
 
     def __init__(self, samples: Samples, model: Model, endpoints: list[Endpoint]) -> None:
-        self._endpoints, names = endpoints, frozenset(endpoint.name for endpoint in endpoints)
+        self._samples, self._endpoints = samples, endpoints
+        stated = (name for program in model.programs for name in program.signatures())
+        names = frozenset([*stated, *(endpoint.name for endpoint in endpoints)])
         self._wanted = {e: _wanted(e, names, model, samples.options) for e in endpoints if e.inputs and samples.kinds}
         self._parts: Iterable[Part] = []
         self.endpoints: set[Endpoint] = set()  # Those that get samples.
         kinds = samples.kinds
         if len(kinds) > 1 and any(wanted.decodes_images for wanted in self._wanted.values()):
             kinds = sorted(kinds, key=lambda parts: not isinstance(next(iter(parts)), Images))
-        self._unread: list[str] = []
         refusals = []
         for parts in kinds:
             try:
@@ -68,17 +74,23 @@ class Feeds:
             except UsageError as refusal:
                 refusals.append(str(refusal))
             else:
-                self._unread = [part.name for others in kinds if others is not parts for part in others]
                 return
         if refusals:
             raise UsageError(" ".join(refusals))
 
     @property
-    def notes(self) -> list[tuple[str, str]]:
-        """What the user should know of how the samples were read, as subjects with the rest of a sentence."""
-        notes = [(Path(part.name).name, note) for part in self._parts for note in part.notes]
-        unread = [Path(name).name if os.path.isfile(name) else "the images" for name in self._unread]
-        return notes + [("the samples", f"are one kind of file, which leaves out {listing(unread)}")] * bool(unread)
+    def findings(self) -> list[Finding]:
+        """What the user should know of how the samples were read."""
+        found = [Finding("verify", "samples", Path(p.name).name, note) for p in self._parts for note in p.notes]
+        images = [file for part in self._parts if isinstance(part, Images) for file in part.files]
+        if self._samples.folder:
+            read = {*images, *(Path(part.name) for part in self._parts)}
+            if unread := [str(f.relative_to(self._samples.folder)) for f in self._samples.files if f not in read]:
+                found.append(Finding("verify", "samples", "the samples", f"leave out {listing(unread)}"))
+        if self._samples.options.pixel_range and self.endpoints and not images:
+            detail = "applies to image files alone, so these samples were fed as they are"
+            found.append(Finding("verify", "warning", "--pixel-range", detail))
+        return found
 
     def batches(self, endpoint: Endpoint) -> Iterator[tuple[int, Batch]]:
         """Yield the endpoint's batches, always the same. Those with one number were cut from the same samples."""
@@ -99,16 +111,19 @@ class Feeds:
     def _fed_by(self, parts: Iterable[Part]) -> set[Endpoint]:
         fed: set[Endpoint] = set()
         for part in parts:
-            fitting, misfits = [], []
+            fitting, misfits = [], {}
             for endpoint, wanted in self._wanted.items():
                 try:
                     with _reading(part.name):
                         fitting += [endpoint] if next(part.pieces(wanted), None) else []
                 except Misfit as misfit:
-                    misfits.append(misfit)
+                    misfits[endpoint] = misfit
+            for endpoint, found in misfits.items():  # Another meta graph may have a signature of the same name.
+                if found.is_addressed and endpoint.name not in {other.name for other in fitting}:
+                    raise self._refusal(part, found)
             if not fitting:
                 # One that says "has" got past the names, so it is about the endpoint that was meant.
-                closest = min(misfits, key=lambda misfit: not str(misfit).startswith("has"), default=None)
+                closest = min(misfits.values(), key=lambda misfit: not str(misfit).startswith("has"), default=None)
                 raise self._refusal(part, closest or Misfit("holds no example"))
             try:
                 part.check_all_used(fitting)

@@ -6,6 +6,8 @@ import pickle
 import tempfile
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,9 @@ from mprewrite.errors import UsageError
 from mprewrite.runtime.jobs import Batch
 from mprewrite.runtime.samples.fitting import fit
 from mprewrite.runtime.samples.names import UNNAMED, check_all_named
-from mprewrite.runtime.samples.parts import Part, Piece, Wanted
+from mprewrite.runtime.samples.parts import Misfit, Part, Piece, Wanted
+
+_ITEM, _MOST_ITEMS = "item {} of a tuple", 6
 
 
 class _Spool:
@@ -82,7 +86,24 @@ class _Dataset(Part):
             ) from error
 
     def pieces(self, wanted: Wanted) -> Iterator[Piece]:
-        return (fit(batch, wanted.endpoint, is_example=False) for batch in self._batches)
+        names: dict[str, str] | None = None
+        for batch in self._batches:
+            names = self._names_by_shape(batch, wanted.endpoint) if names is None else names
+            yield fit({names.get(key, key): array for key, array in batch.items()}, wanted.endpoint, is_example=False)
+
+    def _names_by_shape(self, batch: Batch, endpoint: Endpoint) -> dict[str, str]:
+        """Return the input for each item of a tuple. A signature's inputs have no order, so the shapes must tell."""
+        if _ITEM.format(0) not in batch:
+            return {}
+        fitting = []
+        for order in permutations(endpoint.inputs) if len(batch) == len(endpoint.inputs) <= _MOST_ITEMS else ():
+            with suppress(Misfit):
+                fit(dict(zip(order, batch.values(), strict=True)), endpoint, is_example=False)
+                fitting.append(order)
+        if len(fitting) != 1:
+            cure = "Map it to a dict, with each input's values under its name"
+            raise Misfit(f"holds tuples of {len(batch)} whose shapes do not show which is which", cure)
+        return dict(zip(batch, fitting[0], strict=True))
 
 
 def parts_of_object(samples: Any) -> Iterable[Part]:
@@ -95,8 +116,9 @@ def parts_of_object(samples: Any) -> Iterable[Part]:
 
 def _inputs_of(element: Any) -> Batch:
     """Return a dataset element without its labels and weights, as Keras' `predict` would take it."""
-    while isinstance(element, tuple) and not hasattr(element, "_asdict"):
-        element = element[0]
+    element = element[0] if type(element) is tuple else element
+    if type(element) is tuple:
+        element = {_ITEM.format(i): item for i, item in enumerate(element)} if len(element) > 1 else element[0]
     named = element._asdict() if hasattr(element, "_asdict") else element
     named = named if isinstance(named, Mapping) else {UNNAMED: named}
     return _as_batch({name: item for name, item in named.items() if isinstance(item, tf.Tensor)})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from mprewrite.analysis.endpoints import Endpoint, Input
@@ -20,6 +20,12 @@ class Misfit(Exception):
     def __init__(self, found: str, cure: str = "") -> None:
         super().__init__(found)
         self.cure = cure
+        self.is_addressed = False  # Whether they name this very endpoint, so that no other can take them instead.
+
+    def at(self, place: str, is_addressed: bool = False) -> Misfit:
+        """Return this misfit, with words for where in its file it lies."""
+        self.args, self.is_addressed = (f"{self}{place}",), is_addressed
+        return self
 
 
 @dataclass(frozen=True)
@@ -27,7 +33,7 @@ class Wanted:
     """An endpoint to feed, with all that a reader needs to know of it and of the options."""
 
     endpoint: Endpoint
-    signatures: Collection[str]  # The names of all the endpoints that are checked.
+    signatures: Collection[str]  # The names of all the model's signatures, and of the other endpoints.
     parses_examples: bool
     decodes_images: bool
     batch_size: int | None
@@ -42,9 +48,14 @@ class Wanted:
         return self.lone_input is not None and self.lone_input[1].dtype == STRING
 
     def is_addressed(self, signature: str) -> bool:
-        """Whether a Serving request is for this endpoint. One that names none is for the default, if there is one."""
-        signature = signature or _DEFAULT_SIGNATURE
-        return signature == self.endpoint.name or (signature == _DEFAULT_SIGNATURE and signature not in self.signatures)
+        """Whether a Serving request names this endpoint. One that names none is for the default."""
+        return (signature or _DEFAULT_SIGNATURE) == self.endpoint.name
+
+    def may_take(self, signature: str) -> bool:
+        """Whether a request is for this endpoint, or for any, as there is no default. Raise Misfit if for none."""
+        if signature not in (*self.signatures, "", _DEFAULT_SIGNATURE):
+            raise Misfit(f"has a request for the unknown signature {signature}").at("", is_addressed=True)
+        return self.is_addressed(signature) or (signature or _DEFAULT_SIGNATURE) not in self.signatures
 
 
 @dataclass(frozen=True)
@@ -69,6 +80,11 @@ class Part(ABC):
 
     def check_all_used(self, endpoints: list[Endpoint]) -> None:  # noqa: B027  # Most forms may hold extras.
         """Raise Misfit if it holds something that none of these endpoints takes, and that may not be ignored."""
+
+
+def for_others(signatures: Iterable[str]) -> Misfit:
+    """Return the misfit of a file whose requests are all for other signatures."""
+    return Misfit(f"is for the signature {listing(dict.fromkeys(name or _DEFAULT_SIGNATURE for name in signatures))}")
 
 
 def listing(names: Collection[str]) -> str:

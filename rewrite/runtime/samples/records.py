@@ -13,7 +13,7 @@ from mprewrite.errors import UsageError
 from mprewrite.ir.tensorflow_internals import RecordIterator
 from mprewrite.runtime.samples.fitting import fit
 from mprewrite.runtime.samples.names import UNNAMED
-from mprewrite.runtime.samples.parts import Misfit, Part, Piece, Wanted, listing
+from mprewrite.runtime.samples.parts import Misfit, Part, Piece, Wanted, for_others
 
 WARM_UP_FILE = "tf_serving_warmup_requests"
 
@@ -51,7 +51,7 @@ class RecordFile(Part):
                     raise Misfit("holds something other than a tf.Example")
                 yield fit(features or {UNNAMED: [record]}, wanted.endpoint, is_example=True, is_flat=True)
             except Misfit as misfit:
-                raise Misfit(f"{misfit} in record {number}", misfit.cure) from None
+                raise misfit.at(f" in record {number}") from None
 
 
 def _features(record: bytes) -> dict[str, list[Any]]:
@@ -61,6 +61,28 @@ def _features(record: bytes) -> dict[str, list[Any]]:
         return {}
     kinds = {name: features[name].WhichOneof("kind") for name in sorted(features)}
     return {name: list(getattr(features[name], kind).value) if kind else [] for name, kind in kinds.items()}
+
+
+def serialized(features: dict[str, Any], context: dict[str, Any]) -> bytes:
+    """Return a tf.Example of a REST request's features. As in Serving, their JSON types decide their kinds."""
+    example = tf.train.Example()
+    for name, given in (context | features).items():
+        values, feature = given if isinstance(given, list) else [given], example.features.feature[name]
+        try:
+            if any(isinstance(value, str | bytes) for value in values):
+                feature.bytes_list.value.extend(v.encode() if isinstance(v, str) else v for v in values)
+            elif values:
+                is_float = any(isinstance(value, float) for value in values)
+                (feature.float_list if is_float else feature.int64_list).value.extend(values)
+        except (TypeError, ValueError):
+            raise Misfit(f"has {name} as something other than numbers or text").at("", is_addressed=True) from None
+    return bytes(example.SerializeToString())
+
+
+def is_warm_up(file: Path) -> bool:
+    """Whether it is named as Serving wants a warm-up file, or much so and holds records other than tf.Examples."""
+    is_alike = "warm" in file.name.lower() and compression_of(file) == ""
+    return file.name == WARM_UP_FILE or (is_alike and not _features(next(_records(file, ""))))
 
 
 class WarmUpFile(Part):
@@ -78,17 +100,20 @@ class WarmUpFile(Part):
 
     def pieces(self, wanted: Wanted) -> Iterator[Piece]:
         named: dict[str, None] = {}
-        for record in _records(self._file, ""):
+        for number, record in enumerate(_records(self._file, ""), 1):
             try:
                 log = self._parse(record)
                 for signature, values in _requests(log):
                     named[signature] = None
-                    if wanted.is_addressed(signature):
-                        yield fit(values, wanted.endpoint, is_example=False)
+                    if wanted.may_take(signature):
+                        try:
+                            yield fit(values, wanted.endpoint, is_example=False)
+                        except Misfit as misfit:
+                            raise misfit.at(f" in record {number}", wanted.is_addressed(signature)) from None
             except (DecodeError, ValueError, TypeError) as error:
                 raise UsageError(f"{self.name} holds no warm-up requests ({error}). Write it again.") from error
-        if named and not any(map(wanted.is_addressed, named)):
-            raise Misfit(f"is for the signature {listing([name or 'serving_default' for name in named])}")
+        if named and not any(map(wanted.may_take, named)):
+            raise for_others(named)
 
 
 def _requests(log: Any) -> Iterator[tuple[str, dict[str, Any]]]:

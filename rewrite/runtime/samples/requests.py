@@ -12,7 +12,8 @@ from typing import Any
 from mprewrite.errors import UsageError
 from mprewrite.runtime.samples.fitting import fit
 from mprewrite.runtime.samples.names import UNNAMED, keys_for, plain
-from mprewrite.runtime.samples.parts import Misfit, Part, Piece, Wanted, listing
+from mprewrite.runtime.samples.parts import Misfit, Part, Piece, Wanted, for_others
+from mprewrite.runtime.samples.records import serialized
 from mprewrite.runtime.samples.text_files import checked_text, is_undecoded, open_text
 
 
@@ -27,24 +28,26 @@ class JsonFile(Part):
         elsewhere: dict[str, None] = {}
         has_own = False
         for line, value in self._values():
-            try:
-                signature, items = _unpacked(value, wanted, is_alone=line is None)
-                if signature is None or wanted.is_addressed(signature):
-                    has_own = True
-                    yield from (self._fitted(item, wanted, is_example) for item, is_example in items)
-                elif signature not in (*wanted.signatures, ""):
-                    elsewhere[signature] = None
-            except Misfit as misfit:
-                raise Misfit(f"{misfit}{f' on line {line}' if line else ''}", misfit.cure) from None
+            is_list = isinstance(value, list) and value and all(isinstance(item, dict) for item in value)
+            for each in value if is_list else [value]:
+                signature = None
+                try:
+                    signature, items = _unpacked(each, wanted, is_alone=line is None and not is_list)
+                    if signature is None or wanted.may_take(signature):
+                        has_own = True
+                        yield from (self._fitted(item, wanted, is_example) for item, is_example in items)
+                    else:
+                        elsewhere[signature] = None
+                except Misfit as misfit:
+                    is_addressed = misfit.is_addressed or (signature is not None and wanted.is_addressed(signature))
+                    raise misfit.at(f" on line {line}" if line else "", is_addressed) from None
         if elsewhere and not has_own:
-            raise Misfit(f"is for the signature {listing(elsewhere)}")
-        if elsewhere:
-            self.notes[f"has requests for {listing(elsewhere)}, which were not run"] = None
+            raise for_others(elsewhere)
 
     def _fitted(self, item: Any, wanted: Wanted, is_example: bool) -> Piece:
         piece = fit(item if isinstance(item, dict) else {UNNAMED: item}, wanted.endpoint, is_example)
         for array in piece.arrays.values():
-            for text in array.flat if array.dtype == object else ():
+            for text in array.ravel() if array.dtype == object else ():
                 if isinstance(text, str):
                     checked_text(text, self.name)
         return piece
@@ -99,14 +102,13 @@ def _unpacked(value: Any, wanted: Wanted, is_alone: bool) -> tuple[str | None, l
 
     Each item comes with whether it is one example, rather than a batch.
     """
-    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
-        return None, [item for each in value for item in _unpacked(each, wanted, is_alone=False)[1]]
     if not isinstance(value, dict):
         return None, [(value, not is_alone)]
     fields = {plain(key): content for key, content in value.items()}
     signature = str(fields.get("signaturename") or "")
     # An input may be called "inputs" too.
-    if "signaturename" not in fields and not isinstance(fields.get("inputs"), dict) and _names_inputs(value, wanted):
+    has_objects = isinstance(fields.get("inputs"), dict) or (wanted.parses_examples and _is_classify(fields))
+    if "signaturename" not in fields and not has_objects and _names_inputs(value, wanted):
         return None, [(value, not is_alone)]
     if "instances" in fields and "inputs" in fields:
         raise Misfit("has both instances and inputs", "Give one of them, as Serving demands")
@@ -114,7 +116,15 @@ def _unpacked(value: Any, wanted: Wanted, is_alone: bool) -> tuple[str | None, l
         if not isinstance(fields["instances"], list):
             raise Misfit("has instances that are no list")
         return signature, [(instance, True) for instance in fields["instances"]]
+    if wanted.parses_examples and _is_classify(fields):
+        return signature, [(serialized(example, fields.get("context", {})), True) for example in fields["examples"]]
     return (signature, [(fields["inputs"], False)]) if "inputs" in fields else (None, [(value, not is_alone)])
+
+
+def _is_classify(fields: dict[str, Any]) -> bool:
+    """Whether they are those of a classify or regress request, which spells out each tf.Example."""
+    examples = fields.get("examples")
+    return isinstance(examples, list) and all(isinstance(each, dict) for each in (*examples, fields.get("context", {})))
 
 
 def _names_inputs(value: dict[str, Any], wanted: Wanted) -> bool:

@@ -23,6 +23,7 @@ from mprewrite.runtime.samples.text_files import checked_text, open_text
 from mprewrite.wording import counted
 
 _LINES_SEARCHED = 50
+_LONGEST_CELL = 2**26
 _TOTALS = ("total", "totals", "grandtotal", "sum")
 
 
@@ -32,6 +33,7 @@ class Table(Part):
     def __init__(self, file: Path) -> None:
         super().__init__(str(file))
         self._file = file
+        csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
         self._settled: dict[Endpoint, tuple[Header, str | None]] = {}
 
     def pieces(self, wanted: Wanted) -> Iterator[Piece]:
@@ -45,7 +47,7 @@ class Table(Part):
             try:
                 yield fit(values, endpoint, is_example=True, is_flat=True)
             except Misfit as misfit:
-                raise Misfit(f"{misfit} on line {line}", misfit.cure) from None
+                raise misfit.at(f" on line {line}") from None
 
     def _header(self, endpoint: Endpoint) -> Header:
         try:
@@ -55,6 +57,8 @@ class Table(Part):
             raise UsageError(f"{self.name} is no table ({error}). Save it as CSV.") from error
         for name, positions in header.columns.items() if not header.is_by_name else ():
             self.notes[f"feeds {name} from the columns {listing([header.titles[i] for i in positions])}"] = None
+        if header.is_doubtful:
+            self.notes[f"has its header on line {header.line}, and the rows above were left out"] = None
         return header
 
     def _examples(self, header: Header) -> Iterator[tuple[int, Row]]:
@@ -79,6 +83,11 @@ class Table(Part):
                             cure = f"Drop the line, or put quotes round each cell that holds {header.separator!r}"
                             fault = f"does not have the header's {counted(width, 'cell')}, but {len(row)}"
                             raise UsageError(f"Line {line} of {self.name} {fault}. {cure}.")
+                        # Most programs write TSV without quoting, so two stray quotes can join the lines between.
+                        if header.separator == "\t" and header.line + reader.line_num > line:
+                            if any("\t" in cell for cell in row):
+                                raise csv.Error("a quote joins several rows")
+                            self.notes["has quoted cells that span several lines, each of which is one value"] = None
                         yield line, row
                     line = header.line + reader.line_num + 1
             except csv.Error as error:
@@ -87,7 +96,11 @@ class Table(Part):
 
     def _decimal_mark(self, header: Header, endpoint: Endpoint) -> str | None:
         """Return the mark that the table's numbers prove, or else the one that goes without saying. None if neither."""
-        used = [i for name, given in endpoint.inputs.items() if given.dtype != STRING for i in header.columns[name]]
+        numeric = {name: given for name, given in endpoint.inputs.items() if given.dtype != STRING}
+        lists = {
+            n for n, given in numeric.items() if len(header.columns[n]) == 1 and given.shape and width_of(given) != 1
+        }
+        used = [i for name in numeric if name not in lists for i in header.columns[name]]
         has_commas = False
 
         def cells() -> Iterator[str]:
@@ -109,9 +122,15 @@ class Table(Part):
         if len(cells) == 1 and cells[0].lstrip().startswith("["):
             with suppress(ValueError, RecursionError):
                 return json.loads(cells[0])
-            cells = cells[0].strip().replace("[", " ").replace("]", " ").split()  # As NumPy prints an array.
+            cells = (
+                cells[0].strip().replace("[", " ").replace("]", " ").replace(",", " ").split()
+            )  # As NumPy prints it.
+            mark = "."
         elif len(cells) == 1 and given.shape is not None and width_of(given) != 1:
-            cells = cells[0].split() or cells
+            cells = _listed(cells[0], given)
+            if len(cells) == 1 and "," in cells[0] and width_of(given) is None:
+                cure = "Put a list in brackets, and write a number with a point"
+                raise UsageError(f"On line {line} of {self.name}, {cells[0][:40]!r} may be a number or a list. {cure}.")
         kind = float if given.dtype in FLOATS else int
         if mark == "." and "_" not in "".join(cells):
             with suppress(ValueError):  # Most tables are plain, and this is many times faster.
@@ -126,3 +145,10 @@ class Table(Part):
                 raise UsageError(f"On line {line} of {self.name}, {title} {error}.") from None
             values.append(kind(exact) if exact.is_finite() and exact == exact.to_integral_value() else float(exact))
         return values
+
+
+def _listed(cell: str, given: Input) -> list[str]:
+    """Return the items of a list that has no brackets. Commas part them, unless they could be decimal commas."""
+    by_commas, by_spaces = cell.replace(",", " ").split(), [item.rstrip(",") for item in cell.split()]
+    are_separators = given.dtype not in FLOATS or "." in cell or len(by_commas) == width_of(given)
+    return (by_commas if are_separators else by_spaces) or [cell]

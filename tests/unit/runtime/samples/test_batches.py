@@ -30,9 +30,10 @@ def test_fixed_batch_size_leaves_no_row_out():
 
 
 def test_only_inputs_that_count_examples_are_cut():
-    inputs = {"x": [None, 3], "rate": [], "table": [10, 3]}
-    found = batches({"x": X, "rate": 0.5, "table": X}, inputs, batch_size=5)
-    assert [(b["x"].shape, b["rate"].shape, b["table"].shape) for b in found] == [((5, 3), (), (10, 3))] * 2
+    inputs = {"x": [None, 3], "rate": [], "table": [7, 3]}
+    found = batches({"x": X, "rate": 0.5, "table": X[:7]}, inputs, batch_size=5)
+    assert [(b["x"].shape, b["rate"].shape, b["table"].shape) for b in found] == [((5, 3), (), (7, 3))] * 2
+    assert sizes({"x": X, "y": X}, {"x": [None, 3], "y": [10, 3]}, batch_size=5) == [10]
 
 
 def test_missing_channel_axis_is_not_taken_for_a_missing_batch_axis():
@@ -47,6 +48,8 @@ def test_datasets_give_their_inputs():
     assert sizes(rows(X), {"x": [None, 3]}, batch_size=6) == [6, 4]
     with pytest.raises(UsageError, match="for ever"):
         batches(rows(X).repeat(), {"x": [None, 3]})
+    pairs = rows(((X[:, :2], X), labels))
+    assert columns(pairs, {"x": [None, 3], "y": [None, 2]}) == {"x": X.tolist(), "y": X[:, :2].tolist()}
     with pytest.raises(UsageError, match="under its name"):
         batches(rows(((X, X), labels)), {"x": [None, 3], "y": [None, 3]})
 
@@ -69,6 +72,8 @@ def test_images_are_turned_resized_and_scaled(tmp_path):
     Image.fromarray(np.full((3, 3), 13107, np.uint16)).save(tmp_path / "z.png")
     written(tmp_path / "._z.png", "hidden")
     written(tmp_path / "labels.csv", "file,label\nz.png,1\n")
+    np.save(tmp_path / "labels.npy", [0, 1])
+    assert columns(tmp_path / "z.png", {"x": ("uint16", [1, 1, 1, 1])}) == {"x": [[[[13107]]]]}
     first, second = batches(tmp_path, {"x": [None, 3, 4, 2]}, pixel_range=(-1, 1))[0]["x"]
     assert first.shape == (3, 4, 2) and np.allclose(first.T, [1, -1, -0.6]) and np.allclose(second, -0.6)
     assert columns(tmp_path, {"x": ("uint8", [1, 1, 1, 3])}) == {"x": [[[[255, 0, 51]]], [[[51] * 3]]]}
@@ -85,12 +90,17 @@ def test_images_are_turned_resized_and_scaled(tmp_path):
 def test_paths_that_hold_no_samples(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow_serving.apis.prediction_log_pb2", None)
     np.save(tmp_path / "cut.npy", X)
+    whole = (tmp_path / "cut.npy").read_bytes()
     (tmp_path / "empty").mkdir()
+    (tmp_path / "shards").mkdir()
+    (tmp_path / "shards" / "a.npy").symlink_to("gone")
     for path, saying in {
         tmp_path / "absent.csv": "do not exist",
         tmp_path / "empty": "holds no samples",
         written(tmp_path / "s.xlsx", "PK"): "no kind of samples",
-        written(tmp_path / "cut.npy", (tmp_path / "cut.npy").read_bytes()[:-4]): "truncated",
+        written(tmp_path / "cut.npy", whole[:-4]): "truncated",
+        written(tmp_path / "two.npy", whole * 2): "more follows",
+        tmp_path / "shards": "No such file",
         written(tmp_path / "s.csv.gz", "x\n"): "Cannot read",
         written(tmp_path / "tf_serving_warmup_requests", ""): "Install tensorflow-serving-api",
     }.items():

@@ -18,6 +18,7 @@ COLUMNS = {"x": EXPECTED["x"], "word": ["é", {"b64": "AA=="}]}
         json.dumps({"Signature_Name": "serving_default", "Instances": ROWS}, indent=2).encode("utf-16"),
         json.dumps({"inputs": COLUMNS}, indent="\t").encode("utf-8-sig"),
         json.dumps(ROWS),
+        json.dumps([{"instances": [row]} for row in ROWS]),
         json.dumps(COLUMNS),
         "\r\n\r\n".join(map(json.dumps, ROWS)),
         "\n".join(json.dumps({"instances": [row]}) for row in ROWS),
@@ -55,10 +56,11 @@ def test_rows_of_other_lengths_are_not_padded(tmp_path):
         ('{"instances": [], "inputs": {}}', "both instances and inputs"),
         ('{"instances": [[1, 2]]}', "without a name"),
         ('{"instances": []}', "no example"),
-        ('{"signature_name": "other", "instances": []}', "is for the signature other"),
+        ('{"signature_name": "other", "instances": []}', "unknown signature other"),
+        ('{"x": [1, 2], "word": %s}' % ("[" * 100 + "]" * 100), "in word"),
         ("[" * 100_000, "Cannot read"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_what_is_wrong_is_named(tmp_path, content, saying):
     with pytest.raises(UsageError, match=saying):

@@ -79,6 +79,11 @@ def test_one_column_may_hold_commas(tmp_path):
         "Flowers\n\nid,length,width,depth,species,label\n7,1,2,3,rose,9\n",
         ",0,1,2\n0,1,2,3\n",
         "0,1,2\n1,2,3\n",
+        "Unnamed: 0,a,b,c\n0,1,2,3\n",
+        "x,y,z\n1,2,3\n",
+        "a,b,c,grade\n1,2,3,X\n",
+        'x\n"1,2,3"\n',
+        'x\n"[1., 2, 3]"\n',
     ],
 )
 def test_vector_comes_from_several_columns_or_a_list(tmp_path, content):
@@ -97,3 +102,21 @@ def test_vector_comes_from_several_columns_or_a_list(tmp_path, content):
 def test_vector_is_not_guessed(tmp_path, content, saying):
     with pytest.raises(UsageError, match=saying):
         columns(written(tmp_path / "s.csv", content), {"x": [None, 3]})
+
+
+def test_row_of_data_is_not_taken_for_the_header(tmp_path):
+    with pytest.raises(UsageError, match="columns message, kind"):
+        columns(written(tmp_path / "s.csv", "message,kind\nsee you,text\nhi,voice\n"), {"text": ("string", [None])})
+
+
+def test_stray_quotes_do_not_join_rows(tmp_path):
+    with pytest.raises(UsageError, match="line 2 .* joins several rows"):
+        columns(written(tmp_path / "s.tsv", 'text\ty\n"Great\t1\n6 feet 2"\t0\n'), {"text": ("string", [None])})
+
+
+def test_list_of_open_length_is_not_read_as_one_number(tmp_path):
+    file = written(tmp_path / "s.csv", 'x\n"101,202"\n')
+    assert columns(file, {"x": ("int32", [None, None])}) == {"x": [[101, 202]]}
+    with pytest.raises(UsageError, match="a number or a list"):
+        columns(file, {"x": [None, None]})
+    assert columns(written(file, "x\n" + "0.125 " * 30_000), {"x": [None, None]}) == {"x": [[0.125] * 30_000]}
