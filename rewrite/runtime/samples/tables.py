@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice, pairwise
@@ -122,9 +123,7 @@ class Table(Part):
         if len(cells) == 1 and cells[0].lstrip().startswith("["):
             with suppress(ValueError, RecursionError):
                 return json.loads(cells[0])
-            cells = (
-                cells[0].strip().replace("[", " ").replace("]", " ").replace(",", " ").split()
-            )  # As NumPy prints it.
+            cells = re.findall(r"[^][,\s]+", cells[0])  # As NumPy prints an array.
             mark = "."
         elif len(cells) == 1 and given.shape is not None and width_of(given) != 1:
             cells = _listed(cells[0], given)

@@ -110,7 +110,7 @@ def test_row_of_data_is_not_taken_for_the_header(tmp_path):
 
 
 def test_stray_quotes_do_not_join_rows(tmp_path):
-    with pytest.raises(UsageError, match="line 2 .* joins several rows"):
+    with pytest.raises(UsageError, match=r"line 2 .* joins several rows"):
         columns(written(tmp_path / "s.tsv", 'text\ty\n"Great\t1\n6 feet 2"\t0\n'), {"text": ("string", [None])})
 
 
