@@ -129,6 +129,11 @@ REFUSALS = {
     "IteratorGetNext.*--input IteratorGetNext:0": lambda x: dense(from_iterator()),
     "QueueDequeue.*--input batch:0": lambda x: dense(tf.queue.FIFOQueue(4, x.dtype, [8]).dequeue_many(2, "batch")),
     "StatelessCase.*tf.cond": lambda x: tf.switch_case(tf.shape(x)[0], [lambda: dense(x), lambda: x, lambda: -x]),
+    "AsString.*float32 as text.*outside": lambda x: tf.strings.as_string(dense(x)),
+    "AsString.*width": lambda x: tf.strings.as_string(tf.argmax(dense(x), 1), width=3, fill="0"),
+    "no ONNX form for Complex.*; tf2onnx fails on FFT: ": lambda x: tf.math.real(
+        tf.signal.fft(tf.complex(x, dense(x)))
+    ),
     "Unknown.*other ops": lambda x: tf.math.digamma(dense(x)),
 }
 
@@ -139,6 +144,16 @@ def test_refusal_gives_a_cure(tmp_path, saying):
     source.write_bytes(source.read_bytes().replace(b"Digamma", b"Unknown"))
     with pytest.raises(mprewrite.ModelError, match=saying):
         export(source, outputs=["y"], verify=False)
+
+
+def test_integers_export_as_text_and_an_assert_may_format_floats(tmp_path):
+    def label(x):
+        with tf.control_dependencies([tf.Assert(tf.size(x) > 0, [tf.strings.as_string(x)])]):
+            return tf.strings.as_string(tf.argmax(dense(x), 1) - 4)
+
+    graph = graph_of(label, x=X)
+    file, _ = export(write_graph(tmp_path, graph), outputs=["y"], verify=False)
+    assert [text.encode() for text in serve_onnx(file, x=X)] == list(run(graph, x=X))
 
 
 def test_iterator_exports_once_its_data_is_an_input(tmp_path):

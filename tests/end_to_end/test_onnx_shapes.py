@@ -34,6 +34,10 @@ def shape_arithmetic(x, first, second, variable):
         "permuted_spatial": raw.DataFormatVecPermute(x=shape[:2], dst_format="NCWH"),
         "empty": raw.Empty(shape=shape, dtype=tf.int32, init=True),
         "variable": raw.VariableShape(input=variable.handle),
+        "stitched": tf.dynamic_stitch([tf.range(3), tf.size(first) % 3, [[4], [3]]], [shape, -1, [[7], [9]]]),
+        "stitched_rows": tf.dynamic_stitch(
+            [tf.size(first) * 0, tf.range(tf.size(first))], [wide, wide + tf.cast(first, tf.int64)[:, None]]
+        ),
         "in_loop": tf.while_loop(
             lambda i, _: i < 2, lambda i, s: (i + 1, s + tf.broadcast_dynamic_shape(s, [1])), (0, shape)
         )[1],
@@ -68,6 +72,12 @@ def saliency(x):
     return tf.gradients(tf.concat([h * tf.reduce_sum(h, 1, keepdims=True), x], 0) * tf.concat([x, h], 0), x)[0]
 
 
+def gradient_of_means(x):
+    h = dense(x)
+    joined = tf.concat([tf.tanh(h), tf.sigmoid(h), tf.nn.relu(x)], 0)
+    return tf.gradients(tf.square(tf.reduce_mean(joined, tf.size(x) * 0)), x)[0]
+
+
 def old_loop(x):
     def step(i, h):
         return i + 1, h + tf.reshape(tf.cast(tf.broadcast_dynamic_shape(tf.shape(h), [1])[0], h.dtype), [1, 1])
@@ -75,7 +85,7 @@ def old_loop(x):
     return tf.while_loop(lambda i, _: i < 2, step, (0, dense(x)))[1]
 
 
-@pytest.mark.parametrize("build", [greedy_policy, saliency, old_loop])
+@pytest.mark.parametrize("build", [greedy_policy, saliency, gradient_of_means, old_loop])
 def test_models_that_work_out_shapes(tmp_path, build):
     graph = graph_of(build, x=normal(4, 8))
     (tmp_path / "graph.pb").write_bytes(graph.SerializeToString())

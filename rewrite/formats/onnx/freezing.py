@@ -19,7 +19,7 @@ from mprewrite.formats.onnx.errors import labelled, refusal
 from mprewrite.formats.onnx.respelling import respelled
 from mprewrite.formats.onnx.shape_ops import respelled_shapes
 from mprewrite.ir.calls import callees, referenced_functions
-from mprewrite.ir.dtypes import FLOATS, RESOURCE, Array
+from mprewrite.ir.dtypes import FLOATS, INTEGERS, RESOURCE, STRING, Array, dtype_name
 from mprewrite.ir.frames import Frames
 from mprewrite.ir.graph import Graph, Node, Value
 from mprewrite.ir.model import Model, Variable
@@ -74,6 +74,8 @@ def freeze(model: Model, endpoint: Endpoint, drawn: dict[str, Array]) -> Frozen:
         _simplify(node)
     _set_weights_aside([node for node in executed(ends) if node.graph is main and node.op == "Const"], frozen)
     needed = executed([*ends, *(new.node for new in fed.values() if new)])
+    for node in needed:  # Only now, without the messages of asserts.
+        _refuse_formatting(node)
     graph = to_graph_def(program, needed, {function for node in needed for function in referenced_functions(node)})
     frozen.graph = protobufs.serialize(graph)
     return frozen
@@ -91,6 +93,19 @@ def _refuse_state(node: Node) -> None:
             flags = " ".join(f"--input {value.name}" for value in node.outputs if value.uses)
             cure = f"Make its data an input with {flags}, and name the results with --output"
         raise refusal(f"{subject} reads from an input pipeline, which an ONNX model cannot hold", cure)
+
+
+def _refuse_formatting(node: Node) -> None:
+    """Raise for an AsString other than of plain integers. tf2onnx makes each a Cast, which writes other text."""
+    if node.op != "AsString":
+        return
+    dtype, is_padded = node.inputs[0].dtype, node.attr("width").i > 0
+    if is_padded or dtype not in INTEGERS | {STRING}:
+        what = "pads to a width" if is_padded else f"writes {dtype_name(dtype)} as text"
+        cure = "Format the text outside the model, and export what comes before, with --signature or --output"
+        raise refusal(
+            f"{labelled(node.op, node.origin)} {what}, which ONNX's Cast does not do as TensorFlow does", cure
+        )
 
 
 def _inline_calls(graph: Graph, ends: list[Node], done: set[Graph]) -> None:

@@ -34,4 +34,13 @@ def respelled(node: Node) -> Value | None:
             return unless_near_zero(builder.value("Sub", builder.value("Exp", *node.inputs), number(1)), 0.5)
         case "Log1p":
             return unless_near_zero(builder.value("Log", builder.value("Add", *node.inputs, number(1))), -0.5)
+        case "TanhGrad":
+            y, gradient = node.inputs
+            return builder.value("Mul", gradient, builder.value("Sub", number(1), builder.value("Mul", y, y)))
+        case "SigmoidGrad":
+            y, gradient = node.inputs
+            return builder.value("Mul", gradient, builder.value("Mul", y, builder.value("Sub", number(1), y)))
+        case "ReluGrad":
+            gradient, x = node.inputs
+            return builder.value("SelectV2", builder.value("Greater", x, number(0)), gradient, number(0))
     return None

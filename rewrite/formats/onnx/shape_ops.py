@@ -83,6 +83,22 @@ def _concat_offset(node: Node, b: _Indices) -> list[Value]:
     return offsets
 
 
+def _dynamic_stitch(node: Node, b: _Indices) -> list[Value]:
+    """tf2onnx's rule takes only vectors of indices, and none twice. A reduction's gradient needs both."""
+    if node.output.dtype != b.dtype:
+        return []
+    count = len(node.inputs) // 2
+    places, parts = [b.cast(value) for value in node.inputs[:count]], node.inputs[count:]
+    flat = b.joined(b.number([-1]), *(b.op("Reshape", place, b.number([-1])) for place in places))
+    length = b.op("Add", b.op("Max", flat, b.constant([0], INT32), keep_dims=True), b.number(1))
+    outer, whole = (b.op("Shape", value, out_type=b.dtype) for value in (places[0], parts[0]))
+    inner = b.picked(whole, b.op("Range", b.size(outer), b.size(whole), b.number(1)))
+    result = b.op("Fill", b.joined(length, inner), b.number(0))
+    for place, part in zip(places, parts, strict=True):  # In turn, as the last to name an index wins.
+        result = b.op("TensorScatterUpdate", result, b.expanded(b.expanded(place, -1), 0), b.expanded(part, 0))
+    return [result]
+
+
 def _invert_permutation(node: Node, b: _Indices) -> list[Value]:
     """tf2onnx has a rule for this op, but one that gives int32 results the wrong type."""
     (order,) = node.inputs
@@ -136,10 +152,12 @@ _RULES: dict[str, Callable[[Node, _Indices], list[Value]]] = {
     "ConcatOffset": _concat_offset,
     "DataFormatDimMap": _data_format_dim_map,
     "DataFormatVecPermute": _data_format_vec_permute,
+    "DynamicStitch": _dynamic_stitch,
     "Empty": lambda node, b: [b.op("Fill", node.inputs[0], b.constant(0, node.output.dtype))],
     "InvertPermutation": _invert_permutation,
     "IsVariableInitialized": lambda node, b: [b.constant(True, BOOL)],
     "ListDiff": _list_diff,
+    "ParallelDynamicStitch": _dynamic_stitch,
     "Rank": lambda node, b: [b.size(*_shapes(node, b))],
     "ShapeN": _shapes,
     "UnravelIndex": _unravel_index,
