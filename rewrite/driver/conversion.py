@@ -12,10 +12,10 @@ from mprewrite.driver.opening import Opened
 from mprewrite.edit.methods import is_method_call
 from mprewrite.errors import ModelError, UsageError
 from mprewrite.formats.checkpoints import check_integrity
-from mprewrite.formats.locating import Kind
+from mprewrite.formats.locating import DUMP_FILE, HTML_REPORT, JSON_REPORT, Kind
 from mprewrite.formats.reading import model_of, read_model
 from mprewrite.formats.staging import staged
-from mprewrite.formats.writing import HTML_REPORT, JSON_REPORT, has_keras_layers, rename_checkpoint, write_model
+from mprewrite.formats.writing import has_keras_layers, rename_checkpoint, write_model
 from mprewrite.gates import enforce_gates
 from mprewrite.ir.model import Model
 from mprewrite.ir.tensorflow_internals import GraphDef, MetaGraphDef
@@ -79,7 +79,8 @@ def convert_files(opened: Opened, out_dir: Path | None, options: Options, worker
     model, report = context.model, context.report
     report.source, report.source_format, report.bytes_before = opened.name, opened.format, opened.size
     report.verdict_detail = opened.in_own_words(report.verdict_detail)
-    report.findings = [replace(each, detail=opened.in_own_words(each.detail)) for each in report.findings]
+    findings = (*opened.findings, *report.findings)
+    report.findings = [replace(each, detail=opened.in_own_words(each.detail)) for each in findings]
     report.decisions = [each for each in report.decisions if not is_method_call(each.node)]
     report.ranges = [each for each in report.ranges if not is_method_call(each.node)]
     if report.changed and has_keras_layers(model, source):
@@ -107,7 +108,7 @@ def convert_files(opened: Opened, out_dir: Path | None, options: Options, worker
         if model_file != source.file.name:
             rename_checkpoint(stage / source.file.name, model_file)
         for name, text in report.dumps.items():
-            (stage / f"mprewrite-after-{name}.txt").write_text(text, encoding="utf-8")
+            (stage / DUMP_FILE.format(name)).write_text(text, encoding="utf-8")
         (stage / JSON_REPORT).write_text(report.to_json(), encoding="utf-8")
         (stage / HTML_REPORT).write_text(to_html(report, model), encoding="utf-8")
     return report

@@ -13,7 +13,7 @@ from mprewrite.analysis.analyses import Analyses
 from mprewrite.analysis.endpoints import Endpoint
 from mprewrite.driver.onnx_model import OnnxModel, output_name
 from mprewrite.edit.builder import Builder
-from mprewrite.formats.locating import locate
+from mprewrite.formats.locating import ONNX_FILE, locate
 from mprewrite.formats.onnx.assembling import write_onnx
 from mprewrite.formats.onnx.cures import cure_for_rejection
 from mprewrite.formats.onnx.errors import refusal, unknown_rank
@@ -33,7 +33,6 @@ from mprewrite.runtime.sessions import Outcome
 from mprewrite.runtime.trials import SAMPLE_SECONDS, Trial, Trials
 from mprewrite.runtime.worker import CannotRun, Worker
 
-ONNX_FILE = "model.onnx"
 _STAGE = "onnx"
 # onnxruntime computes in float32 where TensorFlow rounds, so the two differ by half's own error.
 _ALLOWED_ON_SAMPLES, _ALLOWED_ON_PROBES = 0.02, 0.1

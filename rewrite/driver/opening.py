@@ -12,6 +12,7 @@ from pathlib import Path
 
 from mprewrite.errors import ModelError, MprewriteError, UsageError
 from mprewrite.formats.locating import Kind, Source, locate
+from mprewrite.report import Finding
 from mprewrite.runtime.worker import CannotRun, Worker
 
 _LOADING_SECONDS = 1800.0
@@ -27,6 +28,7 @@ class Opened:
     format: str
     size: int
     aliases: dict[str, str] = field(default_factory=dict)  # From temporary paths, the longest first, to the user's.
+    findings: list[Finding] = field(default_factory=list)
 
     def in_own_words(self, text: str) -> str:
         """Return the text with the user's own model in place of each temporary path."""
@@ -60,12 +62,14 @@ def open_model(
         try:
             yield opened
         except MprewriteError as error:
-            error.args = (opened.in_own_words(str(error)), *error.args[1:])
+            # A warning may explain why the samples or another model do not fit, and no report will show it.
+            hints = [f"{each.subject} {each.detail}." for each in opened.findings if isinstance(error, UsageError)]
+            error.args = (" ".join([opened.in_own_words(str(error)), *hints]), *error.args[1:])
             raise
 
 
 def _size(source: Source) -> int:
-    return sum(file.stat().st_size for file in source.files())
+    return sum(file.stat().st_size for file in source.model_files())
 
 
 def _aliases(saved: Source, own: str) -> dict[str, str]:
@@ -85,11 +89,11 @@ def _exported_keras_file(given: Source, folder: Path, worker: Worker) -> Opened:
 
 
 def _saved_object(given: object, folder: Path) -> Opened:
-    from mprewrite.formats.objects import save_object
+    from mprewrite.formats.objects import save_object, warnings_about
 
     form, name = save_object(given, folder), type(given).__name__
     saved = locate(folder)
-    return Opened(saved, name, form, _size(saved), _aliases(saved, f"the {name} object"))
+    return Opened(saved, name, form, _size(saved), _aliases(saved, f"the {name} object"), warnings_about(given))
 
 
 def _named_checkpoint(given: Source, folder: Path) -> Opened:

@@ -12,6 +12,13 @@ from mprewrite.errors import ModelError, UsageError
 
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 REPOSITORY_FOLDERS = frozenset({".git", ".hg", ".svn", ".bzr", ".jj"})
+JSON_REPORT, HTML_REPORT, DUMP_FILE = "mprewrite-report.json", "mprewrite-report.html", "mprewrite-after-{}.txt"
+ONNX_FILE = "model.onnx"
+_OUR_FILES = (JSON_REPORT, HTML_REPORT, DUMP_FILE.format("*"), ONNX_FILE, f"{ONNX_FILE}.data")
+_STATE_FILE = "checkpoint"
+_BESIDE_SAVED_MODEL = ("fingerprint.pb", "keras_metadata.pb")
+_KERAS_MEMBERS = frozenset({"config.json", "metadata.json", "model.weights.h5", "model.weights.npz"})
+_CONFIG_START = re.compile(rb'(\xef\xbb\xbf)?\{\s*"|(backend|class_name): ')  # JSON, or the YAML of early Keras.
 _GRAPH_SUFFIXES = (".meta", ".pb", ".pbtxt")
 _CHECKPOINT_SUFFIX = re.compile(r"\.(index|data-\d+-of-\d+)$")
 _UNNAMED_METAS = (".meta", "..meta")  # What a saver writes when it is given `folder/` or `folder/.` as its prefix.
@@ -82,6 +89,11 @@ class Source:
                         found.append(path)
         return found
 
+    def model_files(self) -> list[Path]:
+        """Its files, without the reports, dumps and ONNX export that an earlier run left in its folder."""
+        ours = {file for pattern in _OUR_FILES for file in self.own_folder.glob(pattern)} if self.own_folder else set()
+        return [file for file in self.files() if file not in ours]
+
 
 def checkpoint_files(prefix: Path) -> list[Path]:
     return _files_of_stem(prefix.parent, prefix.name)
@@ -104,6 +116,7 @@ def locate(path: Path) -> Source:
         refuse_foreign(file)
         if _is_keras_file(file):
             return Source(Kind.KERAS, file)
+        _refuse_config(file)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
     if file.name in SAVED_MODEL_FILES:
@@ -130,16 +143,26 @@ def _has_checkpoint(prefix: Path) -> bool:
 
 
 def _beside(path: Path) -> Path:
-    """Return the graph file for a path. A checkpoint's prefix, index or shard stands for its meta graph."""
+    """Return the graph file for a path. A checkpoint's prefix, index or shard stands for its meta graph.
+
+    A file that only accompanies a model stands for the model in its folder.
+    """
     stem = _CHECKPOINT_SUFFIX.sub("", path.name)
     meta = path.with_name(f"{stem}.meta")
     if path.suffix not in _GRAPH_SUFFIXES and meta.is_file():
         return meta
     if path.with_name(f"{stem}.index").is_file():
-        raise ModelError(f"{path} is a checkpoint without a graph. Give a SavedModel, or put its .meta file beside it.")
+        raise _without_graph(path)
     if not path.is_file():
         raise UsageError(f"{path} does not exist. Give a SavedModel folder, a Keras file, a .meta file or a GraphDef.")
-    return path
+    is_state = path.name == _STATE_FILE and b"model_checkpoint_path" in _head(path)
+    if path.name in _BESIDE_SAVED_MODEL and not any(path.with_name(name).is_file() for name in SAVED_MODEL_FILES):
+        raise ModelError(f"{path} only accompanies a SavedModel. Give the folder that holds its saved_model.pb.")
+    return _in_folder(path.parent) if is_state or path.name in _BESIDE_SAVED_MODEL else path
+
+
+def _without_graph(prefix: Path) -> ModelError:
+    return ModelError(f"{prefix} is a checkpoint without a graph. Give a SavedModel, or put its .meta file beside it.")
 
 
 def _in_folder(folder: Path) -> Path:
@@ -157,6 +180,8 @@ def _in_folder(folder: Path) -> Path:
         raise UsageError(f"{folder} holds several {'versions' if versions else 'models'}: {listing}. Give one of them.")
     if candidates:
         return _in_folder(candidates[0]) if versions else candidates[0]
+    if (name := _latest_name(folder)) and folder / f"{name}.index" in children:
+        raise _without_graph(folder / name)
     for child in children:
         if child.is_file() and child.suffix != ".npz":
             refuse_foreign(child, allow_empty=True)
@@ -179,17 +204,29 @@ def _is_keras_layout(names: list[str]) -> bool:
 
 
 def _is_keras_file(file: Path) -> bool:
-    """Return whether its name or its content is that of a Keras file."""
-    head = _head(file)
-    if file.suffix.lower() in _KERAS_SUFFIXES or head.startswith(HDF5_START):
-        return True
+    """Return whether its content is that of a Keras file, or its name is and its content may be a damaged one's."""
+    head, is_named = _head(file), file.suffix.lower() in _KERAS_SUFFIXES
     if not head.startswith(_ZIP_START):
-        return False
+        return head.startswith(HDF5_START) or (is_named and not _CONFIG_START.match(head))
     try:
         with zipfile.ZipFile(file) as archive:
-            return _is_keras_layout(archive.namelist())
+            names = archive.namelist()
     except (zipfile.BadZipFile, NotImplementedError, ValueError):
-        return False
+        return is_named
+    is_partial = not _KERAS_MEMBERS.isdisjoint(names) and not any(name.endswith(_GRAPH_SUFFIXES) for name in names)
+    return _is_keras_layout(names) or (is_named and is_partial)
+
+
+def _refuse_config(file: Path) -> None:
+    head = _head(file)
+    if not _CONFIG_START.match(head):
+        return
+    if b"class_name" in head and not re.search(rb"modelTopology|weightsManifest", head):
+        raise ModelError(
+            f"{file} holds only the config of a Keras model, without weights. Build the model from it, call its "
+            'load_weights, and then pass it to mprewrite.rewrite or save it whole with model.save("model.keras").'
+        )
+    raise ModelError(f"{file} holds JSON or YAML. Give a SavedModel folder, a Keras file, a .meta file or a GraphDef.")
 
 
 def _head(file: Path) -> bytes:
@@ -199,7 +236,7 @@ def _head(file: Path) -> bytes:
 
 def _latest_name(folder: Path) -> str:
     """Return the name that the `checkpoint` file gives, without folders so that it cannot lead elsewhere."""
-    state = folder / "checkpoint"
+    state = folder / _STATE_FILE
     text = state.read_text(errors="replace") if state.is_file() else ""
     stated = re.search(r'^\ufeff?model_checkpoint_path:\s*"(?:.*[/\\])?(.*)"', text, re.MULTILINE)
     return stated[1] if stated and "\0" not in stated[1] else ""

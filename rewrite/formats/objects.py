@@ -11,10 +11,11 @@ from mprewrite.analysis.methods import has_traces
 from mprewrite.errors import MprewriteError, UsageError
 from mprewrite.formats import protobufs
 from mprewrite.formats.keras.causes import cause_of
-from mprewrite.formats.keras.interface import is_keras_model
+from mprewrite.formats.keras.interface import is_keras_model, omissions
 from mprewrite.formats.keras.tracing import save_keras_model
 from mprewrite.formats.locating import Kind
 from mprewrite.ir.tensorflow_internals import GraphDef, MetaGraphDef, SavedModel, Trackable
+from mprewrite.report import Finding
 
 
 def save_object(given: Any, folder: Path) -> str:
@@ -42,6 +43,12 @@ def save_object(given: Any, folder: Path) -> str:
             "call it once."
         )
     return "tf.Module"
+
+
+def warnings_about(given: Any) -> list[Finding]:
+    """Return warnings about what `save_object` had to leave out of this object."""
+    detail = omissions(given) if is_keras_model(given) else ""
+    return [Finding("load", "warning", type(given).__name__, detail)] if detail else []
 
 
 def _refuse_other_types(given: object, is_keras: bool) -> None:

@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError, EncodeError
 from mprewrite.errors import ModelError
 
 MOST_BYTES = 2**31 - 1
+_SUFFIXES = (".pb", ".pbtxt", ".meta")
 _TEXT_START = re.compile(rb"(\xef\xbb\xbf)?\s*(#|[a-z_]{4,}\s*[:{<])")
 
 
@@ -34,6 +35,11 @@ def read(file: Path, message: Any) -> Any:
         else:
             message.ParseFromString(file.read_bytes())
     except (DecodeError, EncodeError, text_format.ParseError, UnicodeError, RecursionError) as error:
+        if not file.name.endswith(_SUFFIXES):  # Nothing says that it ever was a model.
+            raise ModelError(
+                f"{file} is in no format that mprewrite reads, unless it is a damaged {kind}. "
+                "Give a SavedModel folder, a Keras file, a .meta file or a GraphDef."
+            ) from error
         raise ModelError(
             f"{file} is not a whole {kind} ({str(error)[:120]}). It may be truncated; copy or export it again."
         ) from error

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from mprewrite.errors import UsageError
 from mprewrite.formats.destination import STAGE_PREFIX, contents, refuse_irreplaceable, writing_to
-from mprewrite.formats.writing import JSON_REPORT
+from mprewrite.formats.locating import JSON_REPORT
 
 _CURRENT_DIRECTORY, _EXCHANGE = -100, 2
 

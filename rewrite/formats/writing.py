@@ -15,11 +15,9 @@ from mprewrite.ir.model import Model
 from mprewrite.ir.tensorflow_internals import CheckpointState, SavedModel
 from mprewrite.ir.to_proto import to_meta_graph
 
-JSON_REPORT, HTML_REPORT = "mprewrite-report.json", "mprewrite-report.html"
 _KERAS_METADATA = "keras_metadata.pb"
 # These describe the input's graph, and no loader needs them.
 _STALE_WHEN_CHANGED = (_KERAS_METADATA, "fingerprint.pb")
-_OUR_FILES = (JSON_REPORT, HTML_REPORT, "model.onnx", "model.onnx.data")
 
 
 def write_model(model: Model, source: Source, folder: Path, is_changed: bool) -> None:
@@ -37,7 +35,7 @@ def write_model(model: Model, source: Source, folder: Path, is_changed: bool) ->
     if model.checkpoint:
         write_checkpoint(model.checkpoint, folder / model.checkpoint.prefix.relative_to(source.folder))
     if source.kind is Kind.SAVED_MODEL:
-        _copy_other_files(source, folder, (*_OUR_FILES, *(_STALE_WHEN_CHANGED if is_changed else ())))
+        _copy_other_files(source, folder, _STALE_WHEN_CHANGED if is_changed else ())
     elif model.checkpoint:
         _write_state(folder, model.checkpoint.prefix.name)
 
@@ -61,7 +59,7 @@ def _copy_other_files(source: Source, folder: Path, left_out: tuple[str, ...]) -
     for name in ("variables", "assets"):
         if (source.folder / name).is_dir():
             (folder / name).mkdir(exist_ok=True)
-    for file in source.files():
+    for file in source.model_files():
         relative = file.relative_to(source.folder)
         if file not in written and str(relative) not in (*left_out, "saved_model.pbtxt"):
             (folder / relative).parent.mkdir(parents=True, exist_ok=True)

@@ -71,6 +71,8 @@ def test_paths_that_hold_no_model(tmp_path, model, refused):
         shutil.copytree(model, tmp_path / "folder" / version)
     refused(tmp_path / "folder", saying="several versions: 1, 2")
     refused(model / "variables" / "variables", saying="checkpoint without a graph")
+    (model / "variables" / "checkpoint").write_text('model_checkpoint_path: "variables"')
+    refused(model / "variables" / "checkpoint", saying="checkpoint without a graph")
     shutil.rmtree(model / "variables")
     refused(model, saying="no variables/variables.index")
 
@@ -80,6 +82,9 @@ def test_other_formats_are_recognized_by_content(tmp_path, refused):
         (b"\x89HDF\r\n", "not a whole Keras file"),
         (b"\x1c\0\0\0TFL3", "TFLite"),
         (b"\x08\x08\x12\x07tf2onnx", "ONNX"),
+        (b'{"class_name": "Sequential", "config": {}}', "only the config of a Keras model"),
+        (b'{\n  "format": "graph-model"}', "holds JSON"),
+        (b"\x89PNG\r\n", "in no format that mprewrite reads"),
     ):
         (tmp_path / "file.bin").write_bytes(content)
         refused(tmp_path / "file.bin", saying=saying)
@@ -91,7 +96,7 @@ def test_other_formats_are_recognized_by_content(tmp_path, refused):
 @pytest.mark.parametrize("packing", ["zip", "tar", "gztar", "bztar", "xztar"])
 def test_archive_is_called_an_archive(tmp_path, model, refused, packing):
     archive = Path(shutil.make_archive(tmp_path / "download" / "model", packing, model / "variables"))
-    for given in (archive.parent, shutil.copy(archive, tmp_path / "saved_model.pb")):
+    for given in (archive.parent, *(shutil.copy(archive, tmp_path / name) for name in ("saved_model.pb", "m.keras"))):
         refused(given, saying="Unpack it")
 
 

@@ -18,8 +18,9 @@ import tf_keras
 import mprewrite
 from mprewrite import ModelError, Options, UsageError
 from mprewrite.formats.keras.loading import export_file
-from support.graphs import normal, v1, v1_graph
-from support.saved import digest, meta_graph, serve_object, serve_session, stored
+from mprewrite.formats.locating import locate
+from support.graphs import findings, normal, v1, v1_graph
+from support.saved import DIGITS, digest, meta_graph, serve_object, serve_session, stored
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 X = normal(16, 8)
@@ -161,6 +162,26 @@ def test_config_that_names_more_than_layers(tmp_path, layer, saying):
     assert f"{tempfile.gettempdir()}{os.sep}mprewrite-" not in str(caught.value)
 
 
+@pytest.mark.parametrize("is_bare", [False, True])
+def test_custom_activation_of_keras_2_is_not_taken_for_one_of_keras_3(tmp_path, monkeypatch, is_bare):
+    def hard_swish(x):
+        return x / 2
+
+    file = saved(small(tf_keras, tf_keras.layers.Activation(hard_swish)), tmp_path / "model.h5")
+    if is_bare:  # As older releases write it.
+        edit_config(file, lambda config: config["config"]["layers"][-1]["config"].update(activation="hard_swish"))
+    monkeypatch.setitem(sys.modules, "tf_keras", None)
+    with pytest.raises(ModelError, match=r"custom \w+ hard_swish.*Load it yourself"):
+        export_file(file, tmp_path)
+
+
+def test_hdf5_file_that_keras_3_cannot_read_back(tmp_path):
+    x = keras.Input((8,))
+    file = saved(keras.Model(x, keras.layers.Dense(4)(x)[:, ::2]), tmp_path / "model.h5")
+    with pytest.raises(ModelError, match=r'slices tensors.*model\.save\("model\.keras"\)'):
+        export_file(file, tmp_path)
+
+
 @pytest.mark.parametrize("suffix", [".keras", ".h5"])
 def test_truncated_keras_file(tmp_path, suffix):
     file = saved(small(keras), tmp_path / f"model{suffix}")
@@ -196,8 +217,61 @@ def test_live_subclassed_model(tmp_path, library):
     with pytest.raises(UsageError, match="Call it once"):
         mprewrite.rewrite(model, tmp_path / "out")
     model(X[:2])
-    verified(model, tmp_path / "out", {"features": X})
+    assert not findings(verified(model, tmp_path / "out", {"features": X}), "warning")
     assert_close(serve_object(tmp_path / "out", features=X), model(X, training=False))
+
+
+def traced(model):
+    """Return the names of the model's inputs, and the warnings of its rewrite."""
+    report = mprewrite.rewrite(model, options=Options(dry_run=True, verify=False))
+    warnings = " ".join(each.detail for each in report.findings if each.stage == "load")
+    return sorted(each.name for each in mprewrite.inspect(model).signatures[0].inputs), warnings
+
+
+@both_keras
+def test_arguments_of_call_become_inputs_or_are_named(tmp_path, library):
+    class Net(library.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = library.layers.Dense(8)
+
+        def call(self, x, negate=False, mask=None, training=False):
+            return self.dense(x) * (1 if mask is None else mask) * (-1 if negate else 1)
+
+    model, given = Net(), tf.constant(X)
+    negated = {"negate": True}
+    expected = model(given, mask=given, **negated) if library is keras else model(given, True, mask=given)
+    inputs, warning = traced(model)
+    assert inputs == (["x"] if library is keras else ["mask", "x"])
+    assert f"for negate=False{', mask=None' * (library is keras)}, as" in warning
+    if library is keras:
+        with pytest.raises(UsageError, match=r"does not fit.*mask=None"):
+            mprewrite.rewrite(model, tmp_path / "out", Options(samples={"x": X, "mask": X}))
+    x, mask = library.Input((8,), name="x"), library.Input((8,), name="mask")
+    cured = library.Model([x, mask], model(x, mask=mask, **negated))
+    assert not findings(mprewrite.rewrite(cured, tmp_path / "out", Options(verify=False)), "warning")
+    assert_close(serve_object(tmp_path / "out", x=X, mask=X), expected)
+
+
+def test_second_required_argument_in_keras_3():
+    class Pair(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = keras.layers.Dense(8)
+
+        def call(self, x, y):
+            return self.dense(x) + y
+
+    class Stated(Pair):
+        def build(self, x_shape, y_shape):
+            self.dense.build(x_shape)
+
+    unstated, stated = Pair(), Stated()
+    for model in (unstated, stated):
+        model(tf.constant(X), tf.constant(X))
+    assert traced(stated) == (["x", "y"], "")
+    with pytest.raises(UsageError, match=r"needs y.*keras\.Model\("):
+        mprewrite.inspect(unstated)
 
 
 class Hub(tf.Module):
@@ -261,6 +335,16 @@ def test_other_types_are_refused(tmp_path, given, saying):
         mprewrite.rewrite(given, tmp_path / "out")
 
 
+def test_earlier_result_counts_without_its_reports(tmp_path):
+    first = mprewrite.rewrite(DIGITS, tmp_path / "first", Options(verify=False))
+    for name in ("model.onnx", "mprewrite-after-simplify.txt"):
+        (tmp_path / "first" / name).write_text("left by an earlier run")
+    second = mprewrite.rewrite(tmp_path / "first", tmp_path / "second", Options(verify=False))
+    assert second.bytes_before == first.bytes_after and not list((tmp_path / "second").glob("*.txt"))
+    (tmp_path / "first" / "fingerprint.pb").write_bytes(b"\x08\x01")
+    assert locate(tmp_path / "first" / "fingerprint.pb") == locate(tmp_path / "first")
+
+
 def test_checkpoint_without_a_stem_keeps_its_file_names(tmp_path):
     model, out = tmp_path / "in", tmp_path / "out"
     with v1_graph(), v1.Session() as session:
@@ -270,6 +354,7 @@ def test_checkpoint_without_a_stem_keeps_its_file_names(tmp_path):
         v1.train.Saver().save(session, f"{model}{os.sep}")
     assert verified(model / ".index", out, {"x": X}).source == ".meta"
     assert set(os.listdir(out)) > set(os.listdir(model)) and mprewrite.compare(model, out).passed
+    assert locate(model / "checkpoint") == locate(model)
     shutil.rmtree(model)
     with v1_graph(), v1.Session() as session:
         v1.train.import_meta_graph(str(out / ".meta")).restore(session, tf.train.latest_checkpoint(str(out)))

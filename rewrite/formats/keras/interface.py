@@ -11,6 +11,12 @@ import tensorflow as tf
 from mprewrite.errors import UsageError
 from mprewrite.ir.naming import distinct
 
+_KERAS_PACKAGES = ("keras", "tf_keras", "tensorflow")
+_STARS: dict[object, str] = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
+_WRAP_IT = (
+    "pass a model that makes the call you mean, such as keras.Model([x, y], model(x, y=y)) on keras.Input tensors"
+)
+
 
 class UnknownInputs(UsageError):
     """The model has never seen an input, so it may not even have its weights."""
@@ -39,10 +45,39 @@ def arguments_of(model: Any) -> dict[str, Any]:
         arguments = {parameters[0]: _declared(model)} if _ends(model, "inputs") else _seen(model, parameters)
     if not arguments:
         raise UnknownInputs(f"The Keras model {model.name} is not built. Call it once on a batch of inputs.")
+    if required := [each.name for each in _not_among(model, arguments) if _is_required(each)]:
+        listing = ", ".join(required)
+        raise UsageError(f"The call of {model.name} needs {listing}, of which Keras keeps no record. So {_WRAP_IT}.")
     leaves = list(_leaves(arguments))
     names = distinct(spec.name or "_".join(map(str, _from_last_key(path))) for path, spec in leaves)
     specs = [tf.TensorSpec(spec.shape, spec.dtype, name) for name, (_, spec) in zip(names, leaves, strict=True)]
     return dict(tf.nest.pack_sequence_as(arguments, specs))
+
+
+def omissions(model: Any) -> str:
+    """Return the end of a sentence about the parameters of `call` that tracing leaves at their defaults, if any."""
+    omitted = [
+        _STARS.get(each.kind, "") + each.name + (f"={each.default!r}" if each.default is not each.empty else "")
+        for each in _not_among(model, arguments_of(model))
+    ]
+    if not omitted:
+        return ""
+    return (
+        f"is traced with the defaults of call for {', '.join(omitted)}, as Keras keeps no record of "
+        f"what it was given there; if that matters, {_WRAP_IT}"
+    )
+
+
+def _not_among(model: Any, arguments: dict[str, Any]) -> list[inspect.Parameter]:
+    """Return the parameters of a `call` of the user's own that these arguments and `training` leave open."""
+    if str(getattr(model.call, "__module__", "")).partition(".")[0] in _KERAS_PACKAGES:
+        return []
+    parameters = inspect.signature(model.call).parameters.values()
+    return [each for each in parameters if each.kind in _STARS or each.name not in (*arguments, "training")]
+
+
+def _is_required(parameter: inspect.Parameter) -> bool:
+    return parameter.default is parameter.empty and parameter.kind not in _STARS
 
 
 def output_names(model: Any, outputs: Any) -> dict[str, Any]:
@@ -89,7 +124,9 @@ def _seen(model: Any, parameters: list[str]) -> dict[str, Any]:
     """Return what a subclassed model was first called with, for any size of batch. Keras 3 records only shapes."""
     if stated := hasattr(model, "save_spec") and model.save_spec():
         positional, keywords = stated
-        arguments = _plain({**dict(zip(parameters, positional, strict=False)), **keywords})
+        given = _plain({**dict(zip(parameters, positional, strict=False)), **keywords})
+        # Keras 2 records a Python value as None.
+        arguments = {name: item for name, item in given.items() if name != "training" and _is_all_specs(item)}
         return dict(tf.nest.map_structure(lambda spec: tf.TensorSpec(spec.shape, spec.dtype), arguments))
     built_with = model.get_build_config() or {}
     shapes = built_with.get("shapes_dict") or {parameters[0]: built_with.get("input_shape")}
@@ -103,6 +140,11 @@ def _seen(model: Any, parameters: list[str]) -> dict[str, Any]:
 
     named = {name.removesuffix("_shape"): shape for name, shape in shapes.items() if shape is not None}
     return {name: specs(named[name]) for name in parameters if name in named}
+
+
+def _is_all_specs(structure: Any) -> bool:
+    leaves = tf.nest.flatten(structure)
+    return bool(leaves) and all(leaf is not None for leaf in leaves)
 
 
 def _plain(structure: Any) -> Any:

@@ -25,6 +25,7 @@ from mprewrite.formats.keras.vetting import foreign_code
 
 _PASS_THE_OBJECT = "Load it yourself, and pass the loaded model to mprewrite.rewrite"
 _MOST_NAMED = 5
+_FOREIGN_TO_ANY_KERAS = ("the Lambda", "the custom activation", "the custom function")
 _RANDOM_FAMILY = re.compile(rb"(?:(?<=lstm_)|(?<=gru_))[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
@@ -34,8 +35,8 @@ def export_file(path: Path, folder: Path) -> None:
     config = for_inference(file.config)
     _refuse_outdated(file)
     keras, is_stand_in = _keras_for(file)
-    if found := foreign_code(config, keras):
-        if is_stand_in and not any(phrase.startswith("the Lambda") for phrase in found):
+    if found := foreign_code(config, keras, _is_of_keras_2(file)):
+        if is_stand_in and not any(phrase.startswith(_FOREIGN_TO_ANY_KERAS) for phrase in found):
             raise _needs_keras_2(file, f"Keras 3 lacks {found[0]}")
         listing = ", ".join(found[:_MOST_NAMED]) + f" and {len(found) - _MOST_NAMED} more" * (len(found) > _MOST_NAMED)
         raise ModelError(f"{path} holds {listing}, and mprewrite never runs a file's Python code. {_PASS_THE_OBJECT}.")
@@ -51,6 +52,11 @@ def export_file(path: Path, folder: Path) -> None:
             cause = cause_of(error).replace(str(copy), path.name).replace(str(folder), path.name)
             if is_stand_in:
                 raise _needs_keras_2(file, f"Keras 3 cannot load it ({cause})") from None
+            if file.is_hdf5 and file.version.startswith("3."):
+                raise ModelError(
+                    f"Keras {keras.__version__} cannot load {path}: {cause}. Keras 3 cannot read back every model "
+                    'that it writes as HDF5, such as one that slices tensors. Save it with model.save("model.keras").'
+                ) from None
             raise ModelError(
                 f"Keras {keras.__version__} cannot load {path}: {cause}. Copy or save it again if it is damaged; "
                 f"or else load it yourself, and pass the loaded model to mprewrite.rewrite."
@@ -69,9 +75,13 @@ def _refuse_outdated(file: KerasFile) -> None:
         raise ModelError(f"{file.path} was saved on Theano, which flips the kernels of convolutions. {cure}.")
 
 
+def _is_of_keras_2(file: KerasFile) -> bool:
+    return file.version.startswith("2.") or (file.is_hdf5 and not file.version)
+
+
 def _keras_for(file: KerasFile) -> tuple[Any, bool]:
     """Return the Keras package to load the file with, and whether Keras 3 stands in for a missing Keras 2."""
-    if not (file.version.startswith("2.") or (file.is_hdf5 and not file.version)):
+    if not _is_of_keras_2(file):
         return importlib.import_module("keras"), False
     try:
         return importlib.import_module("tf_keras"), False

@@ -19,7 +19,8 @@ from mprewrite.ir.reachability import closure
 from mprewrite.ir.tensorflow_internals import registered_op_def
 
 _OWN_MODULE = re.compile(r"(keras|tf_keras|keras_core|tensorflow\.(python\.)?keras)(\.\w+)*")
-_ACTIVATION_MODULE = re.compile(r"builtins|tensorflow\.python\.ops\.\w+")
+# Not "builtins", which Keras writes for a function that is none of its own, and then looks up among its own.
+_ACTIVATION_MODULE = re.compile(r"tensorflow\.python\.ops\.\w+")
 _SPEC_MODULE = re.compile(r"tensorflow\.python\.(framework|ops\.ragged)\.\w+")
 _PLAIN_DATA = frozenset(
     {"TensorShape", "TypeSpec", "CompositeTensor"}
@@ -27,12 +28,18 @@ _PLAIN_DATA = frozenset(
 )
 # Keras's own layers that hold code, or load it from elsewhere.
 _CODE_HOLDERS = frozenset({"Lambda", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer", "ModuleWrapper"})
+_KERAS_2_ACTIVATIONS = frozenset(
+    {"elu", "exponential", "gelu", "hard_sigmoid", "leaky_relu", "linear", "log_softmax", "mish", "relu", "relu6"}
+    | {"selu", "sigmoid", "silu", "softmax", "softplus", "softsign", "swish", "tanh"}
+)
 _OUTWARD = re.compile(r"(?i)file|py_?func|numpy_function|print|save|restore|load|summary|vocab|debug(?!ging)|immutable")
 
 
-def foreign_code(config: Entry, keras: Any) -> list[str]:
-    """Return a phrase for each thing in the config that is not part of this Keras."""
+def foreign_code(config: Entry, keras: Any, is_of_keras_2: bool) -> list[str]:
+    """Return a phrase for each thing in the config that is not part of this Keras, or of the one that wrote it."""
     classes, functions = _own_classes(keras), _own_functions(keras)
+    if is_of_keras_2:  # Keras 3 has more, and would take a custom function for its own of that name.
+        functions &= _KERAS_2_ACTIVATIONS
     found = (phrase for entry in entries(copy.deepcopy(config)) for phrase in _foreign(entry, classes, functions))
     return list(dict.fromkeys(found))
 
