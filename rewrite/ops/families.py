@@ -1,4 +1,4 @@
-"""Groups of ops that the passes which respell a graph treat alike, and that no field of a record tells apart."""
+"""Groups of ops that passes or reports treat alike, and that no field of a record tells apart."""
 
 
 def _named(names: str) -> frozenset[str]:
@@ -8,6 +8,7 @@ def _named(names: str) -> frozenset[str]:
 AFFINE = _named("Add AddV2 BiasAdd Sub Mul RealDiv")  # With one operand fixed, a scale or a shift of the other.
 FUSING_A_BIAS = _named("MatMul Conv2D Conv3D DepthwiseConv2dNative")  # Runtimes fuse these with a BiasAdd after them.
 IGNORING_LAYOUT = _named("Size Rank L2Loss HistogramSummary")
+INPUT_AND_OUTPUT = _named("SaveV2 RestoreV2 Assert Print IteratorGetNext")  # They compute nothing.
 KEEPING_INTEGERS = _named("Add AddV2 Sub Mul Neg Maximum Minimum MatrixBandPart")
 KEEPING_ORDER = _named("Identity Snapshot StopGradient Reshape Squeeze ExpandDims")  # Of the elements, in memory.
 OVER_AXES = _named("Sum Mean Prod Max Min All Any EuclideanNorm ArgMax ArgMin")  # They reduce the axes in operand 1.

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from mprewrite import ops
+from mprewrite.ops.families import INPUT_AND_OUTPUT
 from mprewrite.ops.schema import Tag
 from mprewrite.reasons import Rule
 from mprewrite.report import Decision
@@ -21,7 +22,7 @@ _IDLE = (
     | ops.SHAPE_READERS
     | ops.ASSIGNMENTS
     | ops.tagged(Tag.ALIAS, Tag.CHECK, Tag.INSPECTION, Tag.OLD_SAVER)
-    | {"SaveV2", "RestoreV2", "Assert", "Print", "IteratorGetNext"}
+    | INPUT_AND_OUTPUT
 )
 _SAVED_GRADIENT = "__inference_internal_grad_fn"  # TensorFlow's name for a custom gradient, such as each swish saves.
 

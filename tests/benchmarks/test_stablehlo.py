@@ -26,6 +26,9 @@ def networks(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def write(networks):
+    if tf.__version__.startswith("2.16."):
+        pytest.skip("this TensorFlow cannot lower a function to StableHLO")
+
     def run(folder, *arguments):
         return write_stablehlo.main([str(folder), "--networks", str(networks), "--flags=--no-verify", *arguments])
 

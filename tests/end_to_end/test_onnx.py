@@ -54,6 +54,8 @@ def test_interface_weights_and_casts(tmp_path):
 
 @pytest.mark.parametrize("name", ["fully masked row", "layer norm of large values", "guarded division", "overflow"])
 def test_hazards_hold_in_real_half_arithmetic(tmp_path, name):
+    if "layer norm" in name and onnx.__version__.startswith(("1.17.", "1.18.")):
+        pytest.skip("this ONNX evaluator ignores stash_type, and normalizes in half")
     case = CASES.get(name, Case(overflows_in_the_middle))
     graph, inputs = graph_of(case.build, **case.inputs), case.inputs
     file, _ = export(write_graph(tmp_path, graph))

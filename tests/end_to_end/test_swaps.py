@@ -78,14 +78,20 @@ def cudnn_dtypes(folder):
     """The dtype of each cuDNN op that a GPU would run, once the swapped graph has passed the type check."""
     type_check(graph := optimized(meta_graph(folder)))
     on_gpu = nodes_in_use(graph)
-    return sorted((node.op, tf.as_dtype(node.attr["T"].type).name) for node in on_gpu if node.op.startswith("Cudnn"))
+    found = (node for node in on_gpu if node.op.startswith("Cudnn"))
+    return sorted((unversioned(node.op), tf.as_dtype(node.attr["T"].type).name) for node in found)
+
+
+def unversioned(op):
+    """Which version of a cuDNN op a layer uses depends on the release of Keras."""
+    return op.removesuffix("V3")
 
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_recurrent_training_reaches_cudnn_in_half_both_ways(recurrent_trainer, layer):
     model = recurrent_trainer(layer)
     out, report = convert(model, on_virtual_gpu=False, skip=["prune-variables"])
-    before = sorted(n.op for n in nodes_in_use(optimized(meta_graph(model))) if n.op.startswith("Cudnn"))
+    before = sorted(unversioned(n.op) for n in nodes_in_use(optimized(meta_graph(model))) if n.op.startswith("Cudnn"))
     assert cudnn_dtypes(out) == [(op, "float16") for op in before] and any("Backprop" in op for op in before)
     assert report.half_work_share == 1 and findings(report, "scaled") and not findings(report, "warning")
     if layer == "gru":
@@ -106,7 +112,7 @@ def test_masked_sequence_layer_trains_in_half_in_cudnn(tmp_path):
 
 def test_unscaled_recurrent_gradient_keeps_both_cudnn_ops_float32(recurrent_trainer):
     out, _ = convert(recurrent_trainer("gru"), on_virtual_gpu=False, skip=["loss-scale"])
-    training, serving = [("CudnnRNNBackpropV3", "float32"), ("CudnnRNNV3", "float32")], [("CudnnRNNV3", "float16")]
+    training, serving = [("CudnnRNN", "float32"), ("CudnnRNNBackprop", "float32")], [("CudnnRNN", "float16")]
     assert cudnn_dtypes(out) == sorted(training + serving)
 
 
@@ -118,7 +124,7 @@ def test_recurrent_layer_is_half_with_its_weights(tmp_path, layer, is_masked):
     )
     model = save_module(tmp_path, lambda m, x: net(x), ids, weights=net.weights)
     out, report = convert(model, on_virtual_gpu=False)
-    assert cudnn_dtypes(out) == [("CudnnRNNV3", "float16")] and report.half_work_share == 1
+    assert cudnn_dtypes(out) == [("CudnnRNN", "float16")] and report.half_work_share == 1
     assert {array.dtype.name for array in stored(out).values() if array.size > 100} == {"float16"}
     assert error(serve_object(model, x=ids), serve_object(out, x=ids)) < 0.01
     assert_scratch_space_is_never_cast(out)
@@ -142,7 +148,7 @@ def test_recurrent_layer_with_extreme_weights_stays_float32(tmp_path):
     layer.build((None, 2, 4))
     model = save_module(tmp_path, lambda m, x: layer(tf.reshape(x * 1e-6, [-1, 2, 4])), weights=layer.weights)
     out, _ = convert(model, on_virtual_gpu=False)
-    assert cudnn_dtypes(out) == [("CudnnRNNV3", "float32")]
+    assert cudnn_dtypes(out) == [("CudnnRNN", "float32")]
     assert error(serve_object(model, x=X), serve_object(out, x=X)) < 0.01
 
 
@@ -165,7 +171,8 @@ def test_recurrent_layer_counts_for_its_own_work(tmp_path):
     net = tf_keras.Sequential([tf_keras.Input((12, 16)), layers.LSTM(16), layers.Dense(512), layers.Dense(512)])
     model = save_module(tmp_path, lambda m, x: net(x), normal(2, 12, 16), weights=net.weights)
     recurrent, dense_layers = 12 * 4 * 16 * 32, 16 * 512 + 512 * 512
-    report = convert(model, keep_float32=["CudnnRNNV3"])[1]
+    (op,) = {node.op for node in nodes_in_use(optimized(meta_graph(model))) if node.op.startswith("Cudnn")}
+    report = convert(model, keep_float32=[op])[1]
     assert report.half_work_share == pytest.approx(dense_layers / (recurrent + dense_layers), abs=0.01)
 
 
