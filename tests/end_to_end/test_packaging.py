@@ -4,7 +4,11 @@ import subprocess
 import sys
 import zipfile
 
-from support.saved import DIGITS, ROOT
+import keras
+import numpy as np
+
+from support.graphs import normal
+from support.saved import ROOT
 
 FOLDERS = {"rewrite": "mprewrite", "passes": "mprewrite/passes", "cli": "mprewrite/cli"}
 
@@ -26,7 +30,9 @@ def test_wheel_holds_every_file_and_works_outside_the_checkout(tmp_path):
         assert {name for name in wheel.namelist() if ".dist-info" not in name} == expected
         wheel.extractall(tmp_path / "site")
     environment = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
-    subprocess.run(
-        [sys.executable, "-m", "mprewrite", DIGITS, "out", "--onnx"], cwd=tmp_path, env=environment, check=True
-    )
+    keras.utils.set_random_seed(0)
+    keras.Sequential([keras.Input((3,)), keras.layers.Dense(20_000)]).save(tmp_path / "model.keras")
+    np.savetxt(tmp_path / "rows.csv", normal(20, 3), delimiter=",", header="a,b,c", comments="")
+    arguments = ["model.keras", "out", "--samples", "rows.csv", "--onnx", "--require", "verified"]
+    subprocess.run([sys.executable, "-m", "mprewrite", *arguments], cwd=tmp_path, env=environment, check=True)
     assert (tmp_path / "out" / "model.onnx").stat().st_size > 100_000

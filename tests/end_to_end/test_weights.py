@@ -75,7 +75,7 @@ KEPT = {
     "id_column": (with_column(np.arange(512) * 7), tf.gather),
     "prices": (np.abs(normal(2048, scale=20)), tf.gather),
     "angles": (TABLE * 100, lambda table, ids: tf.sin(tf.gather(table, ids))),
-    "read_whole": (TABLE, lambda table, ids: tf.gather(table, ids) * tf.norm(table + tf.cast(ids[0], tf.float32))),
+    "read_whole": (TABLE, lambda table, ids: tf.gather(table, ids) * tf.norm(table + tf.cast(ids[0, 0], tf.float32))),
     "written": (TABLE, lambda table, ids: tf.gather(table.assign_add(TABLE * 1e-6), ids)),
 }
 
