@@ -45,7 +45,9 @@ def rewrite_summary(report: Report, verbose: bool) -> Lines:
 
 def _converted(report: Report) -> Lines:
     if not any(decision.dtype != "float32" for decision in report.decisions):
-        yield f"Nothing was converted: {_why_nothing(report)}.", "bold yellow"
+        is_widened = any(finding.kind == "widened" for finding in report.findings)
+        outcome = "Nothing became half" if is_widened else "Nothing was converted"
+        yield f"{outcome}: {_why_nothing(report)}.", "bold yellow"
     share = f"{report.half_matmuls} of {report.matmuls} in half, {percent(report.half_work_share)} of the work"
     yield f"  matmuls  {share}", ""
     yield f"  casts    {report.casts} added; {counted(report.half_weights, 'weight')} stored as {report.dtype}", ""
@@ -60,7 +62,11 @@ def _restored(report: Report) -> Lines:
 def _why_nothing(report: Report) -> str:
     if groups := kept_by_rule(decision for decision in report.decisions if decision.is_matmul):
         mostly = "mostly " * (len(groups) > 1)
-        return f"every matmul and convolution stays float32, {mostly}because {groups[0].decisions[0].reason}"
+        because = f"{mostly}because {groups[0].decisions[0].reason}"
+        if report.half_matmuls:
+            verb = "is" if report.half_matmuls == 1 else "are"
+            return f"{counted(report.half_matmuls, 'matmul')} {verb} half already, and the rest stay float32, {because}"
+        return f"every matmul and convolution stays float32, {because}"
     if report.matmuls == 0:
         return "the model has no float32 matmul or convolution that mprewrite can reach"
     if report.half_matmuls:
@@ -83,15 +89,15 @@ def _kept(report: Report, verbose: bool) -> Lines:
 
 
 def _findings(report: Report, verbose: bool) -> Lines:
-    by_kind = defaultdict(list)
+    by_kind: dict[str, dict[str, None]] = defaultdict(dict)  # Several traces of one layer give the same line.
     for finding in report.findings:
         if finding.kind != "warning":
-            by_kind[finding.kind].append(finding)
+            by_kind[finding.kind][f"  {finding.stage}: {finding.subject} {finding.detail}"] = None
     if by_kind:
         yield "Findings", "bold"
     for kind, findings in by_kind.items():
-        listed = findings[: None if verbose else _MOST_LISTED]
-        yield from ((f"  {finding.stage}: {finding.subject} {finding.detail}", "") for finding in listed)
+        listed = list(findings)[: None if verbose else _MOST_LISTED]
+        yield from ((line, "") for line in listed)
         if len(listed) < len(findings):
             yield f"  ... and {len(findings) - len(listed)} more ({kind})", "dim"
 
@@ -109,7 +115,8 @@ def destination(out_dir: str | None) -> Lines:
 
 
 def warnings(report: Report) -> Lines:
-    return ((f"warning: {f.subject} {f.detail}", "yellow") for f in report.findings if f.kind == "warning")
+    lines = dict.fromkeys(f"warning: {f.subject} {f.detail}" for f in report.findings if f.kind == "warning")
+    return ((line, "yellow") for line in lines)
 
 
 def _tensor(info: Any) -> str:
