@@ -16,7 +16,9 @@ from mprewrite.analysis.ties import Ties
 from mprewrite.analysis.training.hazards import training_hazards
 from mprewrite.analysis.variables.optimizer_state import variables_with_slots
 from mprewrite.analysis.variables.use import is_write
+from mprewrite.analysis.work import computes
 from mprewrite.edit.retyping import is_stand_in, viewed_ref
+from mprewrite.ir.captures import captures
 from mprewrite.ir.dtypes import FLOAT32, HALVES
 from mprewrite.ir.graph import Graph, Node, Slot, Value
 from mprewrite.passes.precision.marks import is_marked
@@ -118,6 +120,9 @@ class Pinning:
             self._pin([slot], Rank.IMPOSSIBLE, reason)
         for program in self._model.programs:
             self._pin((value.slot for value in program.fed_values()), Rank.IMPOSSIBLE, Rule.FED_OR_FETCHED())
+        # A result of arithmetic is free to be half: `retype` gives its name to a float32 stand-in.
+        captured = (value.slot for value in captures(self._model).values() if not computes(value.node))
+        self._pin(captured, Rank.IMPOSSIBLE, Rule.FIXED_DTYPE("a saved function captures it"))
         for slot in self.slots:
             node = slot.node
             if node.key in self._evidence.pins:

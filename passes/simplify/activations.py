@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from mprewrite.analysis.attention import SATURATING_ATTR
@@ -12,6 +13,8 @@ from mprewrite.passes.simplify.editor import ADDS, Editor, either_way, other_inp
 from mprewrite.passes.simplify.known import Known
 
 _DEEPEST = 6  # GELU's cubic is four ops deep.
+_ROOT_OF_HALF = math.sqrt(0.5)
+_ROUNDING = 2**-8  # The most by which bfloat16, the coarser format, changes a number.
 Polynomial = dict[int, float]  # The coefficient of each power of one tensor.
 
 
@@ -37,6 +40,16 @@ class _Gelus:
             if inner and (set(inner) == {1} if node.op == "Erfc" else _is_gelu_cubic(inner)):
                 spell = _with_erf if node.op == "Erfc" else _with_sigmoid
                 editor.replace(product.result, spell(Builder.beside(product.result.node), product, inner))
+
+    def restore(self) -> None:
+        editor = self._editor
+        for node in editor.nodes({"Erf", "Erfc"}):
+            gate, sign = (node.output, -1) if node.op == "Erfc" else (self._plus_one(node.output), 1)
+            if not gate or not (product := self._product(gate)):
+                continue
+            inner = self._polynomial(node.inputs[0], product.operand, _DEEPEST) or {}
+            if set(inner) == {1} and math.isclose(inner[1], sign * _ROOT_OF_HALF, rel_tol=_ROUNDING):
+                editor.replace(product.result, _for_tflite(Builder.beside(product.result.node), product.operand))
 
     def _plus_one(self, value: Value) -> Value | None:
         use = self._editor.sole_reader(value)
@@ -110,6 +123,13 @@ def _with_erf(builder: Builder, product: _Product, inner: Polynomial) -> Value:
     return builder.value("Mul", gate, builder.value("Mul", builder.constant(0.5, FLOAT32), x))
 
 
+def _for_tflite(builder: Builder, x: Value) -> Value:
+    """Return x/2 * (1 + erf(x / sqrt(2))). TFLite has no Erf, and finds GELU only with the factors in this order."""
+    erf = builder.value("Erf", builder.value("Mul", x, builder.constant(_ROOT_OF_HALF, FLOAT32)))
+    gate = builder.value("AddV2", erf, builder.constant(1, FLOAT32))
+    return builder.value("Mul", builder.value("Mul", x, builder.constant(0.5, FLOAT32)), gate)
+
+
 def _with_sigmoid(builder: Builder, product: _Product, inner: Polynomial) -> Value:
     """Return x * sigmoid(2u), for x/2 * (1 + tanh(u)). It needs no Pow, and loses no digits where tanh nears -1."""
     x = product.operand
@@ -125,3 +145,8 @@ def _with_sigmoid(builder: Builder, product: _Product, inner: Polynomial) -> Val
 def respell_gelus(editor: Editor, known: Known) -> None:
     """Respell each GELU that is written with Erfc, or with Tanh and a cube."""
     _Gelus(editor, known).run()
+
+
+def restore_gelus(editor: Editor, known: Known) -> None:
+    """Give each exact GELU the spelling that TFLite's converter takes, and the constant that half had rounded."""
+    _Gelus(editor, known).restore()

@@ -125,7 +125,11 @@ class Flow:
 
     def has_unseen_callers(self, graph: Graph) -> bool:
         """Whether users, a converter or an op that is not understood rely on what it does."""
-        return self.is_public(graph) or graph in self._named_elsewhere or is_composite(graph)
+        return self.is_public(graph) or self.has_opaque_callers(graph)
+
+    def has_opaque_callers(self, graph: Graph) -> bool:
+        """Whether a converter or an op that is not understood relies on what it does."""
+        return graph in self._named_elsewhere or is_composite(graph)
 
     @cached_property
     def live_graphs(self) -> dict[Graph, None]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from networkx.utils import UnionFind
 
@@ -25,12 +25,15 @@ _ONE_DTYPE_KERNELS = ops.tagged(Tag.ONE_FLOAT_TYPE)
 
 
 class Ties:
-    """Groups the dtype slots that must be equal, such as a call's operand and the function's argument."""
+    """Groups the dtype slots that must be equal, such as a call's operand and the function's argument.
 
-    def __init__(self, flow: Flow) -> None:
+    `released` holds the parameters that may change dtype although their function has unseen callers.
+    """
+
+    def __init__(self, flow: Flow, released: Container[Node] = ()) -> None:
         self._same: UnionFind[Slot] = UnionFind()
         self.fixed: dict[Slot, Reason] = {}  # Slots whose dtype cannot change, with the reason.
-        for slots, reason in _ties(flow):
+        for slots, reason in _ties(flow, released):
             known = [slot for slot in slots if slot is not None]
             if reason or len(known) < len(slots):
                 self.fixed.update(dict.fromkeys(known, reason or _INTERFACE))
@@ -48,13 +51,14 @@ class Ties:
         return list(self._same.parents)
 
 
-def _ties(flow: Flow) -> Iterator[Tie]:
+def _ties(flow: Flow, released: Container[Node]) -> Iterator[Tie]:
     for use, values in flow.crossed_to.items():
         if use.dtype in FLOATS:
             yield [use.slot, *(value.slot for value in values)], None
     for graph in flow.model.graphs():
         if flow.has_fixed_dtypes(graph) or graph not in flow.live_graphs:
-            yield [slot for node in (*graph.arguments, *graph.results) for slot in node.slots()], _INTERFACE
+            parameters = (node for node in (*graph.arguments, *graph.results) if node not in released)
+            yield [slot for node in parameters for slot in node.slots()], _INTERFACE
     for parameter, twins in flow.twin_parameters.items():
         if parameter.type_of("T") in FLOATS:
             yield [Slot(node, "T") for node in twins], None

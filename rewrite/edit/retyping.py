@@ -8,6 +8,7 @@ from mprewrite import ops
 from mprewrite.analysis.containers import find_containers
 from mprewrite.analysis.flow import Flow
 from mprewrite.edit.builder import Builder, retype_constant
+from mprewrite.ir.captures import captures
 from mprewrite.ir.frames import Frames
 from mprewrite.ir.graph import RESULT, SCOPE, Graph, Node, Slot, Value
 from mprewrite.ir.reachability import closure
@@ -47,6 +48,11 @@ def retype(flow: Flow, slots: list[Slot], dtype: int) -> None:
     """Give the dtype slots a new dtype. Edges may then disagree until `reconcile` runs."""
     if any(slot.node.op in ops.CONTAINER_OPS for slot in slots):
         _forget_element_types(flow, set(slots))
+    changing = set(slots)
+    # A custom gradient whose parameter stays as it is must still find that dtype under the name that it captures.
+    left_behind = (value for argument, value in captures(flow.model).items() if Slot(argument, "T") not in changing)
+    for node in dict.fromkeys(value.node for value in left_behind if value.slot in changing):
+        hand_over_name(node, "retyped")
     frames: dict[Graph, Frames] = {}
     for slot in slots:
         node = slot.node

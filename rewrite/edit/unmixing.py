@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Container
-from typing import Any
 
 from mprewrite import ops
 from mprewrite.analysis.flow import Flow
@@ -11,11 +10,11 @@ from mprewrite.edit.functions import clone_function
 from mprewrite.edit.retyping import drop_idle_casts, reconcile
 from mprewrite.edit.shelving import shelve
 from mprewrite.edit.stand_ins import is_internal, take_names_back
-from mprewrite.edit.widening import half_slots, set_float32, widenable
+from mprewrite.edit.widening import half_slots, keep_captured_names, set_float32, widenable
 from mprewrite.ir.calls import function_references, reachable_functions
+from mprewrite.ir.captures import captures, gradient_rules
 from mprewrite.ir.dtypes import FLOAT32, HALVES
 from mprewrite.ir.graph import ARGUMENT, RESULT, SHELVED_ATTR, Graph, Node, Slot, Use
-from mprewrite.ir.model import Model
 from mprewrite.ir.reachability import closure
 
 _PASSING_ON = frozenset({ARGUMENT, RESULT, "Identity", "NoOp"})
@@ -26,11 +25,11 @@ def inner_half_slots(flow: Flow, interface: Container[Node]) -> list[Slot]:
 
     `interface` holds the top-level nodes whose dtypes users rely on.
     """
-    rules = _gradient_rules(flow.model)
+    rules, captured = gradient_rules(flow.model), set(captures(flow.model).values())
     nodes = [node for graph in flow.live_graphs | reachable_functions(rules) for node in graph]
     # A cast takes whatever dtype its producer gets.
     wanted = [slot for node in nodes for slot in half_slots(node) if (node.op, slot.attr) != ("Cast", "SrcT")]
-    free = dict.fromkeys(widenable(flow, wanted, rules))
+    free = dict.fromkeys(widenable(flow, wanted))
 
     def stays_half(use: Use) -> bool:
         return use.node.op != "Cast" and use.slot not in free
@@ -42,7 +41,8 @@ def inner_half_slots(flow: Flow, interface: Container[Node]) -> list[Slot]:
         return (bool(uses) or node in interface) and all(map(stays_half, uses))
 
     def settle(node: Node) -> bool:
-        is_settled = node.op in ("Identity", "Cast") and node.output.slot in free and is_at_the_border(node)
+        is_copy = node.op in ("Identity", "Cast") and node.output not in captured
+        is_settled = is_copy and node.output.slot in free and is_at_the_border(node)
         if is_settled and (slot := node.output.slot):
             del free[slot]
         return is_settled
@@ -54,22 +54,16 @@ def inner_half_slots(flow: Flow, interface: Container[Node]) -> list[Slot]:
     return list(free)
 
 
-def _gradient_rules(model: Model) -> list[Graph]:
-    """Return the saved custom gradients. Their parameters follow the dtypes of the ops that they differentiate."""
-    return [
-        program.functions[rule.gradient_func]
-        for program in model.programs
-        for rule in program.meta.graph_def.library.registered_gradients
-        if rule.gradient_func in program.functions
-    ]
-
-
 def copy_half_methods(flow: Flow) -> None:
     """Point the model's own calls of a saved method with half parameters at a copy, whose dtypes are free to change.
 
     Keras 2 saves each layer as such a method, so every tensor between two layers would still be rounded.
     """
     copies: dict[Graph, Graph] = {}
+    bound = captures(flow.model)
+
+    def has_half_interface(method: Graph) -> bool:
+        return any(node.type_of("T") in HALVES for node in method.parameters if node not in bound)
 
     def redirect(graph: Graph) -> list[Graph]:
         working = [node for node in graph if node.op not in _PASSING_ON]
@@ -79,7 +73,7 @@ def copy_half_methods(flow: Flow) -> None:
         entered = []
         for reference in references:
             callee = graph.program.functions.get(reference.name)
-            if callee and flow.is_public(callee) and any(node.type_of("T") in HALVES for node in callee.parameters):
+            if callee and flow.is_public(callee) and has_half_interface(callee):
                 if callee not in copies:
                     copies[callee] = clone_function(callee)
                 reference.name = copies[callee].name
@@ -104,31 +98,19 @@ def unmix(flow: Flow, interface: Container[Node]) -> list[Node]:
     set_float32(flow, slots)
     for node in lent:
         node.is_public = True
-    captured = {node for program in model.programs for node in program.captured_nodes()}
+    keep_captured_names(model)
     for graph in model.graphs():
         reconcile(graph)
         for node in graph:
             # It stays in line, as a name that nothing reads would pass for an output.
-            if (node.is_public or node in captured) and node.op == "Cast" and _is_idle(node):
+            if node.is_public and node.op == "Cast" and _is_idle(node):
                 node.proto.attr["T"].type = FLOAT32
                 node.become("Identity", keep=("T",))
         drop_idle_casts(graph)
-    for rule in _gradient_rules(model):
-        if saved := rule.program.meta.object_graph_def.concrete_functions.get(rule.name):
-            _widen_specs(saved.canonicalized_input_signature)
-            _widen_specs(saved.output_signature)
     for program in model.programs:
         take_names_back(program.main)
         shelve(program.main, {n for n in program.main if SHELVED_ATTR in n.proto.attr and n not in interface})
     return list(dict.fromkeys(slot.node for slot in slots))
-
-
-def _widen_specs(structure: Any) -> None:
-    """Make float32 the half tensors in a saved function's signature, by which the object loader types its calls."""
-    if structure.tensor_spec_value.dtype in HALVES:
-        structure.tensor_spec_value.dtype = FLOAT32
-    for item in (*structure.tuple_value.values, *structure.list_value.values):
-        _widen_specs(item)
 
 
 def _is_idle(cast: Node) -> bool:

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from mprewrite import ops
 from mprewrite.analysis.containers import element_slots
 from mprewrite.analysis.flow import Flow
+from mprewrite.analysis.implementations import is_swappable
 from mprewrite.analysis.ties import Ties
 from mprewrite.edit.builder import set_constant
 from mprewrite.edit.retyping import is_stand_in, recast, retype
+from mprewrite.ir.captures import captures, gradient_rules
 from mprewrite.ir.dtypes import FLOAT16, FLOAT32, HALVES
-from mprewrite.ir.graph import ARGUMENT, RESULT, Graph, Node, Slot
+from mprewrite.ir.graph import ARGUMENT, RESULT, Node, Slot
+from mprewrite.ir.model import Model
 from mprewrite.ir.tensors import stored_elements
 from mprewrite.ops import CALLERS
 
@@ -45,15 +49,22 @@ def _can_widen(slot: Slot) -> bool:
     return not any(port.is_ref for port in node.input_ports) and (not allowed or FLOAT32 in allowed)
 
 
-def widenable(flow: Flow, wanted: Iterable[Slot], following: Container[Graph] = ()) -> list[Slot]:
+def widenable(flow: Flow, wanted: Iterable[Slot]) -> list[Slot]:
     """Return the half slots that can be float32, among the wanted ones and those tied to them.
 
-    The parameters of the functions in `following` may change although their callers are unseen.
+    No user passes a custom gradient's parameters or a captured tensor, so those follow the ops around them.
     """
-    ties = Ties(flow)
+    bound = captures(flow.model)
+    released = {node for node in bound if not (flow.has_opaque_callers(node.graph) or is_swappable(node.graph))}
+    ties = Ties(flow, released.union(*(rule.parameters for rule in gradient_rules(flow.model))))
+    for argument, value in bound.items():
+        if value.slot and value.dtype in HALVES:
+            ties.join([Slot(argument, "T"), value.slot])
     wanted = list(wanted)
     fed = [value.slot for program in flow.model.programs for value in program.fed_values() if value.slot]
-    fixed = [slot for slot in ties.fixed if slot.node.graph not in following]
+    # A captured tensor can have no stand-in, so one that the user fetches keeps its dtype.
+    named = flow.model.named_nodes()
+    fixed = [*ties.fixed, *(value.slot for value in bound.values() if value.slot and value.node in named)]
     candidates = list(dict.fromkeys((*wanted, *ties.tied_slots())))
     blocked = {ties.leader(slot) for slot in (*fixed, *fed, *(s for s in candidates if not _can_widen(s)))}
     leaders = {ties.leader(slot) for slot in wanted} - blocked
@@ -66,18 +77,48 @@ def set_float32(flow: Flow, slots: list[Slot]) -> None:
     for node in flow.live_nodes:
         if is_stand_in(node) and node.op == "Cast":  # It rounds for the sake of fetches alone.
             node.output.replace_uses(node.inputs[0])
+    bound = captures(flow.model)
+    # The object loader reads a captured constant's value from the node of that name, which a stand-in must not take.
+    lent = {value.node for value in bound.values() if value.node.is_public}
+    for node in lent:
+        node.is_public = False
     retype(flow, slots, FLOAT32)
+    for node in lent:
+        node.is_public = True
+    changed = {slot.node for slot in slots if slot.node not in bound}
+    for rule in gradient_rules(flow.model):
+        saved = rule.program.meta.object_graph_def.concrete_functions.get(rule.name)
+        if saved and not changed.isdisjoint(rule.parameters):
+            _widen_specs(saved.canonicalized_input_signature)
+            _widen_specs(saved.output_signature)
     for node, number in typed.items():
         if number is not None:
             set_constant(node, number, FLOAT32)
+
+
+def _widen_specs(structure: Any) -> None:
+    """Make float32 the half tensors in a saved function's signature, by which the object loader types its calls."""
+    if structure.tensor_spec_value.dtype in HALVES:
+        structure.tensor_spec_value.dtype = FLOAT32
+    for item in (*structure.tuple_value.values, *structure.list_value.values):
+        _widen_specs(item)
 
 
 def widen(flow: Flow, wanted: Iterable[Slot]) -> list[Node]:
     """Make the dtype slots and those tied to them float32, where the interface allows. Return the nodes changed."""
     slots = widenable(flow, wanted)
     set_float32(flow, slots)
+    keep_captured_names(flow.model)
     recast(slots)
     return list(dict.fromkeys(slot.node for slot in slots))
+
+
+def keep_captured_names(model: Model) -> None:
+    """Turn into a copy each cast that widening made idle and that a custom gradient names, lest it be dropped."""
+    for node in (node for program in model.programs for node in program.captured_nodes()):
+        if node.op == "Cast" and node.inputs[0].dtype == node.output.dtype:
+            node.proto.attr["T"].type = node.output.dtype
+            node.become("Identity", keep=("T",))
 
 
 def _as_typed(constant: Node) -> float | None:

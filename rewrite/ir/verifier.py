@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from mprewrite.ir.calls import callees, crossings, first_argument
+from mprewrite.ir.captures import captures
 from mprewrite.ir.dtypes import UNKNOWN, dtype_name
 from mprewrite.ir.frames import topological_order
 from mprewrite.ir.graph import Graph, Node, Use
@@ -31,10 +32,20 @@ def describe_mismatch(use: Use) -> str:
 
 
 def faults(model: Model) -> Iterator[str]:
-    """Yield a description of each wrong dtype, dangling edge, ill-fitting call or cycle in the model."""
+    """Yield a description of each wrong dtype, dangling edge, ill-fitting call or capture, or cycle in the model."""
     for graph in model.graphs():
         yield from map(describe_mismatch, mismatches(graph))
         yield from _wiring_faults(graph)
+    yield from _capture_faults(model)
+
+
+def _capture_faults(model: Model) -> Iterator[str]:
+    for argument, value in captures(model).items():
+        subject, expected = f"{argument.graph.name} captures {value.name}", argument.output.dtype
+        if value.dtype not in (expected, UNKNOWN):
+            yield f"{subject} as {dtype_name(expected)}, but it is {dtype_name(value.dtype)}"
+        elif value.node.graph.is_top_level and value.node.op != "Const":
+            yield f"{subject} as a constant, but it is the result of {value.node.op}"
 
 
 def _wiring_faults(graph: Graph) -> Iterator[str]:

@@ -5,8 +5,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
+from tensorflow.core.protobuf import saved_model_pb2
 
 import mprewrite
+from mprewrite.cli import summary
+from mprewrite.report import Finding
 from support.graphs import all_nodes, dense, error, findings, graph_of, matmul_dtypes, normal, rewritten, run, v1
 from support.saved import convert, meta_graph, save_module, serve_object, serve_session, stored
 from support.trainers import (
@@ -209,9 +212,127 @@ def test_keras_export_moves_and_tflite_takes_the_way_back(keras_export):
     assert {array.dtype for array in stored(back).values()} == {np.dtype(np.float32)}
     served = serve_object(back, x=IMAGES)
     assert error(expected, served) < LIMITS["bfloat16"] and error(served, serve_session(back, x=IMAGES)) < 1e-5
-    content = tf.lite.TFLiteConverter.from_saved_model(str(back)).convert()
-    (actual,) = tf.lite.Interpreter(model_content=content).get_signature_runner("serving_default")(x=IMAGES).values()
-    assert error(served, actual) < 1e-5
+    assert error(served, serve_tflite(back, x=IMAGES)) < 1e-5
+
+
+def serve_tflite(folder, **inputs):
+    content = tf.lite.TFLiteConverter.from_saved_model(str(folder)).convert()
+    (output,) = tf.lite.Interpreter(model_content=content).get_signature_runner("serving_default")(**inputs).values()
+    return output
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_tflite_takes_each_gelu_on_the_way_back(tmp_path, dtype):
+    def serve(module, x):
+        x = dense(tf.nn.gelu(dense(tf.nn.gelu(x @ module.w)), approximate=True))
+        x = dense(x * 0.5 * (1 + tf.math.erf(x / 2**0.5)))
+        return dense(tf.cast(tf.nn.gelu(tf.cast(x, dtype)), tf.float32))
+
+    model = save_module(tmp_path, serve, w=normal(8, 8))
+    back, _ = convert(convert(model, dtype=dtype)[0], dtype="float32")
+    served = serve_object(back, x=X)
+    assert error(serve_object(model, x=X), served) < LIMITS[dtype] and error(served, serve_tflite(back, x=X)) < 1e-5
+
+
+@pytest.mark.parametrize("options", [{"dtype": "float32"}, {"dtype": "bfloat16"}, {"keep_float32": ["MatMul"]}])
+def test_captured_half_tensor_is_widened_in_every_function(tmp_path, options):
+    table, specs = tf.constant(normal(8, 8), tf.float16), [tf.TensorSpec([None, 8])]
+    methods = {
+        "half": tf.function(lambda h: h @ table, [tf.TensorSpec([None, 8], tf.float16)], autograph=False),
+        "shifted": tf.function(lambda x: x + tf.cast(table[0], tf.float32), specs, autograph=False),
+        "table": tf.function(lambda: table, [], autograph=False),
+    }
+    model = save_module(tmp_path, lambda m, x: tf.cast(tf.cast(x, tf.float16) @ table, tf.float32), **methods)
+    out, report = convert(model, **options)
+    loaded, expected, limit = tf.saved_model.load(str(out)), X @ table.numpy(), LIMITS["bfloat16"]
+    assert report.matmuls == 2 and "float16" not in matmul_dtypes(meta_graph(out).graph_def)
+    assert error(expected, loaded.serve(X)["y"]) < limit and error(expected, serve_session(out, x=X)) < limit
+    assert error(expected, loaded.half(X.astype(np.float16))) < limit
+    assert error(X + table.numpy()[0], loaded.shifted(X)) < limit
+    np.testing.assert_array_equal(loaded.table(), table, strict=True)
+
+
+def test_keras_normalization_comes_back_without_half(tmp_path):
+    norm = keras.layers.Normalization(mean=normal(8), variance=1 + normal(8) ** 2, dtype="mixed_float16")
+    model = keras.Sequential([keras.Input((8,), name="x"), norm, keras.layers.Dense(4)])
+    model.export(str(tmp_path / "model"), verbose=False)
+    back, report = convert(tmp_path / "model", dtype="float32")
+    assert report.matmuls == 1 and not halves_in(meta_graph(back).graph_def)
+    assert error(model(X).numpy(), serve_object(back, x=X)) < LIMITS["float16"]
+
+
+def test_captured_tensor_is_not_stored_in_half(tmp_path):
+    table = tf.constant(normal(8, 8))
+    out, _ = convert(save_module(tmp_path, lambda m, x: x @ table @ m.w, w=normal(8, 8)), weights="half")
+    assert error(X @ normal(8, 8) @ normal(8, 8), serve_object(out, x=X)) < LIMITS["float16"]
+
+
+def test_function_that_captures_another_dtype_is_refused(tmp_path):
+    table = tf.constant(normal(8, 8), tf.float16)
+    method = tf.function(lambda: table, [], autograph=False)
+    model = save_module(tmp_path, lambda m, x: dense(x), table=method)
+    saved = saved_model_pb2.SavedModel(meta_graphs=[meta_graph(model)])
+    half = v1.AttrValue(type=tf.float16.as_datatype_enum)
+    (constant,) = (node for node in saved.meta_graphs[0].graph_def.node if node.attr.get("dtype") == half)
+    constant.attr["dtype"].type = constant.attr["value"].tensor.dtype = tf.bfloat16.as_datatype_enum
+    (model / "saved_model.pb").write_bytes(saved.SerializeToString())
+    with pytest.raises(mprewrite.ModelError, match="as float16, but it is bfloat16"):
+        convert(model)
+
+
+def gradient_of(folder):
+    loaded = tf.saved_model.load(str(folder))
+    with tf.GradientTape() as tape:
+        y = loaded.serve(X)["y"]
+    return tape.gradient(y, loaded.w).numpy().astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "trains"),
+    [
+        ("float16", "float32", False),
+        ("float16", "bfloat16", False),
+        ("float32", "float16", False),
+        ("float16", "float16", True),
+    ],
+)
+def test_custom_gradient_gets_what_it_captures(tmp_path, before, after, trains):
+    factors = tf.constant(normal(8), before)
+
+    @tf.custom_gradient
+    def bent(h):
+        y = tf.tanh(h)
+        return y * factors, lambda gradient: gradient * y * h * factors
+
+    def serve(module, x):
+        return tf.cast(bent(tf.cast(x, before) @ module.w) @ module.w, tf.float32)
+
+    def train(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(tf.cast(x, before) @ w * factors))
+        return w.assign_sub(0.1 * tape.gradient(loss, w))[0]
+
+    w = tf.Variable(normal(8, 8, scale=0.3).astype(before))
+    methods = {"train": tf.function(train, [tf.TensorSpec([None, 8])], autograph=False)} if trains else {}
+    model = save_module(tmp_path, serve, w=w, **methods)
+    out, report = convert(model, dtype=after, weights="float32")
+    assert bool(findings(report, "master-weight")) == trains
+    assert report.half_matmuls == (report.matmuls if after != "float32" else 0)
+    assert error(gradient_of(model), gradient_of(out)) < LIMITS[after]
+    if before == "float32":
+        assert not convert(out, weights="float32")[1].changed
+        assert error(gradient_of(model), gradient_of(convert(out, dtype="float32")[0])) < 1e-5
+
+
+def test_summary_counts_the_matmuls_that_were_half_already():
+    def build(x):
+        half = tf.cast(x, tf.float16) @ normal(8, 8).astype(np.float16)
+        return dense(tf.cast(half, tf.float32), name="head")
+
+    report = rewritten(build, keep_float32=["head"]).report
+    report.findings += [Finding("simplify", "folded", "w", "now includes a factor")] * 2
+    lines = [text for text, _ in summary.rewrite_summary(report, verbose=False)]
+    assert "1 matmul is half already, and the rest stay float32" in lines[1] and len(set(lines)) == len(lines)
 
 
 def test_custom_gradient_is_widened_with_its_op(tmp_path):
