@@ -20,6 +20,7 @@ from mprewrite.ir.graph import ARGUMENT, RESULT, Node, Slot
 from mprewrite.ir.model import Model
 from mprewrite.ir.tensors import stored_elements
 from mprewrite.ops import CALLERS
+from mprewrite.ops.families import BOUND_TO_A_FORMAT
 
 _STATEFUL_BUT_FREE = (
     CALLERS
@@ -29,7 +30,6 @@ _STATEFUL_BUT_FREE = (
     | ops.COLLECTIVES
     | {ARGUMENT, RESULT, "CheckNumerics", "Assert", "Print"}
 )
-_FORMAT_BOUND = ("Placeholder", "Bitcast", "Decode", "Parse", "Serialize", "Ref", "PyFunc", "XlaCallModule")
 
 
 def half_slots(node: Node) -> list[Slot]:
@@ -39,7 +39,7 @@ def half_slots(node: Node) -> list[Slot]:
 
 def _can_widen(slot: Slot) -> bool:
     node = slot.node
-    if node.signature is None or is_stand_in(node) or node.op.startswith(_FORMAT_BOUND) or "Dataset" in node.op:
+    if node.signature is None or is_stand_in(node) or node.op.startswith(BOUND_TO_A_FORMAT) or "Dataset" in node.op:
         return False
     if node.signature.function_attrs and node.op not in CALLERS:  # Its function would not follow.
         return False

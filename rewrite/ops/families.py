@@ -6,6 +6,8 @@ def _named(names: str) -> frozenset[str]:
 
 
 AFFINE = _named("Add AddV2 BiasAdd Sub Mul RealDiv")  # With one operand fixed, a scale or a shift of the other.
+# The starts of the names of ops whose dtype is part of what they mean.
+BOUND_TO_A_FORMAT = ("Placeholder", "Bitcast", "Decode", "Parse", "Serialize", "Ref", "PyFunc", "XlaCallModule")
 FUSING_A_BIAS = _named("MatMul Conv2D Conv3D DepthwiseConv2dNative")  # Runtimes fuse these with a BiasAdd after them.
 IGNORING_LAYOUT = _named("Size Rank L2Loss HistogramSummary")
 INPUT_AND_OUTPUT = _named("SaveV2 RestoreV2 Assert Print IteratorGetNext")  # They compute nothing.

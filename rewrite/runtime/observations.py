@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -18,7 +19,8 @@ from mprewrite.runtime.trials import Trial, TrialKey
 
 Metrics = Mapping[tuple[str, str], Metric]
 
-_WINDOW_BYTES, _BYTES_PER_BATCH = 2**23, 2**11
+_WINDOW_BYTES, _MOST_WINDOW_BYTES, _BYTES_PER_BATCH = 2**20, 2**24, 2**11
+_WINDOW_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -84,11 +86,21 @@ def judge_windows(
         seen.append(Observation(with_nan, expected, actual, trial.key in met_nan, trial.group))
         sizes[endpoint] += _size(seen[-1])
         # Half stays behind, so that the last window has enough rows to show each column's spread.
-        if sizes[endpoint] > 2 * _WINDOW_BYTES and len(seen) > 1:
+        if len(seen) > 1 and _fills_two_windows(seen, sizes[endpoint]):
             waiting[endpoint] = seen[len(seen) // 2 :]
             sizes[endpoint] = sum(map(_size, waiting[endpoint]))
             yield judged(endpoint, seen[: len(seen) // 2])
     yield from (judged(endpoint, seen) for endpoint, seen in waiting.items())
+
+
+def _fills_two_windows(seen: list[Observation], size: int) -> bool:
+    """Whether there is enough to judge. Wide outputs get more room, as their columns need rows too."""
+    if not 2 * _WINDOW_BYTES < size <= 2 * _MOST_WINDOW_BYTES:
+        return size > 2 * _WINDOW_BYTES
+    rows = min(
+        (math.prod(array.shape[:-1]) for array in seen[0].expected.outputs.values() if array.ndim > 1), default=1
+    )
+    return rows * len(seen) >= 2 * _WINDOW_ROWS
 
 
 def _size(seen: Observation) -> int:

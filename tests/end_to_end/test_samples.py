@@ -158,6 +158,7 @@ def test_error_in_the_last_rows_is_repaired():
 def test_compare_adds_up_over_windows(tmp_path, monkeypatch):
     """A window in which no label agrees is no fault, if enough do in all."""
     monkeypatch.setattr(observations, "_WINDOW_BYTES", 1)
+    monkeypatch.setattr(observations, "_WINDOW_ROWS", 1)
     x = np.concatenate([X, np.full((10, 8), 100, np.float32) + X[:10]])
     first = save_module(tmp_path / "a", lambda module, x: x + 0)
     second = save_module(tmp_path / "b", lambda module, x: tf.where(x > 50, -x, x))
@@ -169,8 +170,7 @@ def test_compare_adds_up_over_windows(tmp_path, monkeypatch):
     assert mprewrite.compare(first, second, mprewrite.Options(samples=x, batch_size=2)).outputs[0].error == 2
 
 
-def test_memory_does_not_grow_with_the_samples(tmp_path, monkeypatch):
-    monkeypatch.setattr(observations, "_WINDOW_BYTES", 2**20)
+def test_memory_does_not_grow_with_the_samples(tmp_path):
     model = save_module(tmp_path, lambda module, x: x + 1, np.ones((1, 512), np.float32))
     peaks = []
     for rows in (1500, 15000):
