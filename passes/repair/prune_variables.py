@@ -106,7 +106,7 @@ def _unused(candidates: list[Variable], model: Model, use: VariableUse) -> dict[
         for variable in candidates
         if not (use.of[variable].writes or use.of[variable].escapes or variable.fixed_because)
         if not use.may_be_passed(variable)
-        if bound.isdisjoint(variable.object_ids.items()) and named.isdisjoint(variable.handles)
+        if bound.isdisjoint(variable.objects) and named.isdisjoint(variable.handles)
     )
     while True:  # A variable that initializes a kept one is needed too.
         loads = {load.node for variable in dead for load in use.of[variable].loads}

@@ -83,8 +83,7 @@ class Weights:
         if isinstance(weight, Node):
             waiting = editor.readers(weight.output)
         else:
-            reads = editor.context.analyses.use.of[weight].reads
-            waiting = [use for use in reads if use.node not in editor.retired]
+            waiting = [use for use in self._reads(weight) if use.node not in editor.retired]
         seen = set()
         while waiting:
             if (use := waiting.pop()) in seen:
@@ -98,6 +97,17 @@ class Weights:
             yield use, passes_on
             if passes_on:
                 waiting += [reader for value in onward for reader in editor.readers(value)]
+
+    def _reads(self, variable: Variable) -> list[Use]:
+        """Return the variable's reads, but for those that only initialize another of its handles, as in Keras 3."""
+        accesses = self._editor.context.analyses.use.of[variable]
+        loads = {load.node for load in accesses.loads}
+
+        def initializes(read: Node) -> bool:
+            users = set(read.successors())
+            return bool(users) and users <= loads and not self._editor.is_named(read)
+
+        return [use for use in accesses.reads if not initializes(use.node)]
 
     def is_fetched(self, weight: Weight) -> bool:
         return any(map(self._editor.is_named, [weight] if isinstance(weight, Node) else weight.handles))
@@ -156,7 +166,7 @@ class Weights:
         if isinstance(weight, Node):
             copies = [weight.output]
         else:
-            reads = self._editor.context.analyses.use.of[weight].reads
+            reads = self._reads(weight)
             copies = [use.node.output for use in reads if use.node.op in COPIES or use.node.op == "ReadVariableOp"]
             # Freezing tools take this tensor for the variable's content, so it has to show what is stored.
             own = {f"{handle.name}/Read/ReadVariableOp" for handle in weight.handles}

@@ -54,8 +54,9 @@ def _top_level_tensors(model: Model, program: Program) -> dict[int, Value]:
             found[i] = main.find(item.constant.operation)
         elif item.HasField("asset") and 0 <= item.asset.asset_file_def_index < len(assets):
             found[i] = main.find(assets[item.asset.asset_file_def_index].tensor_info.name)
-    for variable in (variable for variable in model.variables if program in variable.object_ids):
-        found[variable.object_ids[program]] = next((n.output for n in variable.handles if n.graph is main), None)
+    for variable in model.variables:
+        for i in variable.ids_in(program):
+            found[i] = next((node.output for node in variable.handles if node.graph is main), None)
     return {i: value for i, value in found.items() if value}
 
 

@@ -7,6 +7,7 @@ import math
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -92,6 +93,16 @@ def read_tensors(checkpoint: Checkpoint, keys: Iterable[str]) -> Iterator[tuple[
         yield key, array * checkpoint.factors[key] if key in checkpoint.factors else array
 
 
+def unequal_copies(checkpoint: Checkpoint) -> set[str]:
+    """Return the keys whose copy holds other values, as it does if a user overwrote only one of the two."""
+    if not checkpoint.copies:
+        return set()
+    pairs = zip(
+        read_tensors(checkpoint, checkpoint.copies.values()), read_tensors(checkpoint, checkpoint.copies), strict=True
+    )
+    return {key for (key, array), (_, copy) in pairs if not np.array_equal(array, copy)}
+
+
 def check_integrity(checkpoint: Checkpoint) -> None:
     """Raise ModelError if a tensor is damaged. It reads them all, which checks their stored checksums."""
     with private_session() as session, _reading(checkpoint.prefix):
@@ -107,6 +118,7 @@ def write_checkpoint(checkpoint: Checkpoint, prefix: Path) -> None:
         for file in checkpoint_files(checkpoint.prefix):
             shutil.copyfile(file, prefix.with_name(prefix.name + file.name[len(checkpoint.prefix.name) :]))
         return
+    checkpoint = _with_copies_edited(checkpoint)
     fresh: dict[str, Any] = dict(checkpoint.added)
     if checkpoint.object_graph is not None:
         fresh[OBJECT_GRAPH_KEY] = checkpoint.object_graph.SerializeToString(deterministic=True)
@@ -133,6 +145,21 @@ def write_checkpoint(checkpoint: Checkpoint, prefix: Path) -> None:
         with private_session() as session, _reading(checkpoint.prefix):
             for batch in _batches(checkpoint, sorted(checkpoint.removed)):
                 session.run(_restore(checkpoint, batch)[0].op)
+
+
+def _with_copies_edited(checkpoint: Checkpoint) -> Checkpoint:
+    """Return a checkpoint in which each edit of a tensor also applies to its copies."""
+
+    def shared(edits: dict[str, Any]) -> dict[str, Any]:
+        return edits | {copy: edits[key] for copy, key in checkpoint.copies.items() if key in edits}
+
+    return replace(
+        checkpoint,
+        retyped=shared(checkpoint.retyped),
+        added=shared(checkpoint.added),
+        factors=shared(checkpoint.factors),
+        removed=set(shared(dict.fromkeys(checkpoint.removed))),
+    )
 
 
 def _edited(checkpoint: Checkpoint, key: str, tensor: Any) -> Any:

@@ -10,7 +10,7 @@ from mprewrite.analysis.variables.discovery import discover_variables
 from mprewrite.edit.methods import expose_methods
 from mprewrite.errors import ModelError
 from mprewrite.formats import protobufs
-from mprewrite.formats.checkpoints import open_checkpoint
+from mprewrite.formats.checkpoints import open_checkpoint, unequal_copies
 from mprewrite.formats.locating import Kind, Source
 from mprewrite.ir.calls import referenced_functions
 from mprewrite.ir.from_proto import from_meta_graph
@@ -49,6 +49,10 @@ def model_of(metas: Iterable[MetaGraphDef], checkpoint: Checkpoint | None = None
     model = Model([from_meta_graph(meta) for meta in metas], checkpoint)
     _check_nesting(model)
     discover_variables(model)
+    unequal = unequal_copies(checkpoint) if checkpoint else set()
+    for variable in model.variables:
+        if variable.key in unequal:
+            variable.fixed_because = "it is saved twice, with different values"
     return model
 
 

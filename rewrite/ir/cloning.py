@@ -20,7 +20,7 @@ def clone_model(model: Model) -> Model:
         clone.functions = {name: _clone_graph(f, clone, nodes, variables) for name, f in program.functions.items()}
     for variable in variables.values():
         variable.handles = [nodes[handle] for handle in variable.handles]
-        variable.object_ids = {programs[program]: i for program, i in variable.object_ids.items()}
+        variable.objects = [(programs[program], i) for program, i in variable.objects]
     checkpoint = model.checkpoint and _clone_checkpoint(model.checkpoint)
     return Model(list(programs.values()), checkpoint, list(variables.values()))
 
@@ -73,6 +73,7 @@ def _clone_checkpoint(checkpoint: Checkpoint) -> Checkpoint:
         object_graph=_clone_message(checkpoint.object_graph),
         stored=dict(checkpoint.stored),
         slices={key: list(specs) for key, specs in checkpoint.slices.items()},
+        copies=dict(checkpoint.copies),
         retyped=dict(checkpoint.retyped),
         removed=set(checkpoint.removed),
         added=dict(checkpoint.added),

@@ -78,10 +78,14 @@ class Variable:
     shape: Shape | None
     trainable: bool | None = None  # None where the file does not say.
     handles: list[Node] = field(default_factory=list)  # Top-level nodes, from every meta graph.
-    object_ids: dict[Program, int] = field(default_factory=dict)
+    objects: list[tuple[Program, int]] = field(default_factory=list)  # The ids of its saved objects.
     key: str | None = None  # In the checkpoint.
     slice_spec: str = ""  # Set for one part of a partitioned variable.
     fixed_because: str = ""  # Why its dtype cannot change, if it cannot.
+
+    def ids_in(self, program: Program) -> list[int]:
+        """Return the ids of the variable's saved objects in one meta graph."""
+        return [i for owner, i in self.objects if owner is program]
 
     def __repr__(self) -> str:
         return f"<variable {self.name}>"
@@ -95,6 +99,7 @@ class Checkpoint:
     stored: dict[str, tuple[int, Shape]]
     object_graph: TrackableObjectGraph | None = None
     slices: dict[str, list[str]] = field(default_factory=dict)
+    copies: dict[str, str] = field(default_factory=dict)  # Second keys of a tensor, which share the edits of its first.
     retyped: dict[str, int] = field(default_factory=dict)
     removed: set[str] = field(default_factory=set)
     added: dict[str, Array] = field(default_factory=dict)  # New tensors, and new values for stored ones.

@@ -23,12 +23,13 @@ def network(keras, shape=X.shape[1:], groups=1):
     def layer(kind, *arguments, **options):
         return getattr(keras.layers, kind.format(len(shape) - 1))(*arguments, **FIRST, **options)
 
+    channels = 12  # Keras 3.8 adds a bias along the width if that equals the number of channels.
     given = keras.Input(shape)
-    x = keras.layers.BatchNormalization(axis=1)(layer("Conv{}D", 8, 3, padding="same", name="stem")(given))
-    y = layer("Conv{}D", 8, 3, padding="same", groups=groups, activation="swish")(keras.layers.ReLU()(x))
+    x = keras.layers.BatchNormalization(axis=1)(layer("Conv{}D", channels, 3, padding="same", name="stem")(given))
+    y = layer("Conv{}D", channels, 3, padding="same", groups=groups, activation="swish")(keras.layers.ReLU()(x))
     x = layer("MaxPooling{}D")(keras.layers.Add()([x, y]))
     if len(shape) < 4:
-        x = layer("SeparableConv{}D", 8, 3, padding="same")(x)
+        x = layer("SeparableConv{}D", channels, 3, padding="same")(x)
     x = layer("GlobalAveragePooling{}D")(layer("Conv{}DTranspose", 4, 2, 2)(x))
     return keras.Model(given, keras.layers.Dense(3)(x))
 

@@ -102,8 +102,8 @@ def _variable(facts: list[Fact], checkpoint: Checkpoint | None) -> Variable:
     keys = [fact[1:] for fact in facts if fact[0] == "key"]
     if objects:
         saved = objects[0][0].meta.object_graph_def.nodes[objects[0][1]].variable
-        variable = Variable(saved.name, saved.dtype, shape_of(saved.shape), saved.trainable, handles, dict(objects))
-        if saved.experimental_distributed_variable_components or len(objects) > len(variable.object_ids):
+        variable = Variable(saved.name, saved.dtype, shape_of(saved.shape), saved.trainable, handles, objects)
+        if saved.experimental_distributed_variable_components:
             variable.fixed_because = "it is saved as several objects"
     else:
         node = handles[0]
@@ -113,6 +113,9 @@ def _variable(facts: list[Fact], checkpoint: Checkpoint | None) -> Variable:
     if variable.slice_spec:
         # TensorFlow cannot read a sliced half tensor whole.
         variable.fixed_because = "it is partitioned"
+    elif len(keys) > 1 and len(objects) > 1 and checkpoint:
+        # Early Keras 3 saves both its own variable and TensorFlow's inside it.
+        checkpoint.copies.update((key, keys[0][0]) for key, _ in keys[1:])
     elif len(keys) > 1:
         variable.fixed_because = "it is saved under several keys"
     if checkpoint:
@@ -137,7 +140,7 @@ def _check_stored(variable: Variable, key: str, checkpoint: Checkpoint) -> None:
 
 
 def _bind_captures(program: Program, variables: list[Variable]) -> None:
-    by_id = {variable.object_ids[program]: variable for variable in variables if program in variable.object_ids}
+    by_id = {i: variable for variable in variables for i in variable.ids_in(program)}
     for name, concrete in program.meta.object_graph_def.concrete_functions.items():
         if function := program.functions.get(name):
             for argument, i in zip(reversed(function.arguments), reversed(concrete.bound_inputs), strict=False):
@@ -149,5 +152,5 @@ def _note_trainable(program: Program, variables: list[Variable]) -> None:
     trainable = {definition.variable_name for definition in variable_definitions(program, TRAINABLE)}
     for variable in variables:
         for node in variable.handles:
-            if node.graph is program.main and node.output.name in listed and not variable.object_ids:
+            if node.graph is program.main and node.output.name in listed and not variable.objects:
                 variable.trainable = bool(variable.trainable) or node.output.name in trainable

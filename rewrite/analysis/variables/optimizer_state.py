@@ -30,8 +30,8 @@ def optimizer_state(model: Model) -> set[Variable]:
     for variable in model.variables:
         if variable.dtype not in FLOATS or variable.name in users_own or _AVERAGE.search(variable.name.split("/")[-1]):
             continue
-        if variable.object_ids:
-            is_state = variable.shape != () and any(i in owned[p] for p, i in variable.object_ids.items())
+        if variable.objects:
+            is_state = variable.shape != () and any(i in owned[p] for p, i in variable.objects)
         else:
             is_slot = is_slot_name(variable.name, variable.shape, weights) or _is_colocated(variable, weights)
             is_state = not variable.trainable and (is_slot or bool(_POWER.search(variable.name)))
@@ -74,7 +74,7 @@ def variables_with_slots(model: Model) -> set[Variable]:
         for item in program.meta.object_graph_def.nodes
         for slot in item.slot_variables
     }
-    return {variable for variable in model.variables if not owners.isdisjoint(variable.object_ids.items())}
+    return {variable for variable in model.variables if not owners.isdisjoint(variable.objects)}
 
 
 def _owned_by_optimizers(program: Program) -> set[int]:

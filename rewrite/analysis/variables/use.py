@@ -114,7 +114,7 @@ class VariableUse:
 
     def may_be_passed(self, variable: Variable) -> bool:
         """Return whether a caller could hand this variable to a saved function that writes its argument."""
-        return bool(variable.object_ids) and any(
+        return bool(variable.objects) and any(
             other.dtype == variable.dtype and other.shape in (None, variable.shape) for other in self.passed_variables
         )
 

@@ -102,7 +102,7 @@ def handle_in(graph: Graph, variable: Variable, flow: Flow) -> Value:
         add_result(graph, handle)
     if flow.is_public(graph):
         concrete = graph.program.meta.object_graph_def.concrete_functions[graph.name]
-        concrete.bound_inputs.append(variable.object_ids[graph.program])
+        concrete.bound_inputs.append(variable.ids_in(graph.program)[0])
         graph.parameters[handle.node].captured = variable
     for site in sites:
         outer = handle_in(site.graph, variable, flow)
@@ -131,7 +131,7 @@ def retype_variables(model: Model, use: VariableUse, variables: Iterable[Variabl
             parameter = handle.node.graph.parameters.get(handle.node)
             for data in parameter.definition.handle_data if parameter else []:
                 data.dtype = dtype
-        for program, i in variable.object_ids.items():
+        for program, i in variable.objects:
             program.meta.object_graph_def.nodes[i].variable.dtype = dtype
         if model.checkpoint and variable.key:
             model.checkpoint.retyped[variable.key] = dtype

@@ -72,7 +72,9 @@ def add_objects(model: Model, program: Program, variables: list[Variable]) -> No
         for variable in variables:
             scope, name = variable.name.split("/")
             parent = child(0, scope, _make_plain)
-            variable.object_ids[program] = i = child(parent, name, lambda item: None)
+            i = child(parent, name, lambda item: None)
+            if (program, i) not in variable.objects:
+                variable.objects.append((program, i))
             saved = objects[i].variable
             saved.name, saved.dtype = variable.name, variable.dtype
             saved.shape.CopyFrom(tf.TensorShape(variable.shape).as_proto())

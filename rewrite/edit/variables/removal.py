@@ -47,7 +47,7 @@ def remove_variables(model: Model, variables: list[Variable]) -> None:
     drop_entries(entry for entry in entries if entry.op.op != SAVE)
     for program in model.programs:
         _clean_collections(program)
-        if ids := {variable.object_ids[program] for variable in variables if program in variable.object_ids}:
+        if ids := {i for variable in variables for i in variable.ids_in(program)}:
             remove_objects(model, program, ids)
     if model.checkpoint:
         model.checkpoint.removed.update(variable.key for variable in variables if variable.key)

@@ -29,7 +29,7 @@ def state(model):
         "captures": [
             p.captured and (p.captured.name, p.captured.dtype) for g in model.graphs() for p in g.parameters.values()
         ],
-        "variables": [(v.name, v.dtype, repr(v.handles), list(v.object_ids.values())) for v in model.variables],
+        "variables": [(v.name, v.dtype, repr(v.handles), [i for _, i in v.objects]) for v in model.variables],
         "checkpoint": deepcopy(model.checkpoint),
     }
 
@@ -72,7 +72,7 @@ def edit_variables(model):
         for handle in variable.handles:
             handle.graph.rename(handle, "edited")
         variable.handles.clear()
-        variable.object_ids.clear()
+        variable.objects.clear()
     model.variables.pop()
 
 
@@ -93,7 +93,7 @@ def test_clone_points_only_into_itself(model):
     nodes, captured = set(clone.nodes()), {p.captured for graph in clone.graphs() for p in graph.parameters.values()}
     assert nodes.isdisjoint(model.nodes()) and {node.graph.program for node in nodes} == set(clone.programs)
     assert all(nodes.issuperset([*node.predecessors(), *node.successors()]) for node in nodes)
-    assert all(nodes.issuperset(v.handles) and set(v.object_ids) <= set(clone.programs) for v in clone.variables)
+    assert all(nodes.issuperset(v.handles) and dict(v.objects).keys() <= set(clone.programs) for v in clone.variables)
     assert captured <= {None, *clone.variables}
 
 
