@@ -14,7 +14,7 @@ from mprewrite.analysis.implementations import FAMILY, alternatives
 from mprewrite.analysis.variables.use import VariableUse
 from mprewrite.formats import protobufs
 from mprewrite.ir.calls import reachable_functions, referenced_functions
-from mprewrite.ir.dtypes import Array
+from mprewrite.ir.dtypes import FLOATS, Array
 from mprewrite.ir.graph import Graph, Node
 from mprewrite.ir.model import Model, Program, Variable
 from mprewrite.ir.reachability import closure
@@ -104,16 +104,18 @@ class JobMaker:
 
     def _stored(self, variable: Variable, handles: list[Node], drawn: Array | None) -> Stored:
         stored, checkpoint = Stored([node.name for node in handles], value=drawn), self._model.checkpoint
+        accesses = self._use.of[variable]
         if checkpoint and variable.key in checkpoint.added:
             stored.value = checkpoint.added[variable.key]
         elif checkpoint and variable.key:
             stored.key, stored.slice_spec = variable.key, variable.slice_spec
             stored.stored_dtype = checkpoint.stored[variable.key][0]
         elif drawn is None:
-            loads = [load.node for load in self._use.of[variable].loads if load.node.graph is handles[0].graph]
+            loads = [load.node for load in accesses.loads if load.node.graph is handles[0].graph]
             if not loads:
                 raise CannotRun(f"the variable {variable.name} has neither a stored value nor an initializer")
             stored.initializers = [loads[0].name]
+        stored.is_cursor = variable.dtype not in FLOATS and bool(accesses.writes or accesses.escapes)
         stored.factor = checkpoint.factors.get(variable.key) if checkpoint and variable.key else None
         return stored
 
@@ -151,6 +153,7 @@ class JobMaker:
                 for endpoint, batch in runs
             ],
             is_optimized=mode is not Mode.TAPPED,
+            has_draws=any(_takes_seeds(node.op) or node.op.startswith("IteratorGetNext") for node in nodes),
         )
 
     def _is_independent(self, endpoint: Endpoint, fed: list[Node], nodes: Iterable[Node]) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -43,6 +43,7 @@ class Stored:
     value: Array | None = None
     initializers: list[str] = field(default_factory=list)
     factor: Array | None = None  # What that value is multiplied by.
+    is_cursor: bool = False  # Whether it is an integer that runs may change, such as a random seed.
 
 
 @dataclass
@@ -69,6 +70,7 @@ class Job:
     is_optimized: bool
     taps: tuple[int, int] | None = None  # The shape of the variable in which taps record.
     is_nudged: bool = False  # Whether trained variables start a few last bits off, which changes every rounding.
+    has_draws: bool = False  # Whether an op draws random numbers, or data, from a state of its own.
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class Outcome(Results):
     """The results of one run, with what its taps recorded."""
 
     taps: Array | None = None
-    is_stalled: bool = False  # Whether a training step was skipped however often it was tried.
+    is_stalled: bool = False  # Whether a training step was skipped even at its smallest scale.
 
 
 @contextmanager
@@ -99,6 +101,18 @@ def failures() -> Iterator[None]:
         raise RunFailed(f"{cause[:300]}{place}") from None
 
 
+class _History:
+    """The runs made so far. Runs with the same shapes draw as many numbers, so the first stands for the rest."""
+
+    def __init__(self) -> None:
+        self.runs: list[Run] = []
+        self._firsts: dict[str, Run] = {}
+
+    def add(self, run: Run) -> None:
+        kind = repr((run.fetches, run.targets, {name: np.shape(array) for name, array in run.feeds.items()}))
+        self.runs.append(self._firsts.setdefault(kind, run))
+
+
 class LoadedJob:
     """A session with a job's graph imported and its variables set. `stack` closes it."""
 
@@ -110,16 +124,24 @@ class LoadedJob:
             config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
             # Starting a called function with thousands of taps takes six times as long as inlining it.
             config.graph_options.optimizer_options.do_function_inlining = True
-        self._job, self._reads = job, {}
+        self._job, self._config, self._reads = job, config, {}
+        self._skips, self._scales, self._streaks = (
+            [name for name in job.variables if f"mprewrite/{role}" in name]
+            for role in ("skipped_steps", "loss_scale", "good_steps")
+        )
+        may_skip = bool(self._skips)
+        cursors = (name for name, stored in job.variables.items() if stored.is_cursor and "mprewrite/" not in name)
+        self._cursors = list(cursors) if may_skip else []
+        self._history = _History() if may_skip and job.has_draws else None
         self._feeds: dict[Any, Any] = dict(job.assets)
         self._resets: dict[str, list[Any]] = {}
+        self._sources: dict[str, Any] = {}  # The tensor that each variable's reset assigns.
         with tf.Graph().as_default() as graph:
             tf.graph_util.import_graph_def(GraphDef.FromString(job.graph), name="")
             for name, stored in job.variables.items():
                 self._reads[name] = _read(graph.get_operation_by_name(stored.handles[0]))
-            self._counters = [read for name, read in self._reads.items() if "mprewrite/skipped_steps" in name]
             self.session = tf.compat.v1.Session(config=config)
-            stack.callback(self.session.close)
+            stack.callback(lambda: self.session.close())  # A rewind replaces it.
             self._load([name for name, stored in job.variables.items() if stored.key or stored.value is not None])
             unstored = [name for name in job.variables if name not in self._resets]
             for name in unstored:
@@ -154,36 +176,66 @@ class LoadedJob:
                 value = tf.compat.v1.placeholder(tf.as_dtype(np.asarray(stored.value).dtype))
                 self._feeds[value] = stored.value
             value = value if stored.factor is None else tf.cast(value, tf.float32) * stored.factor
+            self._sources[name] = value
             self._resets[name] = [_assign(graph.get_operation_by_name(handle), value) for handle in stored.handles]
         self.session.run([self._resets[name] for name in names], self._feeds)
 
     def run(self, run: Run) -> Outcome:
         """Make one run, and put the trained variables back.
 
-        A skipped training step is repeated from the same start, until the loss scale has fallen far enough.
+        A skipped training step is repeated from the same start, for as long as the loss scale still falls.
         """
-        watched = {name: self._reads[name] for name in run.updated}
+        cursors, drew_too_often = self._values(self._cursors), False
         for _ in range(_MOST_SKIPS):
-            if self._nudges and watched:
-                self.session.run([self._nudges[name] for name in watched])
-            # A fetched array may share its memory with the variable.
-            skipped, before = copy.deepcopy(self._state(watched))
-            if self._job.taps:
-                self.session.run(self._clear_taps)
-            outputs, _ = self.session.run([run.fetches, run.targets], run.feeds)
-            skipped_after, after = self._state(watched)
-            changes = {n: Change.between(before[n], after[n]) for n in watched if after[n].shape == before[n].shape}
-            if watched:
-                self.session.run([self._resets[name] for name in watched], self._feeds)
-            is_stalled = skipped_after != skipped
-            if not is_stalled:
+            scales = self._values(self._scales)
+            outcome = self._attempt(run)
+            if outcome.is_stalled and self._values(self._scales) != scales:
+                drew_too_often = True
+            elif drew_too_often and self._history is not None:
+                self._rewind_draws(self._history)
+                drew_too_often = False
+            else:
                 break
-        taps = self.session.run(self._taps) if self._job.taps else None
-        return Outcome({name: np.asarray(value) for name, value in outputs.items()}, changes, taps, is_stalled)
+            self._set(cursors)
+        if self._history is not None:
+            self._history.add(run)
+        return outcome
 
-    def _state(self, watched: dict[str, Any]) -> list[Any]:
-        state: list[Any] = self.session.run([self._counters, watched]) if self._counters or watched else [[], {}]
-        return state
+    def _attempt(self, run: Run) -> Outcome:
+        watched = {name: self._reads[name] for name in run.updated}
+        if self._nudges and watched:
+            self.session.run([self._nudges[name] for name in watched])
+        skipped, before = self._values(self._skips), self._values(watched)
+        if self._job.taps:
+            self.session.run(self._clear_taps)
+        outputs, _ = self.session.run([run.fetches, run.targets], run.feeds)
+        after = self.session.run(watched) if watched else {}
+        changes = {n: Change.between(before[n], after[n]) for n in watched if after[n].shape == before[n].shape}
+        if watched:  # With no streak of good steps the scale never grows, so few steps are skipped.
+            self.session.run([self._resets[name] for name in (*watched, *self._streaks)], self._feeds)
+        taps = self.session.run(self._taps) if self._job.taps else None
+        is_skipped = self._values(self._skips) != skipped
+        return Outcome({name: np.asarray(value) for name, value in outputs.items()}, changes, taps, is_skipped)
+
+    def _rewind_draws(self, history: _History) -> None:
+        """Put the random ops back to where this run found them. Only a new session resets their kernels."""
+        scales = self._values(self._scales)
+        self.session.close()
+        self.session = tf.compat.v1.Session(graph=self.session.graph, config=self._config)
+        self.session.run(list(self._resets.values()), self._feeds)
+        self.session.run(self._job.initializers, self._job.assets)
+        self._set(scales)
+        for earlier in history.runs:
+            self._attempt(earlier)
+
+    def _values(self, names: Iterable[str]) -> dict[str, Array]:
+        reads = {name: self._reads[name] for name in names}
+        return copy.deepcopy(self.session.run(reads)) if reads else {}  # A fetched array may share its memory.
+
+    def _set(self, values: dict[str, Array]) -> None:
+        if values:
+            feeds = {self._sources[name]: value for name, value in values.items()}
+            self.session.run([self._resets[name] for name in values], feeds)
 
     def run_together(self, runs: list[Run]) -> list[Outcome | RunFailed]:
         """Make all the runs in one call. If that fails, halve them until those at fault stand alone."""
