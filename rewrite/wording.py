@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 
 def counted(count: int, singular: str, plural: str = "") -> str:
     """Return "1 op" or "2 ops". Give both forms where more than an s differs: `counted(n, "op is", "ops are")`."""
     return f"{count} {singular if count == 1 else plural or singular + 's'}"
+
+
+def first_few(items: Sequence[str], most: int) -> str:
+    """Return "a, b and 3 more"."""
+    return ", ".join(items[:most]) + f" and {len(items) - most} more" * (len(items) > most)
 
 
 def percent(share: float) -> str:

@@ -27,7 +27,7 @@ from mprewrite.ops import is_random
 from mprewrite.passes.compiler import Compiler
 from mprewrite.passes.selection import apply_selection
 from mprewrite.report import Finding
-from mprewrite.runtime.observations import judge_windows, merged, metrics_of
+from mprewrite.runtime.observations import judge_endpoints, metrics_of
 from mprewrite.runtime.samples.matching import Samples
 from mprewrite.runtime.sessions import Outcome
 from mprewrite.runtime.trials import SAMPLE_SECONDS, Trial, Trials
@@ -108,7 +108,7 @@ class OnnxExport:
     def _difference(self, results: Sequence[tuple[Trial, Results, Results]]) -> float:
         allowed = max(_ALLOWED_ON_SAMPLES if self._is_sampled else _ALLOWED_ON_PROBES, 2 * self._options.tolerance)
         metrics = {key: metric for key, metric in self._metrics.items() if self._is_sampled or metric.kind == "ignore"}
-        judged = merged(judge_windows(results, lambda is_sample: allowed, metrics))
+        judged = judge_endpoints(results, lambda is_sample: allowed, metrics)
         judgements = [each for verdict in judged for each in verdict.outputs if not each.is_ignored]
         for judgement in judgements:
             if judgement.fault:

@@ -14,7 +14,7 @@ from mprewrite.judging.judge import Judgement, Results
 from mprewrite.options import Options
 from mprewrite.report import Finding
 from mprewrite.results import Comparison, OutputComparison
-from mprewrite.runtime.observations import Judged, Metrics, judge_windows, merged
+from mprewrite.runtime.observations import Judged, Metrics, judge_endpoints
 from mprewrite.runtime.trials import Trial
 
 
@@ -42,7 +42,7 @@ class Tally:
         self._outputs: dict[Endpoint, dict[str, _Counts]] = defaultdict(lambda: defaultdict(_Counts))
         self._updates: dict[Endpoint, _Counts] = defaultdict(_Counts)
         self.idle: set[Endpoint] = set()  # Those at which a model once changed no weight.
-        self.judged = merged(judge_windows(map(self._counted, results), lambda _: options.tolerance, metrics))
+        self.judged = judge_endpoints(map(self._counted, results), lambda _: options.tolerance, metrics)
 
     def _counted(self, result: tuple[Trial, Results, Results]) -> tuple[Trial, Results, Results]:
         trial, expected, actual = result

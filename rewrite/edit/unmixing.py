@@ -10,7 +10,7 @@ from mprewrite.edit.functions import clone_function
 from mprewrite.edit.retyping import drop_idle_casts, reconcile
 from mprewrite.edit.shelving import shelve
 from mprewrite.edit.stand_ins import is_internal, take_names_back
-from mprewrite.edit.widening import half_slots, keep_captured_names, set_float32, widenable
+from mprewrite.edit.widening import become_copy, half_slots, keep_captured_names, set_float32, widenable
 from mprewrite.ir.calls import function_references, reachable_functions
 from mprewrite.ir.captures import captures, gradient_rules
 from mprewrite.ir.dtypes import FLOAT32, HALVES
@@ -104,8 +104,7 @@ def unmix(flow: Flow, interface: Container[Node]) -> list[Node]:
         for node in graph:
             # It stays in line, as a name that nothing reads would pass for an output.
             if node.is_public and node.op == "Cast" and _is_idle(node):
-                node.proto.attr["T"].type = FLOAT32
-                node.become("Identity", keep=("T",))
+                become_copy(node)
         drop_idle_casts(graph)
     for program in model.programs:
         take_names_back(program.main)

@@ -117,8 +117,13 @@ def keep_captured_names(model: Model) -> None:
     """Turn into a copy each cast that widening made idle and that a custom gradient names, lest it be dropped."""
     for node in (node for program in model.programs for node in program.captured_nodes()):
         if node.op == "Cast" and node.inputs[0].dtype == node.output.dtype:
-            node.proto.attr["T"].type = node.output.dtype
-            node.become("Identity", keep=("T",))
+            become_copy(node)
+
+
+def become_copy(cast: Node) -> None:
+    """Turn a cast that changes nothing into an Identity of the same name."""
+    cast.proto.attr["T"].type = cast.output.dtype
+    cast.become("Identity", keep=("T",))
 
 
 def _as_typed(constant: Node) -> float | None:

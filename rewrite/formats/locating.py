@@ -19,7 +19,7 @@ _STATE_FILE = "checkpoint"
 _BESIDE_SAVED_MODEL = ("fingerprint.pb", "keras_metadata.pb")
 _KERAS_MEMBERS = frozenset({"config.json", "metadata.json", "model.weights.h5", "model.weights.npz"})
 _CONFIG_START = re.compile(rb'(\xef\xbb\xbf)?\{\s*"|(backend|class_name): ')  # JSON, or the YAML of early Keras.
-_GRAPH_SUFFIXES = (".meta", ".pb", ".pbtxt")
+GRAPH_SUFFIXES = (".meta", ".pb", ".pbtxt")
 _CHECKPOINT_SUFFIX = re.compile(r"\.(index|data-\d+-of-\d+)$")
 _UNNAMED_METAS = (".meta", "..meta")  # What a saver writes when it is given `folder/` or `folder/.` as its prefix.
 _KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
@@ -35,6 +35,8 @@ _ARCHIVES = {
     "RAR": re.compile(rb"Rar!"),
     "tar": re.compile(rb"(?s).{257}ustar(\0|  \0)"),
 }
+GIVE_A_MODEL = "Give a SavedModel folder, a Keras file, a .meta file or a GraphDef."
+LFS_POINTER = "is a Git LFS pointer, not the file itself. Run `git lfs pull` first."
 _EXPORT_SOURCE = "Give the SavedModel that it was made from, or export one with tf.saved_model.save."
 
 
@@ -149,12 +151,12 @@ def _beside(path: Path) -> Path:
     """
     stem = _CHECKPOINT_SUFFIX.sub("", path.name)
     meta = path.with_name(f"{stem}.meta")
-    if path.suffix not in _GRAPH_SUFFIXES and meta.is_file():
+    if path.suffix not in GRAPH_SUFFIXES and meta.is_file():
         return meta
     if path.with_name(f"{stem}.index").is_file():
         raise _without_graph(path)
     if not path.is_file():
-        raise UsageError(f"{path} does not exist. Give a SavedModel folder, a Keras file, a .meta file or a GraphDef.")
+        raise UsageError(f"{path} does not exist. {GIVE_A_MODEL}")
     is_state = path.name == _STATE_FILE and b"model_checkpoint_path" in _head(path)
     if path.name in _BESIDE_SAVED_MODEL and not any(path.with_name(name).is_file() for name in SAVED_MODEL_FILES):
         raise ModelError(f"{path} only accompanies a SavedModel. Give the folder that holds its saved_model.pb.")
@@ -172,7 +174,7 @@ def _in_folder(folder: Path) -> Path:
     children = sorted(child for child in folder.iterdir() if not child.name.startswith("._"))  # macOS adds those.
     versions = [child for child in children if child.name.isdecimal() and child.is_dir()]
     metas = [child for child in children if child.name.endswith(".meta")]
-    graphs = [child for child in children if child.suffix in _GRAPH_SUFFIXES and child.is_file()]
+    graphs = [child for child in children if child.suffix in GRAPH_SUFFIXES and child.is_file()]
     latest = [meta for meta in metas if meta.name == f"{_latest_name(folder)}.meta"]
     candidates = versions or latest or metas or graphs or _keras_models(folder, children)
     if len(candidates) > 1:
@@ -213,7 +215,7 @@ def _is_keras_file(file: Path) -> bool:
             names = archive.namelist()
     except (zipfile.BadZipFile, NotImplementedError, ValueError):
         return is_named
-    is_partial = not _KERAS_MEMBERS.isdisjoint(names) and not any(name.endswith(_GRAPH_SUFFIXES) for name in names)
+    is_partial = not _KERAS_MEMBERS.isdisjoint(names) and not any(name.endswith(GRAPH_SUFFIXES) for name in names)
     return _is_keras_layout(names) or (is_named and is_partial)
 
 
@@ -226,7 +228,7 @@ def _refuse_config(file: Path) -> None:
             f"{file} holds only the config of a Keras model, without weights. Build the model from it, call its "
             'load_weights, and then pass it to mprewrite.rewrite or save it whole with model.save("model.keras").'
         )
-    raise ModelError(f"{file} holds JSON or YAML. Give a SavedModel folder, a Keras file, a .meta file or a GraphDef.")
+    raise ModelError(f"{file} holds JSON or YAML. {GIVE_A_MODEL}")
 
 
 def _head(file: Path) -> bytes:
@@ -242,13 +244,18 @@ def _latest_name(folder: Path) -> str:
     return stated[1] if stated and "\0" not in stated[1] else ""
 
 
+def is_lfs_pointer(head: bytes) -> bool:
+    """Return whether a file that starts with these bytes only stands for one that Git LFS has not fetched."""
+    return head.startswith(b"version ") and b"git-lfs" in head
+
+
 def refuse_foreign(file: Path, allow_empty: bool = False) -> None:
     """Raise ModelError if the file is empty, a Git LFS pointer, an archive, or another framework's model."""
     head = _head(file)
     if not head and not allow_empty:
         raise ModelError(f"{file} is empty. Copy or export the model again.")
-    if head.startswith(b"version ") and b"git-lfs" in head:
-        raise ModelError(f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull` first.")
+    if is_lfs_pointer(head):
+        raise ModelError(f"{file} {LFS_POINTER}")
     if file.suffix in (".npz", ".npy"):
         raise ModelError(f"{file} holds NumPy arrays, not a model. Give it to --samples.")
     if file.suffix in (".pt", ".pth"):

@@ -10,9 +10,9 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError, EncodeError
 
 from mprewrite.errors import ModelError
+from mprewrite.formats.locating import GIVE_A_MODEL, GRAPH_SUFFIXES
 
 MOST_BYTES = 2**31 - 1
-_SUFFIXES = (".pb", ".pbtxt", ".meta")
 _TEXT_START = re.compile(rb"(\xef\xbb\xbf)?\s*(#|[a-z_]{4,}\s*[:{<])")
 
 
@@ -35,10 +35,9 @@ def read(file: Path, message: Any) -> Any:
         else:
             message.ParseFromString(file.read_bytes())
     except (DecodeError, EncodeError, text_format.ParseError, UnicodeError, RecursionError) as error:
-        if not file.name.endswith(_SUFFIXES):  # Nothing says that it ever was a model.
+        if not file.name.endswith(GRAPH_SUFFIXES):  # Nothing says that it ever was a model.
             raise ModelError(
-                f"{file} is in no format that mprewrite reads, unless it is a damaged {kind}. "
-                "Give a SavedModel folder, a Keras file, a .meta file or a GraphDef."
+                f"{file} is in no format that mprewrite reads, unless it is a damaged {kind}. {GIVE_A_MODEL}"
             ) from error
         raise ModelError(
             f"{file} is not a whole {kind} ({str(error)[:120]}). It may be truncated; copy or export it again."

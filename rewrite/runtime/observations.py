@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 
 from mprewrite.analysis.endpoints import Endpoint
@@ -59,23 +59,33 @@ def metrics_of(endpoints: list[Endpoint], options: Options) -> Metrics:
     return metrics
 
 
-def judge_windows(
+def judge_endpoints(
     results: Iterable[tuple[Trial, Results, Results]],
     tolerance: Callable[[bool], float],
     metrics: Metrics,
     met_nan: Container[TrialKey] = (),
-) -> Iterator[tuple[Judged, list[Observation]]]:
-    """Judge trials, each with its expected and its actual results, in runs that are small enough to hold.
+) -> list[Judged]:
+    """Judge each endpoint over its trials, which come with their expected and their actual results.
 
     `tolerance` is told whether the inputs are samples. `met_nan` holds the trials in which float32 passed through a
     NaN.
     """
-
-    def judged(endpoint: Endpoint, seen: list[Observation]) -> tuple[Judged, list[Observation]]:
-        judge = Judge(endpoint.name, tolerance(on_samples[endpoint]), metrics, endpoint.ranked)
+    found: dict[Endpoint, Judged] = {}
+    for endpoint, on_samples, seen in _windows(results, met_nan):
+        judge = Judge(endpoint.name, tolerance(on_samples), metrics, endpoint.ranked)
         updates = [judge.updates(seen)] if any(each.expected.changes for each in seen) else []
-        return Judged(endpoint, on_samples[endpoint], judge.outputs(seen), updates), seen
+        outputs = judge.outputs(seen)
+        if earlier := found.get(endpoint):
+            outputs = [combined(*pair) for pair in zip(earlier.outputs, outputs, strict=True)]
+            updates = [*earlier.updates, *updates]
+        found[endpoint] = Judged(endpoint, on_samples, outputs, [reduce(combined, updates)] if updates else [])
+    return list(found.values())
 
+
+def _windows(
+    results: Iterable[tuple[Trial, Results, Results]], met_nan: Container[TrialKey]
+) -> Iterator[tuple[Endpoint, bool, list[Observation]]]:
+    """Yield each endpoint's results in runs that are small enough to hold, with whether they are of samples."""
     waiting: dict[Endpoint, list[Observation]] = defaultdict(list)
     sizes: Counter[Endpoint] = Counter()
     on_samples: dict[Endpoint, bool] = {}
@@ -89,8 +99,8 @@ def judge_windows(
         if len(seen) > 1 and _fills_two_windows(seen, sizes[endpoint]):
             waiting[endpoint] = seen[len(seen) // 2 :]
             sizes[endpoint] = sum(map(_size, waiting[endpoint]))
-            yield judged(endpoint, seen[: len(seen) // 2])
-    yield from (judged(endpoint, seen) for endpoint, seen in waiting.items())
+            yield endpoint, trial.is_sample, seen[: len(seen) // 2]
+    yield from ((endpoint, on_samples[endpoint], seen) for endpoint, seen in waiting.items())
 
 
 def _fills_two_windows(seen: list[Observation], size: int) -> bool:
@@ -106,15 +116,3 @@ def _fills_two_windows(seen: list[Observation], size: int) -> bool:
 def _size(seen: Observation) -> int:
     arrays = [*seen.expected.outputs.values(), *(change.sketch for change in seen.expected.changes.values())]
     return _BYTES_PER_BATCH + 2 * sum(map(bytes_of, arrays)) + sum(map(bytes_of, seen.inputs.values()))
-
-
-def merged(windows: Iterable[tuple[Judged, object]]) -> list[Judged]:
-    """Return one judgement of each endpoint, over all its windows."""
-    found: dict[Endpoint, Judged] = {}
-    for window, _ in windows:
-        if earlier := found.get(window.endpoint):
-            outputs = [combined(*pair) for pair in zip(earlier.outputs, window.outputs, strict=True)]
-            updates = [*earlier.updates, *window.updates]
-            window = replace(window, outputs=outputs, updates=[reduce(combined, updates)] if updates else [])
-        found[window.endpoint] = window
-    return list(found.values())

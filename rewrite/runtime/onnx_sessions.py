@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mprewrite.formats.onnx.errors import one_line
 from mprewrite.ir.dtypes import Array
 from mprewrite.runtime.worker import RunFailed
 
@@ -19,7 +20,7 @@ def _failures() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The runtimes' errors share no base class.
-        raise RunFailed(" ".join(str(error).split())[:300]) from None
+        raise RunFailed(one_line(error)) from None
 
 
 def load(file: str) -> tuple[list[str], list[str], bool]:

@@ -21,7 +21,7 @@ from mprewrite.passes.context import Context
 from mprewrite.passes.precision.plan import Evidence
 from mprewrite.passes.simplify.rescale import Rescale
 from mprewrite.reasons import Rule
-from mprewrite.runtime.observations import judge_windows, merged, metrics_of
+from mprewrite.runtime.observations import judge_endpoints, metrics_of
 from mprewrite.runtime.samples.matching import Samples
 from mprewrite.runtime.sessions import Outcome
 from mprewrite.runtime.trials import Trial, Trials
@@ -143,7 +143,7 @@ class Verifier:
                     stalled[trial.endpoint.name] = None
                 yield trial, replace(expected, changes={}) if scales_itself else expected, actual
 
-        judged = merged(judge_windows(results(), self._tolerance, self._metrics, self._calibration.met_nan))
+        judged = judge_endpoints(results(), self._tolerance, self._metrics, self._calibration.met_nan)
         if failures:
             return Candidate(context, evidence, failure=failures[0])
         return Candidate(context, evidence, judged, stalled=tuple(stalled))

@@ -22,6 +22,7 @@ from mprewrite.formats.keras.files import KerasFile, copy_with_config, read_kera
 from mprewrite.formats.keras.interface import UnknownInputs
 from mprewrite.formats.keras.tracing import save_keras_model
 from mprewrite.formats.keras.vetting import foreign_code
+from mprewrite.wording import first_few
 
 _PASS_THE_OBJECT = "Load it yourself, and pass the loaded model to mprewrite.rewrite"
 _MOST_NAMED = 5
@@ -38,7 +39,7 @@ def export_file(path: Path, folder: Path) -> None:
     if found := foreign_code(config, keras, _is_of_keras_2(file)):
         if is_stand_in and not any(phrase.startswith(_FOREIGN_TO_ANY_KERAS) for phrase in found):
             raise _needs_keras_2(file, f"Keras 3 lacks {found[0]}")
-        listing = ", ".join(found[:_MOST_NAMED]) + f" and {len(found) - _MOST_NAMED} more" * (len(found) > _MOST_NAMED)
+        listing = first_few(found, _MOST_NAMED)
         raise ModelError(f"{path} holds {listing}, and mprewrite never runs a file's Python code. {_PASS_THE_OBJECT}.")
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         copy = copy_with_config(file, config, Path(scratch))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from mprewrite.errors import UsageError
+from mprewrite.formats.locating import LFS_POINTER, is_lfs_pointer
 from mprewrite.runtime.samples.arrays import ArrayFile
 from mprewrite.runtime.samples.images import Images
 from mprewrite.runtime.samples.parts import Part, listing
@@ -31,18 +32,16 @@ _READERS: dict[Reader, tuple[str, ...]] = {  # In the order in which a folder's 
 _SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini", "lost+found")
 
 
-def find_parts(path: Path) -> list[list[Part]]:
-    """Return the samples at a path. A folder may hold several kinds of file, of which each gives one list."""
-    if path.is_dir():
-        return _in_folder(path)
+def part_in_file(path: Path) -> Part:
+    """Return the reader of one file of samples."""
     if path.suffix.lower() in _IMAGE_SUFFIXES:
-        return [[Images(str(path), [path])]]
+        return Images(str(path), [path])
     with path.open("rb") as stream:
         head = stream.read(64)
-    if head.startswith(b"version ") and b"git-lfs" in head:
-        raise UsageError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` first.")
+    if is_lfs_pointer(head):
+        raise UsageError(f"{path} {LFS_POINTER}")
     if reader := _reader_of(path) or _reader_by_content(path, head):
-        return [[reader(path)]]
+        return reader(path)
     raise UsageError(f"{path} is no kind of samples that mprewrite reads. Give {FORMS}.")
 
 
@@ -65,9 +64,10 @@ def _is_shown(name: str) -> bool:
     return not name.startswith((".", "~$")) and name.lower() not in _SYSTEM_FILES
 
 
-def _in_folder(folder: Path) -> list[list[Part]]:
+def parts_in_folder(folder: Path, found: list[Path]) -> list[list[Part]]:
+    """Return the samples among the files that a folder holds, in one list for each kind of file."""
     files: dict[Reader, list[Path]] = defaultdict(list)
-    images, found = [], list(files_below(folder))
+    images = []
     for file in found:
         if file.suffix.lower() in _IMAGE_SUFFIXES:
             images.append(file)  # Datasets keep one folder for each class.

@@ -18,7 +18,7 @@ from mprewrite.options import Options
 from mprewrite.report import Finding
 from mprewrite.runtime.jobs import Batch
 from mprewrite.runtime.samples.batching import batches_of
-from mprewrite.runtime.samples.finding import FORMS, files_below, find_parts
+from mprewrite.runtime.samples.finding import FORMS, files_below, part_in_file, parts_in_folder
 from mprewrite.runtime.samples.images import Images
 from mprewrite.runtime.samples.objects import parts_of_object
 from mprewrite.runtime.samples.parts import Misfit, Part, Piece, Wanted, listing
@@ -47,9 +47,11 @@ class Samples:
             if not os.path.lexists(given):
                 raise UsageError(f"The samples {given} do not exist. Check the path that --samples gives.")
             with _reading(given):
-                self.kinds += find_parts(Path(given))
                 if os.path.isdir(given):
                     self.folder, self.files = Path(given), list(files_below(Path(given)))
+                    self.kinds += parts_in_folder(self.folder, self.files)
+                else:
+                    self.kinds.append([part_in_file(Path(given))])
         elif given is not None:
             self.kinds.append(parts_of_object(given))
 

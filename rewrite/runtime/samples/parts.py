@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from mprewrite.analysis.endpoints import Endpoint, Input
 from mprewrite.ir.dtypes import STRING
 from mprewrite.runtime.jobs import Batch
+from mprewrite.wording import first_few
 
 _DEFAULT_SIGNATURE = "serving_default"
 _MOST_LISTED = 12
@@ -89,5 +90,4 @@ def for_others(signatures: Iterable[str]) -> Misfit:
 
 def listing(names: Collection[str]) -> str:
     """Return the first few names for a message."""
-    shown = ", ".join(name[:60] for name in list(names)[:_MOST_LISTED]) or "nothing"
-    return shown + f" and {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)
+    return first_few([name[:60] for name in names], _MOST_LISTED) or "nothing"
