@@ -25,6 +25,7 @@ def lower(model: Path, inputs: Arrays, with_grappler: bool = False) -> Lowered:
     compiled = tf.function(lambda given: call(**given), jit_compile=True, autograph=False)
     tensors = {name: tf.constant(array) for name, array in inputs.items()}
     text = compiled.experimental_get_compiler_ir(tensors)(stage="stablehlo")
+    text = text.replace("= mhlo.copy ", "= stablehlo.convert ")  # Both change nothing, but JAX 0.11 refuses the first.
     variables = {id(variable.handle): variable for variable in signature.variables}
     captured = [variables.get(id(tensor), tensor) for tensor in compiled.get_concrete_function(tensors).captured_inputs]
     weights = [(getattr(item, "name", "constant").removesuffix(":0"), item.numpy()) for item in captured]

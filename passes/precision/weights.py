@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from mprewrite import ops
@@ -11,7 +12,7 @@ from mprewrite.analysis.constants import is_weight
 from mprewrite.analysis.numerics.statistics import MOST_KEPT, Statistics, statistics_of
 from mprewrite.analysis.variables.use import VariableUse
 from mprewrite.formats.checkpoints import read_tensors
-from mprewrite.ir.dtypes import FLOAT32
+from mprewrite.ir.dtypes import FLOAT32, Array
 from mprewrite.ir.graph import Node, Slot
 from mprewrite.ir.model import Model, Variable
 
@@ -51,21 +52,32 @@ def is_stored(node: Node, use: VariableUse) -> bool:
 def variable_statistics(
     model: Model, use: VariableUse, known: Mapping[Variable, Statistics]
 ) -> dict[Variable, Statistics]:
-    """Read from the checkpoint each float32 variable whose stored value says something of a run, and sum it up.
+    """Read each float32 variable whose value says something of a run, and sum it up.
 
     Those that are `known` already are not read again.
     """
-    checkpoint = model.checkpoint
-    if checkpoint is None:
-        return {}
     drifting = {variable for variable, accesses in use.of.items() if accesses.writes and not variable.trainable}
-    keys = {
-        variable: variable.key
+    wanted = [
+        variable
         for variable, accesses in use.of.items()
-        if variable.key and variable.dtype == FLOAT32 and variable.key in checkpoint.stored and accesses.reads
+        if variable.dtype == FLOAT32 and accesses.reads and variable not in known
         # A running mean may be an offset. An optimizer's large slots say nothing, and take long to read.
-        if variable not in known
         if variable not in drifting or math.prod(variable.shape or ()) <= MOST_KEPT
-    }
-    by_key = {key: statistics_of(array) for key, array in read_tensors(checkpoint, list(dict.fromkeys(keys.values())))}
-    return {**known, **{variable: replace(by_key[key], drifts=variable in drifting) for variable, key in keys.items()}}
+    ]
+    found = dict(known)
+    for variables, array in _values(wanted, model):
+        statistics = statistics_of(array)
+        found.update((variable, replace(statistics, drifts=variable in drifting)) for variable in variables)
+    return found
+
+
+def _values(variables: list[Variable], model: Model) -> Iterator[tuple[list[Variable], Array]]:
+    """Yield each stored value, or else each live one, with the variables that hold it or a part of it."""
+    if model.checkpoint:
+        by_key: dict[str, list[Variable]] = defaultdict(list)
+        for variable in variables:
+            if variable.key and variable.key in model.checkpoint.stored:
+                by_key[variable.key].append(variable)
+        yield from ((by_key[key], array) for key, array in read_tensors(model.checkpoint, by_key))
+        return
+    yield from (([each], array) for each in variables if each.peek and (array := each.peek()) is not None)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import enum
+import math
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -12,9 +14,10 @@ from mprewrite.ir.data_formats import takes_channels_last
 from mprewrite.ir.dtypes import FLOAT32, Array
 from mprewrite.ir.graph import Node, Use, Value
 from mprewrite.ops.families import AFFINE
-from mprewrite.passes.simplify.editor import COPIES, Editor, divided_by, other_input, state_shape
+from mprewrite.passes.simplify.editor import ADDS, COPIES, Editor, divided_by, other_input, state_shape
 from mprewrite.passes.simplify.known import Known
 from mprewrite.passes.simplify.layers import RESHAPES, Layer, copy_onto, find_layers
+from mprewrite.passes.simplify.settings import has_scalar_variable, is_norm_factor
 from mprewrite.passes.simplify.weights import Weights
 
 _BATCH_NORMS = frozenset({"FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"})
@@ -22,6 +25,17 @@ _MOVES = RESHAPES | COPIES | {"Transpose", "BatchToSpaceND"}  # The last one end
 # A kernel whose elements leave this range would lose digits in float16, or overflow there.
 _SMALLEST_TYPICAL, _LARGEST = 2.0**-12, 2.0**12
 _MOST_GAIN, _MOST_GAIN_OF_A_NORM = 32, 256
+
+
+class _Taken(enum.IntEnum):
+    """What the variables are that a tail has met so far. Any that are no bias and no part of a norm are settings."""
+
+    NOTHING = enum.auto()
+    BIAS = enum.auto()
+    SETTINGS = enum.auto()  # Unless a norm's divisor follows: then they were its mean and gain.
+    DIVISOR = enum.auto()
+    GAIN = enum.auto()
+    WHOLE_NORM = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -34,6 +48,7 @@ class _Tail:
     steps: tuple[Node, ...] = ()
     operands: tuple[Value, ...] = field(default=())  # The known tensors that went into the scale and the shift.
     keeps_features_last: bool = True
+    taken: _Taken = _Taken.NOTHING
 
     @property
     def end(self) -> Value:
@@ -85,9 +100,28 @@ class _Folder:
             if not (np.isfinite(tail.scale).all() and np.isfinite(tail.shift).all()):
                 break
             # A negation stays in the graph, where the hazard rules can see that two layers are subtracted.
-            if use.node.op not in _MOVES and not np.all(tail.scale < 0):
+            if use.node.op not in _MOVES and not np.all(tail.scale < 0) and self._may_take_variables(tail):
                 best = tail
         return best
+
+    def _may_take_variables(self, tail: _Tail) -> bool:
+        """Return whether the tail's variables are worth giving up. A bias is if its kernel changes too."""
+        if tail.taken is _Taken.BIAS:
+            return tail.scales or tail.layer.weight in self._weights.changed
+        return tail.taken is not _Taken.SETTINGS
+
+    def _taken_with(self, use: Use, taken: _Taken) -> _Taken | None:
+        """Return what a tail has taken once it includes this step, or None if the step applies a setting to a norm."""
+        operand, is_factor = other_input(use), use.node.op in ("Mul", "RealDiv")
+        if not self._known.variables_behind(operand):
+            return taken
+        if is_factor and is_norm_factor(operand, self._known):
+            return _Taken.DIVISOR
+        if taken < _Taken.DIVISOR:
+            is_bias = taken is _Taken.NOTHING and use.node.op in (*ADDS, "BiasAdd")
+            return _Taken.BIAS if is_bias else _Taken.SETTINGS
+        after = _Taken.GAIN if is_factor else _Taken.WHOLE_NORM
+        return after if after > taken else None
 
     def _through(self, use: Use, tail: _Tail) -> _Tail | None:
         node = use.node
@@ -102,7 +136,9 @@ class _Folder:
         amount = self._per_feature(other_input(use), tail)
         if amount is None or (use.position == 1 and node.op in ("BiasAdd", "RealDiv")):
             return None
-        tail = replace(tail, operands=(*tail.operands, other_input(use)))
+        if (taken := self._taken_with(use, tail.taken)) is None:
+            return None
+        tail = replace(tail, operands=(*tail.operands, other_input(use)), taken=taken)
         if node.op == "Sub" and use.position == 1:
             return replace(tail, scale=-tail.scale, shift=amount - tail.shift)
         if node.op not in ("Mul", "RealDiv"):
@@ -125,6 +161,8 @@ class _Folder:
         """Return a known operand as one number for each feature, if that is all that it holds."""
         array, features = self._known.of(value), tail.layer.features
         if array is None or array.ndim > (self._editor.shapes.rank(tail.end) or len(features)):
+            return None
+        if has_scalar_variable(value, self._known, math.prod(features)):
             return None
         if array.size == 1:
             return np.full(features, array.item(), np.float64)
@@ -153,7 +191,8 @@ class _Folder:
         with np.errstate(all="ignore"):
             factor = gamma / np.sqrt(variance + norm.attr("epsilon").f)
             scale, shift = tail.scale * factor, (tail.shift - mean) * factor + beta
-        return replace(tail, scale=scale, shift=shift, operands=(*tail.operands, *norm.inputs[1:]))
+        operands = (*tail.operands, *norm.inputs[1:])
+        return replace(tail, scale=scale, shift=shift, operands=operands, taken=_Taken.WHOLE_NORM)
 
     def _rebuild(self, tail: _Tail) -> None:
         """Put one bias straight after the layer, and then the tail's moves."""

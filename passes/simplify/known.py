@@ -62,7 +62,8 @@ class Known:
 
     def take(self, value: Value) -> None:
         """Record that the tensor's elements went into a constant or another weight."""
-        self._weights.baked.update(dict.fromkeys(self.variables_behind(value)))
+        for variable in self.variables_behind(value):
+            self._weights.bake(variable)
 
     def _is_small_constant(self, value: Value) -> bool:
         is_constant = value.node.op == "Const" and value.dtype in _DTYPES and not self._editor.is_fed(value.node)

@@ -14,6 +14,7 @@ from mprewrite.passes.simplify.editor import ADDS, COPIES, Editor, either_way, o
 from mprewrite.passes.simplify.folding import suits_half
 from mprewrite.passes.simplify.known import Known
 from mprewrite.passes.simplify.layers import RESHAPES, Layer, copy_onto, find_layers
+from mprewrite.passes.simplify.settings import has_scalar_variable
 from mprewrite.passes.simplify.weights import Weight, Weights
 
 
@@ -67,6 +68,8 @@ class _Folder:
         """Return a known tensor that holds one number for each element of the data's last axis."""
         array, shape = self._known.of(value), self._editor.shapes.of(data)
         if array is None or not shape or not 0 < array.ndim <= len(shape) or not np.isfinite(array).all():
+            return None
+        if has_scalar_variable(value, self._known, array.size):
             return None
         return array.ravel().astype(np.float64) if array.size == array.shape[-1] == shape[-1] else None
 
@@ -128,6 +131,7 @@ class _Folder:
             layer.node.set_input(0, plain[layer.node.inputs[0]])
             if site.offset is not None:
                 self._add_bias(layer.node, biases[layer.node])
+                self._weights.bake(layer.weight)
         for operand in site.operands:
             self._known.take(operand)
         editor.discard(site.steps)

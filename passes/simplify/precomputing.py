@@ -15,17 +15,20 @@ from mprewrite.ir.model import Variable
 from mprewrite.ops.families import KEEPING_ORDER
 from mprewrite.passes.simplify.editor import Editor
 from mprewrite.passes.simplify.known import Known
+from mprewrite.passes.simplify.settings import has_setting, is_norm_factor
 from mprewrite.passes.simplify.weights import Weights
 
 
 def _results(editor: Editor, known: Known) -> Iterator[tuple[Value, Array]]:
-    """Yield each tensor that costs work, depends on variables alone, and is the last such on its way."""
+    """Yield each tensor that costs work, depends on variables alone, holds no setting, and is the last such."""
     for value in list(known.sources):
         if value.node in editor.retired or value.dtype != FLOAT32 or not known.variables_behind(value):
             continue
         array = known.large.get(value, known.of(value))
         is_last = any(not use.node.outputs or use.node.output not in known.sources for use in editor.readers(value))
-        if is_last and array is not None and any(node.op not in KEEPING_ORDER for node in known.steps_to(value)):
+        if not is_last or array is None or has_setting(value, known, array.size):
+            continue
+        if any(node.op not in KEEPING_ORDER for node in known.steps_to(value)):
             yield value, array
 
 
@@ -67,8 +70,9 @@ def _reshaped(read: Value, array: Array, stored: tuple[int, ...]) -> Value:
 
 
 def store_in_constants(editor: Editor, known: Known, weights: Weights) -> None:
-    """Turn what is computed from small variables, such as a batch norm's factor, into a constant."""
-    for value, array in _results(editor, known):
+    """Turn the factor and the offset of a norm that no layer took in into constants."""
+    # All are found first, as a norm's offset shows the root only until its factor is replaced.
+    for value, array in [each for each in _results(editor, known) if is_norm_factor(each[0], known)]:
         variables = known.variables_behind(value)
         is_vector = array.size == max(array.shape, default=1)
         fits = (

@@ -4,7 +4,8 @@ Before: a float32 model, as its library spelled it.
 After: what depends only on weights is computed once, batch norms and constant factors are part of their layers'
 kernels, and biases, GELUs, layer norms and attention masks have the forms that run fastest.
 It leaves alone a model that trains or takes faint gradients, v1 loops and branches, what the user's patterns select,
-and each weight that is written, that has another reader, or that would not be stored in half anyway.
+settings such as a temperature, and each weight that any op writes, that has another reader, or that would not be
+stored in half anyway.
 """
 
 from __future__ import annotations
@@ -56,9 +57,10 @@ class Simplify:
         for weight, took_in in weights.changed.items():
             if isinstance(weight, Variable):
                 context.note(self, FOLDED, weight.name, f"now includes {took_in}")
-        if baked := [variable for variable in weights.baked if variable not in weights.changed]:
-            detail = "went into constants; assigning other values has no effect there"
-            context.note(self, "precomputed", _listed(baked), detail)
+        baked = context.model.checkpoint.baked if context.model.checkpoint else set()
+        for variable in context.model.variables:
+            if variable.key in baked and variable not in weights.changed:
+                context.note(self, "precomputed", variable.name, "went into a constant or another weight")
         if moving := moving_variances(context.analyses.use):
             detail = (
                 "can be updated by a saved function, and such batch norms do not fold; "

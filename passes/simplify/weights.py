@@ -34,11 +34,13 @@ class Weights:
         self._editor, self._model, self.may_change = editor, editor.model, may_change
         self._settled = {variable for variable in self._model.variables if may_change and self._is_settled(variable)}
         self.changed: dict[Weight, str] = {}  # With what each one took in.
-        self.baked: dict[Variable, None] = {}  # Their values went into constants.
 
     def _is_settled(self, variable: Variable) -> bool:
         use, checkpoint = self._editor.context.analyses.use, self._model.checkpoint
-        if variable.dtype != FLOAT32 or use.of[variable].writes or storage_obstacle(variable, self._model, use):
+        accesses = use.of[variable]
+        if accesses.writes or accesses.has_setter or self.is_fetched(variable):
+            return False
+        if variable.dtype != FLOAT32 or storage_obstacle(variable, self._model, use):
             return False
         assert checkpoint is not None
         is_whole = variable.key in checkpoint.stored and variable.key not in checkpoint.slices
@@ -146,6 +148,12 @@ class Weights:
             assert self._model.checkpoint and weight.key
             factors = self._model.checkpoint.factors
             factors[weight.key] = factors[weight.key] * factor if weight.key in factors else factor
+
+    def bake(self, weight: Weight) -> None:
+        """Record that the weight's values went into a constant or another weight, where no assignment reaches them."""
+        if isinstance(weight, Variable):
+            assert self._model.checkpoint and weight.key
+            self._model.checkpoint.baked.add(weight.key)
 
     def can_overwrite(self, variable: Variable) -> bool:
         return not self._top_level_copies(variable)

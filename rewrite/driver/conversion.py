@@ -23,7 +23,9 @@ from mprewrite.ir.to_proto import to_meta_graph
 from mprewrite.options import Options
 from mprewrite.passes.compiler import Compiler
 from mprewrite.passes.context import Context
+from mprewrite.passes.gradients.guarding import guard_gradients
 from mprewrite.passes.precision.plan import Evidence
+from mprewrite.passes.simplify.retiring import retire_folded_variables
 from mprewrite.passes.simplify.simplify import Simplify
 from mprewrite.report import Finding, Report
 from mprewrite.reporting.figures import add_figures
@@ -49,7 +51,10 @@ def _convert(compiler: Compiler, worker: Worker, folder: Path | None, samples: S
         context.report.verdict_detail = "--no-verify was given"
         return context
 
-    return convert_with(compiler, rewrite)
+    context = convert_with(compiler, rewrite)
+    retire_folded_variables(context)
+    guard_gradients(context)
+    return context
 
 
 def convert_with(compiler: Compiler, rewrite: Callable[[Compiler], Context]) -> Context:

@@ -117,7 +117,7 @@ def return_flag(call: Node, flag: Value) -> Value:
 
 
 def remove_argument(call_sites: Sequence[Node], argument: Node) -> None:
-    """Remove an unused argument from a function that only plain calls reach."""
+    """Remove an unused argument from a function that only plain calls reach. A saved method no longer captures it."""
     graph = argument.graph
     position = graph.arguments.index(argument)
     for call in call_sites:
@@ -126,6 +126,9 @@ def remove_argument(call_sites: Sequence[Node], argument: Node) -> None:
         del call.proto.attr[port.attr].list.type[port.position]
         call.drop_attr("_read_only_resource_inputs")
         call.refresh()
+    concrete = graph.program.meta.object_graph_def.concrete_functions
+    if graph.name in concrete and position >= len(graph.arguments) - len(concrete[graph.name].bound_inputs):
+        del concrete[graph.name].bound_inputs[position - len(graph.arguments)]
     del graph.arguments[position], graph.parameters[argument]
     graph.remove([argument])
 

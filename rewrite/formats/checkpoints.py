@@ -128,7 +128,8 @@ def write_checkpoint(checkpoint: Checkpoint, prefix: Path) -> None:
     def save(keys: list[str], specs: list[str], tensors: list[Any]) -> None:
         tensors = [_edited(checkpoint, key, tensor) for key, tensor in zip(keys, tensors, strict=True)]
         parts.append(str(prefix.with_name("parts") / f"part-{len(parts)}"))
-        session.run(tf.raw_ops.SaveV2(prefix=parts[-1], tensor_names=keys, shape_and_slices=specs, tensors=tensors))
+        names = [checkpoint.renamed.get(key, key) for key in keys]
+        session.run(tf.raw_ops.SaveV2(prefix=parts[-1], tensor_names=names, shape_and_slices=specs, tensors=tensors))
 
     with private_session() as session:
         try:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import networkx as nx
 
 from mprewrite.analysis.variables.discovery import discover_variables
+from mprewrite.edit.gradient_guards import remove_guards
 from mprewrite.edit.methods import expose_methods
 from mprewrite.errors import ModelError
 from mprewrite.formats import protobufs
@@ -48,6 +49,7 @@ def model_of(metas: Iterable[MetaGraphDef], checkpoint: Checkpoint | None = None
         raise ModelError(f"The model has {count} nodes, above the limit of {MOST_NODES}. Export a part of it.")
     model = Model([from_meta_graph(meta) for meta in metas], checkpoint)
     _check_nesting(model)
+    remove_guards(model)
     discover_variables(model)
     unequal = unequal_copies(checkpoint) if checkpoint else set()
     for variable in model.variables:

@@ -7,7 +7,7 @@ from typing import Any
 from mprewrite.ir.graph import Graph, Node, Value
 from mprewrite.ir.model import Model, Program
 
-_GRADIENT_ATTR = "_gradient_op_type"
+GRADIENT_ATTR = "_gradient_op_type"
 
 
 def gradient_rules(model: Model) -> list[Graph]:
@@ -51,5 +51,5 @@ def _rules(program: Program) -> dict[Graph, str]:
 def _idle_rules(program: Program) -> set[Graph]:
     rules = _rules(program)
     nodes = (node for graph in (program.graphs() if rules else ()) for node in graph)
-    named = {node.attr(_GRADIENT_ATTR).s for node in nodes if _GRADIENT_ATTR in node.proto.attr}
+    named = {node.attr(GRADIENT_ATTR).s for node in nodes if GRADIENT_ATTR in node.proto.attr}
     return {rule for rule, name in rules.items() if name.encode() not in named}

@@ -22,7 +22,7 @@ def clone_model(model: Model) -> Model:
         variable.handles = [nodes[handle] for handle in variable.handles]
         variable.objects = [(programs[program], i) for program, i in variable.objects]
     checkpoint = model.checkpoint and _clone_checkpoint(model.checkpoint)
-    return Model(list(programs.values()), checkpoint, list(variables.values()))
+    return Model(list(programs.values()), checkpoint, list(variables.values()), model.is_guarded)
 
 
 def _clone_message(message: Any) -> Any:
@@ -78,4 +78,6 @@ def _clone_checkpoint(checkpoint: Checkpoint) -> Checkpoint:
         removed=set(checkpoint.removed),
         added=dict(checkpoint.added),
         factors=dict(checkpoint.factors),
+        baked=set(checkpoint.baked),
+        renamed=dict(checkpoint.renamed),
     )

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 ARGUMENT, RESULT = "_Arg", "_Retval"
 SCOPE = "mprewrite"  # The name scope of every node and variable that a pass adds.
 SHELVED_ATTR = "_mprewrite_by_name"  # Marks a node that only a fetch by its name runs.
+SHORTENED_LIST_ATTR = "_mprewrite_listed_with"  # On a read of a variable whose list lost the folded weight it names.
 _EMPTY_ATTR = AttrValue()
 
 Shape = tuple[int, ...]  # -1 marks an unknown dimension.

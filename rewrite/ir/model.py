@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -82,6 +82,7 @@ class Variable:
     key: str | None = None  # In the checkpoint.
     slice_spec: str = ""  # Set for one part of a partitioned variable.
     fixed_because: str = ""  # Why its dtype cannot change, if it cannot.
+    peek: Callable[[], Array | None] | None = None  # Reads its present value, where no checkpoint holds that.
 
     def ids_in(self, program: Program) -> list[int]:
         """Return the ids of the variable's saved objects in one meta graph."""
@@ -104,10 +105,12 @@ class Checkpoint:
     removed: set[str] = field(default_factory=set)
     added: dict[str, Array] = field(default_factory=dict)  # New tensors, and new values for stored ones.
     factors: dict[str, Array] = field(default_factory=dict)  # What a tensor is multiplied by, ahead of any retyping.
+    baked: set[str] = field(default_factory=set)  # Tensors whose values went into constants or other tensors.
+    renamed: dict[str, str] = field(default_factory=dict)  # The key under which a tensor is written, if not its own.
 
     @property
     def is_edited(self) -> bool:
-        return bool(self.retyped or self.removed or self.added or self.factors)
+        return bool(self.retyped or self.removed or self.added or self.factors or self.renamed)
 
 
 @dataclass
@@ -117,6 +120,7 @@ class Model:
     programs: list[Program]
     checkpoint: Checkpoint | None = None
     variables: list[Variable] = field(default_factory=list)
+    is_guarded: bool = False  # Whether it was read with the guards of a float16 result, which are put back at the end.
 
     def graphs(self) -> list[Graph]:
         return [graph for program in self.programs for graph in program.graphs()]

@@ -14,7 +14,7 @@ from tensorflow.core.framework.op_def_pb2 import OpDef
 from tensorflow.core.framework.variable_pb2 import VariableDef
 from tensorflow.core.function import trace_type
 from tensorflow.core.function.polymorphism.function_type import FunctionType, Parameter
-from tensorflow.core.protobuf.control_flow_pb2 import CondContextDef
+from tensorflow.core.protobuf.control_flow_pb2 import CondContextDef, WhileContextDef
 from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef, MetaGraphDef
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
@@ -48,6 +48,7 @@ __all__ = [
     "Trackable",
     "TrackableObjectGraph",
     "VariableDef",
+    "WhileContextDef",
     "could_possibly_record",
     "get_all_registered_kernels",
     "in_save_context",

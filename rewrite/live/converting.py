@@ -13,6 +13,7 @@ from mprewrite.gates import enforce_gates
 from mprewrite.ir.dtypes import FLOATS, HALVES
 from mprewrite.ir.graph import Value
 from mprewrite.ir.model import Model, Variable
+from mprewrite.live.folded_weights import refuse_folded_training
 from mprewrite.ops import LOOPS
 from mprewrite.options import Options, chosen_loss_scale
 from mprewrite.passes.compiler import Compiler
@@ -42,6 +43,7 @@ def convert_trace(read: Callable[[], Model], name: str, options: Options) -> tup
         return model
 
     def rewrite(compiler: Compiler) -> Context:
+        refuse_folded_training(compiler.reference.training)
         scalers = (step.own_scaler for step in compiler.reference.training.steps if step.own_scaler)
         own_scales[:] = (each.factor for each in scalers if each.skips_bad_steps and isinstance(each.factor, Variable))
         return _rewrite(compiler)

@@ -69,7 +69,7 @@ def rescaled_variable(tmp_path, function, **options):
     out, report = convert(model, verify=True, samples={"x": X}, **options)
     assert report.half_matmuls == report.matmuls
     assert error(serve_object(model, x=X), serve_object(out, x=X)) < 0.005
-    second = next(array for key, array in stored(out).items() if key.startswith("second"))
+    (second,) = (array for key, array in stored(out).items() if not key.startswith("first"))
     return np.median(second / SECOND), report
 
 

@@ -34,13 +34,6 @@ def test_a_batch_norm_becomes_part_of_its_layer(tmp_path, layer, norm):
     assert report.half_matmuls == report.matmuls
 
 
-def test_variables_keep_their_names_and_shapes(tmp_path):
-    model = save_v2(tmp_path, chain("normalized kernel", "fused norm", "pre-norm"))
-    before, after = stored(model), stored(convert(model)[0])
-    assert {key: array.shape for key, array in after.items()} == {key: array.shape for key, array in before.items()}
-    assert all(np.array_equal(array, before[key]) for key, array in after.items() if array.dtype == np.float32)
-
-
 @pytest.mark.parametrize(
     ("names", "gone"),
     [
@@ -66,7 +59,7 @@ def test_a_norms_gain_goes_into_every_layer_that_reads_it(tmp_path):
 def test_a_norm_with_no_layer_beside_it_becomes_constants_and_the_report_names_its_variables(tmp_path):
     ops, folded, report = converted(save_v2(tmp_path, chain("conv", "relu", "arithmetic norm", "relu", "batched")))
     assert (ops["Rsqrt"], folded) == (0, [])
-    assert [finding.subject for finding in findings(report, "precomputed")] == ["w1 and 3 more"]
+    assert sorted(finding.subject for finding in findings(report, "precomputed")) == ["w1", "w2", "w3", "w4"]
 
 
 def test_a_bias_comes_straight_after_its_matmul():
@@ -145,9 +138,9 @@ def test_a_model_that_gains_nothing_from_half_is_not_simplified(tmp_path):
 
 @pytest.mark.parametrize("use_resource", [False, True])
 def test_a_v1_model_is_folded_and_verified(tmp_path, use_resource):
-    model = save_v1(tmp_path, chain("conv", "fused norm", "relu", "conv1d"), use_resource)
+    model = save_v1(tmp_path, chain("conv", "fused norm", "relu", "conv1d", "factor", "conv", "factor"), use_resource)
     out, report = convert(model, verify=True, samples={"x": X})
-    assert (report.verdict, len(findings(report, "folded")), report.half_matmuls) == ("verified", 2, 2)
+    assert (report.verdict, len(findings(report, "folded")), report.half_matmuls) == ("verified", 2, 3)
     assert error(serve_session(model, x=X), serve_session(out, x=X)) < 0.01
     products = []
     for folder in (model, out):

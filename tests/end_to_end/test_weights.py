@@ -146,7 +146,7 @@ def test_weights_half_shrinks_what_a_compiled_module_reads(tmp_path):
 
 
 def test_weights_half_shrinks_all_that_fits_and_nothing_else(tmp_path):
-    fitting = {"w": normal(8, 8), "gain": 1 + normal(8, scale=0.01), "variance": np.abs(normal(8)) + 0.1}
+    fitting = {"w": normal(8, 8), "gain": 1 + normal(8, scale=0.01), "divisor": np.abs(normal(8)) + 0.1}
     unfit = {
         "huge": normal(8, scale=1e6),
         "tiny": normal(8, scale=1e-9),
@@ -156,7 +156,7 @@ def test_weights_half_shrinks_all_that_fits_and_nothing_else(tmp_path):
     }
 
     def call(m, x):
-        y = tf.nn.softmax(x @ m.w) * m.gain * tf.math.rsqrt(m.variance) + tf.sin(x * m.frequency)
+        y = tf.nn.softmax(x @ m.w) * m.gain / m.divisor + tf.sin(x * m.frequency)
         return y + x * m.huge * 1e-6 + x * m.tiny * 1e9 + tf.math.log(m.small_divisor * tf.exp(x)) + tf.exp(m.named)
 
     model = save_module(tmp_path, call, X, **fitting, **unfit)

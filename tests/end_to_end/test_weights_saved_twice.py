@@ -41,8 +41,10 @@ def matrix_dtypes(folder):
 
 def assert_copies_agree(folder):
     loaded = tf.saved_model.load(str(folder))
-    for outer, inner in zip(loaded.outer, loaded.inner, strict=True):
-        np.testing.assert_array_equal(outer.numpy(), inner.numpy(), strict=True)
+    moved = [getattr(loaded.mprewrite, f"folded_{i}") for i in range(2)]
+    for outer, inner in (moved, *zip(loaded.outer, loaded.inner, strict=True)):
+        if outer is not None or inner is not None:
+            np.testing.assert_array_equal(outer.numpy(), inner.numpy(), strict=True)
 
 
 def test_both_copies_are_folded_and_stored_in_half(tmp_path, network):

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from mprewrite import ops
-from mprewrite.analysis.flow import Flow
+from mprewrite.analysis.flow import Flow, executed
 from mprewrite.analysis.implementations import is_swappable
 from mprewrite.analysis.variables import savers
 from mprewrite.ir.calls import callees
 from mprewrite.ir.dtypes import RESOURCE
-from mprewrite.ir.graph import RESULT, Node, Use, Value, shape_of
+from mprewrite.ir.graph import RESULT, Graph, Node, Use, Value, shape_of
 from mprewrite.ir.model import Variable
 from mprewrite.ir.reachability import closure
 from mprewrite.ir.variable_collections import variable_definitions
@@ -50,6 +51,7 @@ class Accesses:
     entries: list[savers.Entry] = field(default_factory=list)
     inspections: list[Use] = field(default_factory=list)
     escapes: list[Use] = field(default_factory=list)  # Into ops, or out to callers, that are not understood.
+    has_setter: bool = False  # Whether a load that is no initializer assigns whatever the user feeds.
 
 
 class VariableUse:
@@ -68,7 +70,9 @@ class VariableUse:
         self._fed = {value for program in model.programs for value in program.fed_values()}
         self._entries: dict[Use, list[savers.Entry]] = defaultdict(list)
         saver_ops = [node for node in model.nodes() if node.op in (savers.SAVE, savers.RESTORE)]
-        for entry in (entry for node in saver_ops for entry in savers.entries(node, flow)):
+        # Those of a signature or a method handle the user's own files, and count as ordinary reads and writes.
+        self.savers = [node for node in saver_ops if not self._is_served(node)]
+        for entry in (entry for node in self.savers for entry in savers.entries(node, flow)):
             if entry.access.node not in self._initializers:
                 self._entries[entry.access].append(entry)
         captures: dict[Variable, list[Value]] = defaultdict(list)
@@ -94,6 +98,17 @@ class VariableUse:
             for position, key in enumerate(savers.listed_strings(node, 1))
             if node.op == savers.SAVE and (node, position) not in traced
         }
+
+    @cached_property
+    def _served(self) -> tuple[Container[Graph], Container[Node]]:
+        flow = self._flow
+        methods = flow.with_callees(graph for graph in flow.model.graphs() if graph.function and flow.is_public(graph))
+        return methods, executed(value.node for program in flow.model.programs for value in program.fetched_values())
+
+    def _is_served(self, node: Node) -> bool:
+        """Return whether a signature or a saved method runs the node."""
+        graphs, nodes = self._served
+        return node.graph in graphs or node in nodes
 
     def _follow(self, variable: Variable, starts: list[Value]) -> None:
         self.of[variable] = accesses = Accesses(list(closure(starts, self._aliases)))
@@ -135,6 +150,7 @@ class VariableUse:
             return
         if node.op in ASSIGNMENTS and use.position == 0 and self._is_load(node, variable):
             accesses.loads.append(use)
+            accesses.has_setter |= self._is_setter(node) and not self._is_initializer(node, variable)
         elif is_write(node) and (use.port.is_ref or not is_ref):
             accesses.writes.append(use)
         elif node.op in _INSPECTORS or (is_ref and use.port.is_ref and node.op in _FORWARDERS):
@@ -148,16 +164,24 @@ class VariableUse:
             accesses.escapes.append(use)
 
     def _is_load(self, assign: Node, variable: Variable) -> bool:
-        if not assign.graph.is_top_level:
+        if not assign.graph.is_top_level or self._is_served(assign):
             return False
-        value = assign.inputs[1]
+        is_restore = assign.inputs[1].node.op in ("Restore", "RestoreSlice")
+        return is_restore or self._is_initializer(assign, variable) or self._is_setter(assign)
+
+    def _is_initializer(self, assign: Node, variable: Variable) -> bool:
         return (
             assign in self._initializers
             or assign.graph.program.meta.HasField("object_graph_def")
             or any(assign.origin == f"{handle.name}/Assign" for handle in variable.handles)
-            or value.node.op in ("Restore", "RestoreSlice")
-            or (value.node.op == "Placeholder" and value not in self._fed)
         )
+
+    def _is_setter(self, assign: Node) -> bool:
+        """Return whether it assigns a placeholder that no signature feeds, perhaps through the cast of a rewrite."""
+        value = assign.inputs[1]
+        if value.node.op == "Cast":
+            value = value.node.inputs[0]
+        return value.node.op == "Placeholder" and value not in self._fed
 
     def writes(self) -> dict[Node, list[Variable]]:
         """Each op that updates variables while the model runs, with the variables that it updates."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,13 +14,15 @@ from mprewrite.analysis.variables.savers import FIRST_SAVED_INPUT, SAVE, listed_
 from mprewrite.edit.builder import set_constant
 from mprewrite.edit.protos import remove_where
 from mprewrite.ir.dtypes import STRING
+from mprewrite.ir.graph import SCOPE
 from mprewrite.ir.model import OBJECT_GRAPH_KEY, Model, Program, Variable
+from mprewrite.ir.naming import distinct
 from mprewrite.ir.tensorflow_internals import TrackableObjectGraph
 from mprewrite.ir.tensors import constant_array
 
 _PLAIN_OBJECT = "_generic_user_object"
 # Users hand these whole to a tape or an optimizer, where a gap would load as None.
-_LISTINGS = ("variables", "trainable_variables", "weights", "trainable_weights")
+_LISTINGS = {kind + noun for kind in ("", "trainable_", "non_trainable_") for noun in ("variables", "weights")}
 
 
 def key_for(name: str) -> str:
@@ -53,26 +55,27 @@ def _make_plain(item: Any) -> None:
     item.user_object.version.producer = item.user_object.version.min_consumer = 1
 
 
+def _child(objects: Any, copies: list[TrackableObjectGraph], parent: int, name: str) -> int:
+    """Return the id of an attribute, which is added as a plain object if it is missing."""
+    for link in objects[parent].children:
+        if link.local_name == name:
+            return int(link.node_id)
+    _make_plain(objects.add())
+    for nodes in (objects, *(copy.nodes for copy in copies)):
+        while len(nodes) < len(objects):
+            nodes.add()
+        nodes[parent].children.add(node_id=len(objects) - 1, local_name=name)
+    return len(objects) - 1
+
+
 def add_objects(model: Model, program: Program, variables: list[Variable]) -> None:
     """Add the variables to every copy of the object graph. One named "a/b" becomes the attribute root.a.b."""
     objects = program.meta.object_graph_def.nodes
     with _checkpoint_copies(model, program) as copies:
-
-        def child(parent: int, name: str, fill: Callable[[Any], None]) -> int:
-            for link in objects[parent].children:
-                if link.local_name == name:
-                    return int(link.node_id)
-            fill(objects.add())
-            for nodes in (objects, *(copy.nodes for copy in copies)):
-                while len(nodes) < len(objects):
-                    nodes.add()
-                nodes[parent].children.add(node_id=len(objects) - 1, local_name=name)
-            return len(objects) - 1
-
         for variable in variables:
             scope, name = variable.name.split("/")
-            parent = child(0, scope, _make_plain)
-            i = child(parent, name, lambda item: None)
+            parent = _child(objects, copies, 0, scope)
+            i = _child(objects, copies, parent, name)
             if (program, i) not in variable.objects:
                 variable.objects.append((program, i))
             saved = objects[i].variable
@@ -83,23 +86,77 @@ def add_objects(model: Model, program: Program, variables: list[Variable]) -> No
                 copy.nodes[i].has_checkpoint_values.value = copy.nodes[parent].has_checkpoint_values.value = True
 
 
+def move_objects(model: Model, program: Program, variables: list[Variable]) -> dict[str, str]:
+    """Make root.mprewrite.folded_N the only way to each variable, and return the new key for each old one."""
+    objects, keys = program.meta.object_graph_def.nodes, {}
+    names = {i: variable.name for variable in variables for i in variable.ids_in(program)}
+    if not names:
+        return {}
+    with _checkpoint_copies(model, program) as copies:
+        parent = _child(objects, copies, 0, SCOPE)
+        taken = [link.local_name for link in objects[parent].children]
+        attributes = distinct([*taken, *(f"folded_{i}" for i in range(len(names)))])[len(taken) :]
+        _unlink(objects, copies, names)
+        for (i, name), attribute in zip(names.items(), attributes, strict=True):
+            objects[i].variable.name = name
+            for nodes in (objects, *(copy.nodes for copy in copies)):
+                nodes[parent].children.add(node_id=i, local_name=attribute)
+            for copy in copies:
+                copy.nodes[parent].has_checkpoint_values.value = True
+                for value in copy.nodes[i].attributes:
+                    keys[value.checkpoint_key] = key_for(f"{SCOPE}/{attribute}")
+                    value.full_name, value.checkpoint_key = name, keys[value.checkpoint_key]
+    return keys
+
+
 def remove_objects(model: Model, program: Program, ids: set[int]) -> None:
     """Unlink the objects but keep their places, because ids are stored all over the model."""
     objects = program.meta.object_graph_def.nodes
-    tuples = {i for i, item in enumerate(objects) if item.user_object.identifier == "trackable_tuple_wrapper"}
-    listings = {link.node_id for item in objects for link in item.children if link.local_name in _LISTINGS}
     with _checkpoint_copies(model, program) as copies:
+        _unlink(objects, copies, ids)
         for nodes in (objects, *(copy.nodes for copy in copies)):
             for i, item in enumerate(nodes):
                 if i in ids:
                     _make_plain(item) if nodes is objects else item.Clear()
-                if i in listings or i not in tuples:  # A tuple cannot have gaps, and its items are known by position.
-                    remove_where(item.children, lambda link: link.node_id in ids)
-                remove_where(getattr(item, "dependencies", []), lambda link: link.node_id in ids)
                 remove_where(
                     item.slot_variables,
                     lambda slot: slot.slot_variable_node_id in ids or slot.original_variable_node_id in ids,
                 )
-                if i in listings and all(link.local_name.isdecimal() for link in item.children):
-                    for position, link in enumerate(item.children):
-                        link.local_name = str(position)
+
+
+def listed_beside(model: Model, variables: list[Variable]) -> list[Variable]:
+    """Return the members of each listing, such as `trainable_variables`, that holds one of these variables."""
+    found: set[tuple[Program, int]] = set()
+    for program in model.programs:
+        objects, ids = program.meta.object_graph_def.nodes, {i for each in variables for i in each.ids_in(program)}
+        for members in ({link.node_id for link in objects[i].children} for i in _listings(objects)):
+            found.update((program, i) for i in (members if members & ids else ()))
+    return [variable for variable in model.variables if not found.isdisjoint(variable.objects)]
+
+
+def _listings(objects: Any) -> set[int]:
+    named = {link.node_id for item in objects for link in item.children if link.local_name in _LISTINGS}
+    return {i for i in named if i < len(objects) and all(link.local_name.isdecimal() for link in objects[i].children)}
+
+
+def _unlink(objects: Any, copies: list[TrackableObjectGraph], ids: Container[int]) -> None:
+    """Take the objects out of every attribute, list and dictionary. Only a listing closes up."""
+    listings, graphs = _listings(objects), (objects, *(copy.nodes for copy in copies))
+    tuples = {i for i, item in enumerate(objects) if item.user_object.identifier == "trackable_tuple_wrapper"}
+    # A tuple cannot have gaps, and its items are known by position, so an empty object fills in.
+    gaps = [
+        link
+        for nodes in graphs
+        for i in sorted(tuples - listings)
+        for link in (nodes[i].children if i < len(nodes) else ())
+        if link.node_id in ids
+    ]
+    filler = _child(objects, copies, _child(objects, copies, 0, SCOPE), "gone") if gaps else 0
+    for link in gaps:
+        link.node_id = filler
+    for nodes in graphs:
+        for i, item in enumerate(nodes):
+            remove_where(item.children, lambda link: link.node_id in ids)
+            remove_where(getattr(item, "dependencies", []), lambda link: link.node_id in ids)
+            for position, link in enumerate(item.children if i in listings else ()):
+                link.local_name = str(position)

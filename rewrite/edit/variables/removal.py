@@ -11,6 +11,7 @@ from mprewrite.edit.builder import Builder
 from mprewrite.edit.functions import remove_argument
 from mprewrite.edit.variables.object_graph import remove_objects
 from mprewrite.edit.variables.savers import drop_entries
+from mprewrite.ir.calls import callees
 from mprewrite.ir.dtypes import BOOL, STRING
 from mprewrite.ir.graph import ARGUMENT, Graph, Node
 from mprewrite.ir.model import Model, Program, Variable
@@ -20,6 +21,21 @@ from mprewrite.ir.variable_collections import parse_definition, variable_collect
 from mprewrite.ops import CALLS, VARIABLES
 
 _STATUS_CHECKS = ("VarIsInitializedOp", "IsVariableInitialized")
+
+
+def is_unread(variable: Variable, use: VariableUse) -> bool:
+    """Return whether a saved object's variable is only saved, initialized and passed to plain calls that ignore it."""
+    accesses = use.of[variable]
+    loads = {load.node for load in accesses.loads}
+    is_passed_plainly = all(
+        user.node.op in CALLS or not callees(user.node) for handle in accesses.handles for user in handle.uses
+    )
+    return (
+        bool(variable.objects)
+        and is_passed_plainly
+        and not any(read.node.graph.shelved for read in accesses.reads)
+        and all(read.node.graph.is_top_level and loads.issuperset(read.node.successors()) for read in accesses.reads)
+    )
 
 
 def remove_variables(model: Model, variables: list[Variable]) -> None:

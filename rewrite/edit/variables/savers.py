@@ -14,7 +14,8 @@ from mprewrite.ir.graph import SCOPE, Graph, Node, Value
 from mprewrite.ir.model import Program, Variable
 
 
-def _set_strings(op: Node, position: int, strings: list[str]) -> None:
+def set_strings(op: Node, position: int, strings: list[str]) -> None:
+    """Give a save or restore op other keys (position 1) or slices (2)."""
     constant = op.inputs[position].node
     if len(constant.output.uses) > 1:
         op.set_input(position, Builder.beside(op).constant(strings, STRING))
@@ -37,8 +38,8 @@ def join_saver(program: Program, variable: Variable, handle_in: Callable[[Graph]
         save.add_input(Builder(save.graph).value("ReadVariableOp", handle_in(save.graph), dtype=variable.dtype))
         save.proto.attr["dtypes"].list.type.append(variable.dtype)
         save.refresh()
-        _set_strings(save, 1, [*keys, key])
-        _set_strings(save, 2, [*specs, ""])
+        set_strings(save, 1, [*keys, key])
+        set_strings(save, 2, [*specs, ""])
     target, restores = ops_behind(program.meta.saver_def.restore_op_name, RESTORE)
     for restore in restores[:1]:
         graph = restore.graph
@@ -68,7 +69,7 @@ def drop_entries(entries: Iterable[Entry]) -> None:
             continue
         for position in (1, 2):
             strings = listed_strings(op, position)
-            _set_strings(op, position, [strings[i] for i in kept])
+            set_strings(op, position, [strings[i] for i in kept])
         if op.op == SAVE:
             op.set_inputs([*op.inputs[:FIRST_SAVED_INPUT], *(op.inputs[FIRST_SAVED_INPUT + i] for i in kept)])
         else:

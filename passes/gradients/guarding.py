@@ -1,0 +1,92 @@
+"""Guarding the gradients that someone takes through a finished float16 model, which no loss scale protects.
+
+Before:
+    y = Cast(MatMul(Cast(x), w))                 a small gradient of y is rounded to zero
+
+After:
+    x1, token = IdentityN(x, 0)                  its gradient function divides by the factor, or raises
+    y, _ = IdentityN(Cast(MatMul(...)), token)   its gradient function chooses a factor, and returns it for the token
+
+The guards only copy, so TensorFlow removes them from a forward run. They cannot simply raise: an eager tape runs the
+backward pass of every call that it recorded, even if nobody asks for those gradients.
+
+It leaves alone bfloat16, which has float32's range, and a model that --weights float32 prepared for fine-tuning.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from mprewrite.analysis.flow import executed
+from mprewrite.edit.builder import Builder
+from mprewrite.edit.gradient_guards import GUARD_SCOPE, as_guard, set_watched
+from mprewrite.ir.dtypes import FLOAT16, FLOAT32
+from mprewrite.ir.frames import Frames
+from mprewrite.ir.graph import ARGUMENT, Graph, Node, Value
+from mprewrite.ir.model import Program
+from mprewrite.ir.reachability import closure
+from mprewrite.passes.context import Context
+from mprewrite.passes.gradients.regions import Edges, HalfRegion, half_regions
+from mprewrite.passes.gradients.rules import checking_rule, scaling_rule, unscaling_rule
+
+# TensorFlow's error for a missing gradient shows nothing of ours but the op's name.
+_REFUSAL = f"{GUARD_SCOPE}/float16_gradients_need_mprewrite.function_or_the_original_model"
+
+
+def guard_gradients(context: Context) -> None:
+    """Add the guards to a model that this rewrite changed, or that had them before."""
+    model = context.model
+    is_wanted = context.options.weights != "float32" if context.report.changed else model.is_guarded
+    if not is_wanted or not any(value.dtype == FLOAT16 for node in model.nodes() for value in node.outputs):
+        return
+    training = context.analyses.training
+    for region in list(half_regions(training)):
+        _guard_region(region)
+    for program in model.programs:
+        if not (training.trains or program.meta.HasField("object_graph_def")):
+            _refuse_gradients(program)
+    context.drop_analyses()
+
+
+def _guard_region(region: HalfRegion) -> None:
+    builder = Builder(region.graph, GUARD_SCOPE)
+
+    def guard(edges: Edges, rule: Callable[[list[Value]], Graph], *token: Value) -> Node:
+        """Put a copy with this gradient function between the tensors and those readers."""
+        copied = [*edges, *token]
+        node = as_guard(builder.node("IdentityN", copied), rule(copied).name)
+        for (value, uses), copy in zip(edges.items(), node.outputs, strict=False):
+            if value in region.gathered:  # A saved gradient function takes no IndexedSlices, and a Reshape gives none.
+                copy = as_guard(builder.node("Reshape", copy, as_guard(builder.node("Shape", copy)).output)).output
+            for use in uses:
+                use.node.set_input(use.position, copy)
+        return node
+
+    if not region.is_linear:
+        guard(region.ends, checking_rule)
+        return
+    zero = as_guard(builder.constant(0, FLOAT32).node).output
+    tokens = [guard(group, unscaling_rule, zero).outputs[-1] for group in _groups(region.starts)]
+    guard(region.ends, scaling_rule, as_guard(builder.node("AddN", tokens)).output)
+
+
+def _groups(starts: Edges) -> list[Edges]:
+    """Return the arguments, the weights, and each read that waits for one of those, and so cannot join them."""
+    later = closure((after for value in starts for after in value.node.successors()), Node.successors)
+    groups: dict[object, Edges] = {}
+    for value, uses in starts.items():
+        groups.setdefault(value if value.node in later else value.node.op == ARGUMENT, {})[value] = uses
+    return list(groups.values())
+
+
+def _refuse_gradients(program: Program) -> None:
+    """Make any gradient through a TF1 model raise, as no loader would find a gradient function in one."""
+    served = executed(value.node for value in program.fetched_values())
+    for graph in program.graphs():
+        frames = Frames(graph)
+        for cast in (node for node in graph if node.op == "Cast" and not frames.in_loop(node)):
+            is_used = bool(cast.output.uses) or cast in served or not served
+            if is_used and {cast.inputs[0].dtype, cast.output.dtype} == {FLOAT16, FLOAT32}:
+                copy = Builder.beside(cast).node("Identity", cast.inputs[0], name=_REFUSAL)
+                cast.set_input(0, as_guard(copy, _REFUSAL).output)
+    set_watched(program, False)  # Or a tape would look for gradients, and raise, even where the model is frozen.

@@ -1,0 +1,129 @@
+"""The guards' gradient functions. Each takes and returns one gradient for every tensor that its guard copies."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from mprewrite.edit.builder import Builder
+from mprewrite.edit.functions import add_argument, add_result, new_function
+from mprewrite.edit.gradient_guards import RULE_ATTR, as_guard
+from mprewrite.ir.dtypes import FLOAT16, FLOAT32, INT32, STRING
+from mprewrite.ir.graph import ARGUMENT, SCOPE, Graph, Value
+from mprewrite.ir.model import Program
+
+_LOST = (
+    "A gradient through this float16 model does not fit float16. Take it inside mprewrite.function, which scales the "
+    "loss, or use the original model. If the model is frozen, put tf.stop_gradient on its output."
+)
+_NO_SECOND = "This float16 model has no second derivative. Use the original model, or --weights float32."
+# The norm that gradients enter with. A kernel's gradient sums a million terms, and must still stay below 65504.
+_NORM = 16.0
+_SMALLEST_SQUARES = 1e-36
+_FAINTEST = 2.0**-18  # 64 of float16's smallest steps. Tensors that stay below this have lost their digits.
+_MOST_ROUNDING = 0.02
+_SHRINKAGE = 32  # What a gradient that cannot be scaled must be able to lose on its way through the layers.
+
+
+class _Rule:
+    """A gradient function under construction, with an argument for each of these dtypes."""
+
+    def __init__(self, program: Program, dtypes: Sequence[int]) -> None:
+        self.graph = new_function(program, f"__inference_{SCOPE}_gradient_rule")
+        self.gradients = [add_argument(self.graph, f"gradient_{i}", dtype) for i, dtype in enumerate(dtypes)]
+        self.builder = Builder(self.graph)
+        self.op = self.builder.value
+
+    @classmethod
+    def of(cls, copied: Sequence[Value]) -> _Rule:
+        """Start the function of a guard that copies these tensors."""
+        rule = cls(copied[0].node.graph.program, [value.dtype for value in copied])
+        rule.builder.node("NoOp").proto.attr[RULE_ATTR].b = True
+        return rule
+
+    def number(self, number: float) -> Value:
+        return self.builder.constant(number, FLOAT32)
+
+    def squares(self, values: Sequence[Value]) -> Value:
+        return self.op("Mul", self.op("AddN", [self.op("L2Loss", value) for value in values]), self.number(2))
+
+    def largest(self, values: Sequence[Value]) -> Value:
+        """Return the largest magnitude in any of the tensors, or 0 if they are empty."""
+        flat, axis = self.builder.constant([-1], INT32), self.builder.constant(0, INT32)
+        rows = [self.builder.constant([0], FLOAT32), *(self.op("Reshape", each, flat) for each in values)]
+        return self.op("Max", self.op("Abs", self.op("ConcatV2", rows, axis)), axis)
+
+    def one_unless(self, fails: Value, message: str) -> Value:
+        """Return 1, or raise the message. Unlike an Assert, this is pruned if nothing asks for the gradient."""
+        texts = (self.builder.constant(text, STRING) for text in (message, "1"))
+        name = f"{SCOPE}/use_mprewrite.function_or_the_original_model"  # All that XLA, which has no strings, shows.
+        return self.op("StringToNumber", self.op("Select", fails, *texts), name=name, out_type=FLOAT32)
+
+    def registered(self, results: Sequence[Value]) -> Graph:
+        """Finish the function, and list it under its own name where the object loader looks for gradients."""
+        graph, meta = self.graph, self.graph.program.meta
+        for result in results:
+            add_result(graph, result)
+        meta.graph_def.library.registered_gradients.add(gradient_func=graph.name, registered_op_type=graph.name)
+        saved = meta.object_graph_def.concrete_functions[graph.name]
+        call = saved.canonicalized_input_signature.tuple_value.values
+        positional = call.add().tuple_value
+        call.add().dict_value.SetInParent()
+        for items in (positional, saved.output_signature.tuple_value):
+            for gradient in self.gradients:
+                spec = items.values.add().tensor_spec_value
+                spec.dtype, spec.shape.unknown_rank = gradient.dtype, True
+        return graph
+
+
+def scaling_rule(copied: Sequence[Value]) -> Graph:
+    """Bring the gradients to a norm that suits float16. The factor becomes the gradient of the last tensor, a token."""
+    rule = _Rule.of(copied)
+    gradients, op = rule.gradients[:-1], rule.op
+    squares = rule.squares(gradients)
+    factor = op("Mul", op("Rsqrt", op("Maximum", squares, rule.number(_SMALLEST_SQUARES))), rule.number(_NORM))
+    # Gradients that are all zero, or not finite, pass as they are. A negative token says so.
+    is_usual = op("LogicalAnd", op("IsFinite", squares), op("Greater", rule.largest(gradients), rule.number(0)))
+    token = op("StopGradient", op("Select", is_usual, factor, rule.number(-1)))
+    factor = op("Abs", token)
+    return rule.registered([*(op("Mul", gradient, factor) for gradient in gradients), token])
+
+
+def unscaling_rule(copied: Sequence[Value]) -> Graph:
+    """Divide the gradients by the factor that the token brings, and raise if they did not survive float16."""
+    rule = _Rule.of(copied)
+    *gradients, token = rule.gradients
+    op, cast = rule.op, rule.builder.cast
+    widened = [cast(gradient, FLOAT32) for gradient in gradients]
+    largest, faintest = rule.largest(widened), rule.number(_FAINTEST)
+    is_faint = op("Less", largest, faintest)
+    if any(value.dtype == FLOAT16 for value in copied):  # A half variable's gradient is half too.
+        is_faint = op("LogicalOr", is_faint, op("Less", op("RealDiv", largest, token), faintest))
+    if copied[0].node.op != ARGUMENT:  # The loss may not depend on these at all.
+        is_faint = op("LogicalAnd", is_faint, op("Greater", largest, rule.number(0)))
+    is_lost = op("LogicalOr", is_faint, op("LogicalNot", op("IsFinite", largest)))
+    one = rule.one_unless(op("LogicalAnd", is_lost, op("Greater", token, rule.number(0))), _LOST)
+    factor = op("StopGradient", op("RealDiv", one, op("Abs", token)))
+    # A second backward pass would enter between the guards, without the factor.
+    refusal = _refusing_rule(rule.graph.program)
+    final = (as_guard(rule.builder.node("Identity", op("Mul", each, factor)), refusal.name).output for each in widened)
+    unscaled = [cast(each, given.dtype) for each, given in zip(final, gradients, strict=True)]
+    return rule.registered([*unscaled, op("Identity", token)])
+
+
+def checking_rule(copied: Sequence[Value]) -> Graph:
+    """Pass the gradients on as they are, and raise if they are too small for float16."""
+    rule = _Rule.of(copied)
+    gradients, op, cast = rule.gradients, rule.op, rule.builder.cast
+    shrunk = [op("RealDiv", gradient, rule.number(_SHRINKAGE)) for gradient in gradients]
+    errors = [op("Sub", cast(cast(each, FLOAT16), FLOAT32), each) for each in shrunk]
+    allowed = op("Mul", rule.squares(shrunk), rule.number(_MOST_ROUNDING**2))
+    one = op("StopGradient", rule.one_unless(op("Greater", rule.squares(errors), allowed), _LOST))
+    return rule.registered([op("Mul", gradient, one) for gradient in gradients])
+
+
+def _refusing_rule(program: Program) -> Graph:
+    """Raise for any gradient but zeros. PreventGradient would raise as soon as a persistent tape recorded a call."""
+    rule = _Rule(program, [FLOAT32])
+    is_asked = rule.op("Greater", rule.largest(rule.gradients), rule.number(0))
+    one = rule.op("StopGradient", rule.one_unless(is_asked, _NO_SECOND))
+    return rule.registered([rule.op("Mul", rule.gradients[0], one)])

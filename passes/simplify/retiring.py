@@ -1,0 +1,58 @@
+"""Taking the variables that no longer mean what they meant out of the places where old code would find them.
+
+Before:
+    kernel, gamma, beta, mean, variance    the kernel's stored values include the norm, and nothing reads the others
+
+After:
+    mprewrite/folded/kernel                assigning to `kernel` or to `gamma` raises
+
+It leaves alone each variable whose stored value was at most rounded, and went into nothing else.
+"""
+
+from __future__ import annotations
+
+from mprewrite.analysis.variables.optimizer_state import variables_with_slots
+from mprewrite.edit.variables.moving import move_variables
+from mprewrite.edit.variables.object_graph import listed_beside
+from mprewrite.edit.variables.removal import is_unread, remove_variables
+from mprewrite.ir.graph import SHORTENED_LIST_ATTR
+from mprewrite.ir.model import Variable
+from mprewrite.passes.context import Context
+from mprewrite.passes.precision.store_weights import StoreWeights
+from mprewrite.wording import counted
+
+
+def retire_folded_variables(context: Context) -> None:
+    """Remove each folded variable that nothing reads any longer, move the others, and name them all in the report."""
+    model, checkpoint = context.model, context.model.checkpoint
+    if checkpoint is None:
+        return
+    changed = checkpoint.factors.keys() | (checkpoint.added.keys() & checkpoint.stored.keys())
+    folded = [variable for variable in model.variables if variable.key in changed or variable.key in checkpoint.baked]
+    if not folded:
+        return
+    _mark_rest_of_lists(context, folded)
+    with_slots, use = variables_with_slots(model), context.analyses.use
+    gone = dict.fromkeys(v for v in folded if v.key not in changed and v not in with_slots and is_unread(v, use))
+    if gone:
+        remove_variables(model, list(gone))
+        context.drop_analyses()
+    old_names = {variable: variable.name for variable in folded if variable not in gone}
+    move_variables(model, context.analyses.use, list(old_names))
+    context.drop_analyses()
+    stage = StoreWeights()
+    detail = "went into other weights or took them in, so code that uses them raises; --weights float32 keeps them"
+    context.note(stage, "retired", counted(len(folded), "variable"), detail)
+    for variable, name in old_names.items():
+        context.note(stage, "renamed", name, f"is now {variable.name}")
+    for variable in gone:
+        context.note(stage, "removed", variable.name, "no longer counts, and is gone")
+
+
+def _mark_rest_of_lists(context: Context, folded: list[Variable]) -> None:
+    """Mark what is left of a list such as `trainable_variables`. A live function refuses to train just that."""
+    trainable = [variable for variable in folded if variable.trainable]
+    rest = (variable for variable in listed_beside(context.model, trainable) if variable.trainable)
+    for variable in set(rest).difference(folded):
+        for read in context.analyses.use.of[variable].reads:
+            read.node.proto.attr[SHORTENED_LIST_ATTR].s = trainable[0].name.encode()

@@ -1,0 +1,82 @@
+"""The ops that guard gradients through a float16 result, and taking them out again.
+
+Reading a model removes them, so no analysis or pass meets one. They are added afresh when a result is finished.
+"""
+
+from __future__ import annotations
+
+from mprewrite.edit.protos import remove_where
+from mprewrite.ir.calls import callees, reachable_functions, referenced_functions
+from mprewrite.ir.captures import GRADIENT_ATTR
+from mprewrite.ir.graph import SCOPE, Graph, Node
+from mprewrite.ir.model import Model, Program
+from mprewrite.ir.variable_collections import TRAINABLE, parse_definition, variable_collections, variable_definitions
+from mprewrite.ops import CALLS
+
+GUARD_SCOPE = f"{SCOPE}/gradient_guard"
+_GUARD_ATTR = "_mprewrite_guard"  # On each op of a guard. It survives loading and saving again, which names may not.
+RULE_ATTR = "_mprewrite_gradient_rule"  # On one op of each guard's gradient function.
+
+
+def as_guard(node: Node, gradient: str = "") -> Node:
+    """Mark the node as part of a guard. `gradient` names the function that TensorFlow differentiates it with."""
+    node.proto.attr[_GUARD_ATTR].b = True
+    if gradient:
+        node.proto.attr[GRADIENT_ATTR].s = gradient.encode()
+    return node
+
+
+def remove_guards(model: Model) -> None:
+    """Remove the guards, their gradient functions, and the calls of those in a backward pass that was traced later."""
+    for program in model.programs:
+        rules = {
+            graph: None for graph in program.functions.values() if any(RULE_ATTR in node.proto.attr for node in graph)
+        }
+        names: set[str] = set()
+        for graph in program.graphs():
+            guards = [node for node in graph if _is_guard(node, rules)]
+            names.update(node.attr(GRADIENT_ATTR).s.decode() for node in guards)
+            _bypass(graph, guards)
+            model.is_guarded |= bool(guards)
+            if guards and not program.meta.HasField("object_graph_def"):
+                set_watched(program, True)
+        if rules:
+            _remove_rules(program, names, rules)
+
+
+def _is_guard(node: Node, rules: dict[Graph, None]) -> bool:
+    return _GUARD_ATTR in node.proto.attr or (node.op in CALLS and not rules.keys().isdisjoint(callees(node)))
+
+
+def _bypass(graph: Graph, guards: list[Node]) -> None:
+    """Let what reads the guards read their inputs, and remove those that nothing needs then."""
+    for node in guards:
+        for output, given in zip(node.outputs, node.inputs if node.op != "Shape" else (), strict=False):
+            output.replace_uses(given)
+    while idle := [node for node in guards if node.name in graph.nodes and not any(v.uses for v in node.outputs)]:
+        graph.remove(idle)
+
+
+def _remove_rules(program: Program, names: set[str], rules: dict[Graph, None]) -> None:
+    registered = program.meta.graph_def.library.registered_gradients
+    wrappers = [program.functions.get(each.gradient_func) for each in registered if each.registered_op_type in names]
+    remove_where(registered, lambda each: each.registered_op_type in names)
+    doomed = reachable_functions([*rules, *filter(None, wrappers)])
+    others = (graph for graph in program.graphs() if graph not in doomed)
+    needed = reachable_functions(
+        function for graph in others for node in graph for function in referenced_functions(node)
+    )
+    for graph in doomed.keys() - needed.keys():
+        del program.functions[graph.name]
+        if graph.name in program.meta.object_graph_def.concrete_functions:
+            del program.meta.object_graph_def.concrete_functions[graph.name]
+
+
+def set_watched(program: Program, is_watched: bool) -> None:
+    """Say whether a tape watches a TF1 model's trainable resource variables by itself, once they are loaded."""
+    trainable = {definition.variable_name for definition in variable_definitions(program, TRAINABLE)}
+    for _, items in variable_collections(program):
+        for i, definition in enumerate(map(parse_definition, items)):
+            if definition.is_resource and definition.variable_name in trainable:
+                definition.trainable = is_watched
+                items[i] = definition.SerializeToString()

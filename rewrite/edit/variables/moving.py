@@ -1,0 +1,127 @@
+"""Moving variables under `mprewrite/folded/`, out of every name, attribute and list where old code looks for them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from mprewrite.analysis.variables.savers import listed_strings
+from mprewrite.analysis.variables.use import VariableUse
+from mprewrite.edit.builder import Builder
+from mprewrite.edit.variables.object_graph import move_objects
+from mprewrite.edit.variables.savers import set_strings
+from mprewrite.ir.graph import SCOPE, Node
+from mprewrite.ir.model import Model, Program, Variable
+from mprewrite.ir.naming import distinct
+from mprewrite.ir.tensorflow_internals import CondContextDef, WhileContextDef
+from mprewrite.ir.variable_collections import parse_definition, variable_collections
+
+FOLDED_SCOPE = f"{SCOPE}/folded/"
+_OWN_READ = "/Read/ReadVariableOp"  # Freezing tools take the tensor of this name for a variable's content.
+_CONTEXTS = {"cond_context": CondContextDef, "while_context": WhileContextDef}
+
+
+def move_variables(model: Model, use: VariableUse, variables: list[Variable]) -> None:
+    """Give the variables new names and checkpoint keys. The model's own savers follow."""
+    checkpoint = model.checkpoint
+    assert checkpoint is not None
+    wanted = (FOLDED_SCOPE + variable.name.removeprefix(FOLDED_SCOPE) for variable in variables)
+    taken = [variable.name for variable in model.variables]
+    names = distinct([*taken, *wanted])[len(taken) :]
+    for variable, name in zip(variables, names, strict=True):
+        variable.name = name
+        if variable.key and not variable.objects:
+            checkpoint.renamed[variable.key] = name
+    for program in model.programs:
+        if program.meta.HasField("object_graph_def"):
+            checkpoint.renamed.update(move_objects(model, program, variables))
+        renamed: dict[str, str] = {}
+        for variable in variables:
+            renamed |= _rename_nodes(program, variable, use)
+        _rename_in_collections(program, renamed)
+    for saver in use.savers:
+        keys = listed_strings(saver, 1)
+        if not checkpoint.renamed.keys().isdisjoint(keys):
+            set_strings(saver, 1, [checkpoint.renamed.get(key, key) for key in keys])
+
+
+def _rename_nodes(program: Program, variable: Variable, use: VariableUse) -> dict[str, str]:
+    """Rename the variable's top-level handles and loads, and return the new name for each old one."""
+    main, renamed = program.main, {}
+
+    def rename(node: Node, name: str) -> None:
+        old = node.name
+        main.rename(node, name)
+        main.removed_names.add(old)
+        renamed[old] = node.name
+
+    for handle in (node for node in variable.handles if node.graph is main):
+        own_read = main.nodes.get(handle.name + _OWN_READ)
+        rename(handle, variable.name)
+        if handle.attr("shared_name").s:
+            handle.proto.attr["shared_name"].s = handle.name.encode()
+        if own_read and own_read.inputs == [handle.output] and not _is_needed_by_name(own_read):
+            rename(own_read, handle.name + _OWN_READ)
+        elif own_read:
+            read = Builder(main).node(
+                "ReadVariableOp", handle.output, name=handle.name + _OWN_READ, dtype=variable.dtype
+            )
+            renamed[own_read.name] = read.name
+    for load in (load.node for load in use.of[variable].loads if load.node.graph is main):
+        rename(load, f"{variable.name}/Assign")
+        if not variable.objects and not any(value.uses for value in load.outputs):
+            _disarm(load)
+    return renamed
+
+
+def _is_needed_by_name(node: Node) -> bool:
+    program = node.graph.program
+    inputs = (name.lstrip("^").partition(":")[0] for proto in node.graph.shelved.values() for name in proto.input)
+    return node.output in (*program.fed_values(), *program.fetched_values()) or node.name in inputs
+
+
+def _disarm(initializer: Node) -> None:
+    """Make an initializer do nothing, so that a model which was not restored raises. Its value is not folded."""
+    initializer.set_inputs([])
+    initializer.drop_attr("_output_shapes")
+    initializer.become("NoOp", keep=())
+
+
+def _rename_in_collections(program: Program, renamed: Mapping[str, str]) -> None:
+    """Drop the variables from each collection but that of all variables, from which a new saver is built."""
+
+    def follow(tensor: str) -> str:
+        node, colon, index = tensor.partition(":")
+        return renamed.get(node, node) + colon + index
+
+    collections = program.meta.collection_def
+    for name, items in variable_collections(program):
+        kept = []
+        for item in items:
+            definition = parse_definition(item)
+            if follow(definition.variable_name) == definition.variable_name:
+                kept.append(item)
+            elif name == "variables":
+                for field in ("variable_name", "initializer_name", "snapshot_name"):
+                    setattr(definition, field, follow(getattr(definition, field)))
+                kept.append(definition.SerializeToString())
+        items[:] = kept
+    for name, collection in list(collections.items()):
+        if collection.HasField("node_list"):
+            collection.node_list.value[:] = [item for item in collection.node_list.value if follow(item) == item]
+        elif name in _CONTEXTS and collection.HasField("bytes_list"):
+            contexts = [_CONTEXTS[name].FromString(item) for item in collection.bytes_list.value]
+            for context in contexts:
+                _rename_in_context(context, follow)
+            collection.bytes_list.value[:] = [context.SerializeToString(deterministic=True) for context in contexts]
+
+
+def _rename_in_context(context: Any, follow: Callable[[str], str]) -> None:
+    """Rename tensors in the record of a v1 loop or branch, which an import looks up one by one."""
+    values = context.values_def
+    values.values[:] = list(map(follow, values.values))
+    external = {follow(outer): follow(inner) for outer, inner in values.external_values.items()}
+    values.external_values.clear()
+    values.external_values.update(external)
+    for nested in context.nested_contexts:
+        _rename_in_context(getattr(nested, nested.WhichOneof("ctxt")), follow)
