@@ -30,6 +30,7 @@ class Rule(enum.Enum):
     STATEFUL_OP = "its op keeps state or is unknown"
     NO_KERNEL = "it has no {} kernel on both GPU and CPU"
     CPU_KERNEL = "its CPU kernel {}"
+    GPU_KERNEL = "its GPU kernel {}"
 
     # Where it stands.
     INTERFACE = "it is part of a function's public interface"

@@ -13,20 +13,28 @@ After:
     y = Softmax(Cast(b))           float32
 
 The readers of a tensor share one cast. A name that users may fetch goes to a stand-in with the old dtype.
+A half Einsum with a long sum becomes a matmul, because a CPU's Einsum kernel adds up in half.
 
 It leaves alone the weights, which stay float32 behind a cast until store-weights runs.
 """
 
 from __future__ import annotations
 
+from functools import cache
 from typing import ClassVar
 
 from mprewrite import ops
+from mprewrite.edit.builder import Builder
+from mprewrite.edit.einsums import spell_as_matmul
 from mprewrite.edit.retyping import retype_ops
 from mprewrite.ir.dtypes import FLOAT32
+from mprewrite.ir.frames import Frames
+from mprewrite.ir.graph import Node
 from mprewrite.passes.context import Context
 from mprewrite.passes.precision.marks import mark
 from mprewrite.passes.precision.weights import is_stored
+from mprewrite.targets.kernel_faults import needs_matmul
+from mprewrite.targets.target import Target
 
 
 class InsertCasts:
@@ -44,4 +52,13 @@ class InsertCasts:
         for node in flow.live_nodes:
             if node.op in ops.HALF_BY_DEFAULT and node.output.dtype == FLOAT32:
                 mark(node, context.plan, context.half.name)
+        _spell_long_einsums(planned, Target(context.half, is_gpu_only=context.options.target == "gpu"))
         return True
+
+
+def _spell_long_einsums(nodes: list[Node], target: Target) -> None:
+    frames = cache(Frames)
+    for node in nodes:
+        if needs_matmul(node, target.half) and not target.may_need_gpu(node):
+            builder = Builder.beside(node)
+            spell_as_matmul(node, builder.within(node.inputs[0]) if frames(node.graph).has_control_flow else builder)

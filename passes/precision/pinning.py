@@ -131,8 +131,8 @@ class Pinning:
                 continue
             if impossible := self._fixed_by_place(slot) or self._fixed_by_op(slot):
                 self._pin([slot], Rank.IMPOSSIBLE, impossible)
-            elif objection := self._target.cpu_objection(node):
-                self._pin([slot], Rank.MEASURED, Rule.CPU_KERNEL(objection))
+            elif objection := self._target.objection(node):
+                self._pin([slot], Rank.MEASURED, objection)
             elif is_marked(node):
                 self._pin([slot], Rank.MEASURED, Rule.KEPT_EARLIER())
             elif node.key in self._reference.born_half:

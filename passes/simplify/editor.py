@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 from mprewrite import ops
 from mprewrite.analysis.flow import Flow, is_composite
 from mprewrite.analysis.implementations import is_swappable
-from mprewrite.edit.builder import Builder
+from mprewrite.edit.builder import Builder, state_shape
 from mprewrite.edit.retyping import hand_over_name, is_stand_in
 from mprewrite.edit.shelving import shelve
 from mprewrite.ir.dtypes import FLOAT32, Array
 from mprewrite.ir.frames import Frames, topological_order
-from mprewrite.ir.graph import ARGUMENT, RESULT, SCOPE, Graph, Node, Shape, Use, Value
+from mprewrite.ir.graph import ARGUMENT, RESULT, SCOPE, Graph, Node, Use, Value
 from mprewrite.ir.reachability import closure
 from mprewrite.passes.context import Context
 from mprewrite.passes.selection import user_choices
@@ -201,15 +201,6 @@ class Editor:
         if (node.is_stateful and not is_read) or node.controls or any(map(self._live_uses, node.outputs)):
             return False
         return not node.control_users or (is_read and not node.is_public)
-
-
-def state_shape(value: Value, shape: Shape | None) -> Value:
-    """Record the shape of a new node's only output, for the rewrites and analyses that follow."""
-    if shape is not None and value.node.op != "Const" and value.node.is_added:
-        stated = value.node.proto.attr["_output_shapes"].list.shape.add()
-        for size in shape:
-            stated.dim.add().size = size
-    return value
 
 
 def divided_by(factor: Array) -> Callable[[Builder, Value], Value]:

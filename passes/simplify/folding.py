@@ -9,12 +9,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from mprewrite import ops
-from mprewrite.edit.builder import Builder
+from mprewrite.edit.builder import Builder, state_shape
 from mprewrite.ir.data_formats import takes_channels_last
 from mprewrite.ir.dtypes import FLOAT32, Array
 from mprewrite.ir.graph import Node, Use, Value
 from mprewrite.ops.families import AFFINE
-from mprewrite.passes.simplify.editor import ADDS, COPIES, Editor, divided_by, other_input, state_shape
+from mprewrite.passes.simplify.editor import ADDS, COPIES, Editor, divided_by, other_input
 from mprewrite.passes.simplify.known import Known
 from mprewrite.passes.simplify.layers import RESHAPES, Layer, copy_onto, find_layers
 from mprewrite.passes.simplify.settings import has_scalar_variable, is_norm_factor

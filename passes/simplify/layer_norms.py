@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from mprewrite.edit.builder import Builder
+from mprewrite.edit.builder import Builder, state_shape
 from mprewrite.ir.graph import Node, Value
-from mprewrite.passes.simplify.editor import ADDS, Editor, either_way, other_input, state_shape
+from mprewrite.passes.simplify.editor import ADDS, Editor, either_way, other_input
 from mprewrite.passes.simplify.known import Known
 
 

@@ -16,12 +16,12 @@ import numpy as np
 from mprewrite import ops
 from mprewrite.analysis.attention import HARMLESS_OFFSET, MASK_ATTR, is_attention, is_mask
 from mprewrite.analysis.flow import carries_numbers
-from mprewrite.edit.builder import Builder
+from mprewrite.edit.builder import Builder, state_shape
 from mprewrite.ir.dtypes import FLOAT32, FLOATS, INT32, Array
 from mprewrite.ir.graph import ARGUMENT, Node, Value
 from mprewrite.ir.tensors import stored_elements
 from mprewrite.ops.families import KEEPING_INTEGERS
-from mprewrite.passes.simplify.editor import ADDS, COPIES, Editor, state_shape
+from mprewrite.passes.simplify.editor import ADDS, COPIES, Editor
 
 _ABSORBING = 2.0**25  # Beside a number this large, float32 keeps nothing of an ordinary score.
 _LARGE = 1000.0

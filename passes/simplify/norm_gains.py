@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mprewrite import ops
-from mprewrite.edit.builder import Builder
+from mprewrite.edit.builder import Builder, state_shape
 from mprewrite.ir.dtypes import FLOAT32, Array
 from mprewrite.ir.graph import Node, Value
-from mprewrite.passes.simplify.editor import ADDS, COPIES, Editor, either_way, other_input, state_shape
+from mprewrite.passes.simplify.editor import ADDS, COPIES, Editor, either_way, other_input
 from mprewrite.passes.simplify.folding import suits_half
 from mprewrite.passes.simplify.known import Known
 from mprewrite.passes.simplify.layers import RESHAPES, Layer, copy_onto, find_layers

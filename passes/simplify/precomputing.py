@@ -26,7 +26,7 @@ def _results(editor: Editor, known: Known) -> Iterator[tuple[Value, Array]]:
             continue
         array = known.large.get(value, known.of(value))
         is_last = any(not use.node.outputs or use.node.output not in known.sources for use in editor.readers(value))
-        if not is_last or array is None or has_setting(value, known, array.size):
+        if not is_last or array is None or has_setting(value, known):
             continue
         if any(node.op not in KEEPING_ORDER for node in known.steps_to(value)):
             yield value, array

@@ -23,13 +23,13 @@ import numpy as np
 
 from mprewrite import ops
 from mprewrite.analysis.numerics.ranges import IN_RANGE_ATTR
-from mprewrite.edit.builder import Builder
+from mprewrite.edit.builder import Builder, state_shape
 from mprewrite.edit.retyping import hand_over_name
 from mprewrite.ir.dtypes import FLOAT32, Array
 from mprewrite.ir.graph import SCOPE, Node, Value
 from mprewrite.ir.model import Variable
 from mprewrite.passes.context import Context
-from mprewrite.passes.simplify.editor import Editor, state_shape
+from mprewrite.passes.simplify.editor import Editor
 from mprewrite.passes.simplify.folding import restore_views
 from mprewrite.passes.simplify.layers import Layer, find_layers
 from mprewrite.passes.simplify.unfolding import RESCALED

@@ -24,8 +24,8 @@ def is_norm_factor(value: Value, known: Known) -> bool:
     return any(exponent(node) in (0.5, -0.5) and known.variables_behind(node.output) for node in known.steps_to(value))
 
 
-def has_setting(value: Value, known: Known, size: int) -> bool:
-    """Return whether a known tensor of this size depends on a scalar variable, or on a vector outside any norm."""
-    shapes = (variable.shape or () for variable in known.variables_behind(value))
-    has_vector = any(math.prod(shape) == max(shape, default=1) for shape in shapes)
-    return has_scalar_variable(value, known, size) or (has_vector and not is_norm_factor(value, known))
+def has_setting(value: Value, known: Known) -> bool:
+    """Return whether a known tensor depends on a scalar variable, or on a vector outside any norm."""
+    shapes = [variable.shape or () for variable in known.variables_behind(value)]
+    lengths = [math.prod(shape) for shape in shapes if math.prod(shape) == max(shape, default=1)]
+    return 1 in lengths or (bool(lengths) and not is_norm_factor(value, known))

@@ -126,6 +126,15 @@ def _store(attr: AttrValue, kind: str, value: Any) -> None:
         setattr(attr, {"type": "type", "int": "i", "bool": "b", "float": "f"}[kind], value)
 
 
+def state_shape(value: Value, shape: Shape | None) -> Value:
+    """Record the shape of a new node's only output, for the rewrites and analyses that follow."""
+    if shape is not None and value.node.op != "Const" and value.node.is_added:
+        stated = value.node.proto.attr["_output_shapes"].list.shape.add()
+        for size in shape:
+            stated.dim.add().size = size
+    return value
+
+
 def set_constant(node: Node, content: Any, dtype: int) -> None:
     node.proto.attr["value"].tensor.CopyFrom(_tensor(content, dtype))
     node.set_type("dtype", dtype)

@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from mprewrite.errors import ModelError
-from mprewrite.ir.dtypes import Array
-from mprewrite.ir.graph import Node
+from mprewrite.ir.dtypes import RESOURCE, Array
+from mprewrite.ir.graph import Node, Shape, Value, shape_of
 
 _ELEMENT_LISTS = [
     f"{kind}_val" for kind in ("float", "half", "double", "int", "int64", "uint32", "uint64", "bool", "string")
@@ -39,3 +39,12 @@ def _decode(node: Node, tensor: Any) -> Array:
         return np.asarray(tf.make_ndarray(tensor))
     except (ValueError, TypeError, KeyError, MemoryError) as error:
         raise ModelError(f"The constant {node.name} is damaged ({error}); export the model again.") from error
+
+
+def stated_shape(value: Value) -> Shape | None:
+    """Return the shape that the file states for a tensor, or for the tensor or variable that it is a copy of."""
+    while value.shape is None and value.node.op in ("Cast", "Identity", "ReadVariableOp"):
+        value = value.node.inputs[0]
+    if value.dtype != RESOURCE:
+        return value.shape
+    return shape_of(value.node.attr("shape").shape) if value.node.op == "VarHandleOp" else None

@@ -18,7 +18,7 @@ from mprewrite.ir.dtypes import FLOAT32, FLOATS, HALF_FORMATS, INT32
 from mprewrite.ir.frames import Frames
 from mprewrite.ir.graph import Node, Value
 from mprewrite.ir.model import Model
-from mprewrite.targets.cpu_kernels import cpu_fault
+from mprewrite.targets.kernel_faults import cpu_fault
 from mprewrite.targets.target import Target, has_only_gpu_kernel
 
 _TARGETS = {half.dtype: Target(half, is_gpu_only=True) for half in HALF_FORMATS.values()}

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import resources
 
-from mprewrite.ir.dtypes import BFLOAT16, HalfFormat
+from mprewrite.ir.dtypes import HalfFormat
 from mprewrite.ir.graph import ARGUMENT, RESULT, Node, Slot
 from mprewrite.ops import CALLERS
-from mprewrite.targets.cpu_kernels import cpu_fault
+from mprewrite.reasons import Reason, Rule
+from mprewrite.targets.kernel_faults import cpu_fault, gpu_fault
 
 GPU_ONLY = " on a GPU alone"  # Follows a format's name in the kernel table.
 _KERNEL_FREE = CALLERS | {ARGUMENT, RESULT}
@@ -51,12 +52,13 @@ class Target:
         is_listed = any(slot.attr in _kernel_table()[self.half.name + part].get(node.op, []) for part in parts)
         return is_listed and (not allowed or self.half.dtype in allowed)
 
-    def cpu_objection(self, node: Node) -> str | None:
-        """Return what is wrong with a listed CPU kernel for this node, unless a GPU's takes its place."""
-        if self.half.dtype == BFLOAT16 and node.op == "BiasAddGrad":  # One of the GPU's two kernels sums in half too.
-            return "stops counting at 256 in bfloat16"
-        fault = None if self.may_need_gpu(node) else cpu_fault(node, self.half)
-        return fault and f"{fault} in {self.half.name}; --target gpu or --force-half overrides this"
+    def objection(self, node: Node) -> Reason | None:
+        """Return what is wrong with a listed half kernel for this node, on a device that may run it."""
+        if fault := gpu_fault(node, self.half):
+            return Rule.GPU_KERNEL(f"{fault} in {self.half.name}; --force-half overrides this")
+        if fault := None if self.may_need_gpu(node) else cpu_fault(node, self.half):
+            return Rule.CPU_KERNEL(f"{fault} in {self.half.name}; --target gpu or --force-half overrides this")
+        return None
 
     def averages_in_float32(self, node: Node) -> bool:
         """Return whether the node is a mean that only a GPU will run. Its kernel sums any axes in float32."""

@@ -13,6 +13,7 @@ import pytest
 import tensorflow as tf
 
 import mprewrite
+from support.graphs import error, normal
 from support.live import assert_trained, float32_weights, mixed, stepper, values
 from support.trainers import POISON, Net, X, Y, plain_step
 
@@ -272,3 +273,17 @@ def test_options_that_apply_are_obeyed():
     assert 0.003 < np.abs(net.predict(X) - mixed(net.predict, dtype="bfloat16")(X)).max() < 0.05
     with pytest.raises(mprewrite.GateError):
         mixed(net.predict, keep_float32=["MatMul"], min_half_share=0.5)(X)
+
+
+@pytest.mark.parametrize("is_argument", [False, True])
+@pytest.mark.parametrize(("gain", "offset", "half"), [(1, 101_325, 2), (1e6, 0, 0), (1, 0.5, 2)])
+def test_hazards_that_the_variables_values_show_are_kept(gain, offset, half, is_argument):
+    x, first = normal(4, 8), tf.Variable(normal(8, 8) * np.float32(gain))
+    second, mean = tf.Variable(normal(8, 8, seed=1)), tf.Variable(np.full(8, offset, np.float32))
+
+    def forecast(x, mean=mean):
+        return tf.nn.relu(x @ first) @ second + mean
+
+    live = mprewrite.function(forecast)
+    assert error(forecast(x).numpy() - offset, live(x, *[mean] * is_argument).numpy() - offset) < 0.01
+    assert live.report.half_matmuls == half

@@ -7,7 +7,7 @@ import tensorflow as tf
 import mprewrite
 from mprewrite.cli.main import main
 from mprewrite.runtime.sessions import device_name
-from support.graphs import dense, error, findings, graph_of, normal, rewritten, run
+from support.graphs import dense, error, findings, graph_of, normal, rewritten, run, v1, v1_graph
 from support.saved import convert, save_module, serve_object
 
 ON_CPU = device_name() == "CPU"
@@ -66,6 +66,85 @@ def test_einsum_that_a_cpu_sums_in_half_stays_float32(tmp_path, equation, half):
     model = save_module(tmp_path, lambda _, x: tf.einsum(equation, x, x), x)
     out, report = convert(model)
     assert report.half_matmuls == half and error(serve_object(model, x=x), serve_object(out, x=x)) < 0.01
+
+
+SIZES = dict(zip("abcdek", (2, 3, 4, 5, 1, 400), strict=True))
+PRODUCTS = [
+    "ak,ck->ac", "ka,kc->ca", "abk,kde->abde", "akcd,abkd->adbc", "k,kc->c", "ak,k->a", "abk,ak->ba", "akb,bkc->ac",
+    "aek,kc->cea", "...k,kc->...c", "...bk,...ck->...cb", "...kb,bkc->...bc",
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("known", ["sizes", "rank", "nothing"])
+def test_long_einsums_are_half_and_as_exact_as_matmuls(known):
+    inputs = {}
+
+    def operand(letters):
+        shape = [SIZES[letter] for letter in letters.replace("...", "ea" if len(inputs) % 2 else "da")]
+        inputs[name := f"x{len(inputs)}"] = np.abs(normal(*shape, seed=len(inputs)))
+        return v1.placeholder(tf.float32, {"sizes": shape, "rank": [None] * len(shape), "nothing": None}[known], name)
+
+    with v1_graph() as graph:
+        for i, equation in enumerate(PRODUCTS):
+            operands = [operand(letters) for letters in equation.partition("->")[0].split(",")]
+            tf.raw_ops.Einsum(inputs=operands, equation=equation, name=f"y{i}")
+    before = graph.as_graph_def(add_shapes=True)
+    options = mprewrite.Options(dtype="bfloat16", verify=False, force_half=["Einsum"])
+    after, report = mprewrite.rewrite_graph(before, options)
+    assert report.half_matmuls == report.matmuls == len(PRODUCTS)
+    assert "Einsum" not in {node.op for node in after.node}
+    fetches = [f"y{i}:0" for i in range(len(PRODUCTS))]
+    for expected, actual in zip(run(before, fetches, **inputs), run(after, fetches, **inputs), strict=True):
+        assert expected.shape == actual.shape and error(expected, actual) < 0.01
+
+
+@pytest.mark.parametrize(("length", "target"), [(64, "any"), (3000, "gpu")])
+def test_einsum_keeps_its_spelling_if_it_is_short_or_only_a_gpu_runs_it(length, target):
+    x = normal(2, length)
+    result = rewritten(lambda x: tf.einsum("bi,ic->bc", x, normal(length, 4)), {"x": x}, target=target)
+    assert [node.attr["T"].type for node in result.after.node if node.op == "Einsum"] == [tf.float16]
+
+
+def transposed_depthwise(side):
+    kernel = np.abs(normal(side, side, 4, 1))
+    return lambda x: tf.raw_ops.DepthwiseConv2dNativeBackpropInput(
+        input_sizes=IMAGES.shape, filter=kernel, out_backprop=convolve(x), name="subject", **SAME
+    )
+
+
+def depthwise(rate):
+    settings = {"filter": normal(3, 3, 4, 1), "dilations": [1, rate, rate, 1], "name": "subject", **SAME}
+    return lambda x: tf.raw_ops.DepthwiseConv2dNative(input=convolve(x), **settings)
+
+
+def einsum(equation):
+    return lambda x: tf.raw_ops.Einsum(inputs=[convolve(x), convolve(x * x)], equation=equation, name="subject")
+
+
+def bias_gradient(channels):
+    return lambda x: tf.raw_ops.BiasAddGrad(out_backprop=dense(x[:, 0, 0], channels), name="subject")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "harmful", "harmless"),
+    [
+        ("bfloat16", transposed_depthwise(9), transposed_depthwise(7)),
+        ("float16", transposed_depthwise(31), transposed_depthwise(9)),
+        ("float16", depthwise(2), depthwise(1)),
+        ("float16", einsum("bhwc,bxyc->bxy"), einsum("bhwc,bhwd->bcd")),
+        ("float16", bias_gradient(10_000), bias_gradient(1000)),
+    ],
+)
+def test_op_that_a_gpu_gets_wrong_in_half_stays_float32_for_a_gpu(dtype, harmful, harmless):
+    def rule(build):
+        before = graph_of(build, x=IMAGES)
+        with tf.Graph().as_default() as graph:
+            tf.import_graph_def(before, name="")
+        options = mprewrite.Options(dtype=dtype, target="gpu", verify=False)
+        decisions = mprewrite.rewrite_graph(graph.as_graph_def(add_shapes=True), options)[1].decisions
+        return next(decision.rule for decision in decisions if decision.node == "subject")
+
+    assert rule(harmful) == "gpu-kernel" != rule(harmless)
 
 
 def test_op_placed_on_the_cpu_keeps_to_its_kernels():

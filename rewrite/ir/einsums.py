@@ -1,0 +1,72 @@
+"""An Einsum's equation, with one letter for each axis that its operands are known to have."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from mprewrite.ir.graph import Node
+from mprewrite.ir.tensors import stated_shape
+
+ELLIPSIS = "*"  # Stands for the axes of a "..." whose number is unknown.
+_SPARE_LETTERS = "".join(map(chr, range(0x100, 0x200)))
+
+
+@dataclass(frozen=True)
+class Equation:
+    operands: tuple[str, ...]
+    result: str
+    sizes: dict[str, int]  # Of the axes whose sizes the file states.
+
+    def length(self, letters: str) -> float:
+        """Return how many elements these axes span, or infinity if that is unknown."""
+        return math.prod(self.sizes.get(letter, math.inf) for letter in letters)
+
+    @property
+    def summed(self) -> str:
+        return "".join(letter for letter in dict.fromkeys("".join(self.operands)) if letter not in self.result)
+
+    @property
+    def summed_alone(self) -> str:
+        """The axes that are added up within one operand, ahead of any product."""
+        return "".join(letter for letter in self.summed if sum(letter in each for each in self.operands) == 1)
+
+    @property
+    def is_dot_product(self) -> bool:
+        return len(set(map(frozenset, self.operands))) == 1
+
+    @property
+    def batch(self) -> str:
+        """The result's axes that both operands have. An ellipsis counts even if one lacks it, as it broadcasts."""
+        return "".join(each for each in self.result if each == ELLIPSIS or all(each in o for o in self.operands))
+
+    def own_axes(self, position: int) -> str:
+        """Return the result's axes that only this operand has."""
+        return "".join(each for each in self.operands[position] if each in self.result and each not in self.batch)
+
+    @property
+    def is_matrix_product(self) -> bool:
+        """Whether transposes and reshapes can make one matmul of it."""
+        if len(self.operands) != 2 or self.summed_alone or self.is_dot_product:
+            return False
+        spellings = (*self.operands, self.result)
+        return all(len(set(each)) == len(each) and ELLIPSIS not in each[1:] for each in spellings)
+
+
+def equation_of(einsum: Node) -> Equation:
+    given, _, result = einsum.attr("equation").s.decode(errors="replace").replace("...", ELLIPSIS).partition("->")
+    pairs = list(zip(given.split(","), map(stated_shape, einsum.inputs), strict=False))
+    counts = [None if shape is None else len(shape) - len(each) + 1 for each, shape in pairs if ELLIPSIS in each]
+    if None not in counts:
+        spare = _SPARE_LETTERS[: max(filter(None, counts), default=0)]
+        result = result.replace(ELLIPSIS, spare)
+        pairs = [(o.replace(ELLIPSIS, spare[len(spare) + len(o) - 1 - len(s or ()) :]), s) for o, s in pairs]
+    sizes: dict[str, int] = {}
+    for letters, shape in pairs:
+        head, _, tail = letters.partition(ELLIPSIS)
+        known = (*zip(head, shape or (), strict=False), *zip(tail[::-1], (shape or ())[::-1], strict=False))
+        sizes.update((letter, size) for letter, size in known if size >= 0)
+    operands = tuple(letters for letters, _ in pairs)
+    for letter in (each for each in _SPARE_LETTERS if sum(each in letters for letters in operands) > 1):
+        sizes.pop(letter, None)  # It may broadcast, and so have two sizes.
+    return Equation(operands, result, sizes)
