@@ -8,6 +8,7 @@ from typing import Any
 from onnx import TensorProto, helper
 
 HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+FLOATS = (*HALVES, TensorProto.FLOAT, TensorProto.DOUBLE)
 
 
 def bodies_of(node: Any) -> list[Any]:

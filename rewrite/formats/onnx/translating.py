@@ -14,13 +14,18 @@ from tf2onnx import graph, optimizer, tf_loader, tf_utils, tfonnx, utils
 from tf2onnx.onnx_opset import nn
 
 from mprewrite.formats.onnx.culprits import Culprits
-from mprewrite.formats.onnx.protos import HALVES
+from mprewrite.formats.onnx.divisions import DIVISION_RULES
+from mprewrite.formats.onnx.emitting import Emitter
+from mprewrite.formats.onnx.protos import FLOATS, HALVES
+from mprewrite.formats.onnx.reshaping import keep_reshapes_that_lend_sizes
+from mprewrite.formats.onnx.segments import SEGMENT_RULES
+from mprewrite.formats.onnx.slices import SLICE_RULES
 from mprewrite.formats.onnx.transposing import TransposesBeforeNorms
 from mprewrite.ir.dtypes import BFLOAT16, numpy_dtype
 from mprewrite.ir.tensorflow_internals import GraphDef
 
 _LAST_OPSET = 18  # The last that tf2onnx can write.
-_FLOATS = (*HALVES, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
+_OWN_RULES = SLICE_RULES | SEGMENT_RULES | DIVISION_RULES
 _RECURRENT_RULES = (
     "rewriter_lstm_tf2",
     "rewrite_gru_tf2",
@@ -37,6 +42,8 @@ def translate(content: bytes, inputs: list[str], names: dict[str, str], opset: i
     tf_utils.TF_TO_ONNX_DTYPE[BFLOAT16] = onnx.TensorProto.BFLOAT16  # It would write float16.
     utils.ONNX_TO_NUMPY_DTYPE[onnx.TensorProto.BFLOAT16] = numpy_dtype(BFLOAT16)
     _make_repeatable()
+    keep_reshapes_that_lend_sizes()
+    tfonnx.rewrite_flatten = _leave_alone  # It takes any tensor's first size for that of the one that is reshaped.
     opset = min(opset, _LAST_OPSET)
     outputs = [name for name in names if name not in inputs]
     graph_def = GraphDef.FromString(content)
@@ -95,7 +102,14 @@ def _make_repeatable() -> None:
 def _convert(graph_def: GraphDef, **settings: Any) -> Any:
     with tf.Graph().as_default() as imported:
         tf.graph_util.import_graph_def(graph_def, name="")
-        return tfonnx.process_tf_graph(imported, custom_rewriter=[_select_with_where, _pad_in_half], **settings)
+        handlers = {op: (_by_own_rule, []) for op in _OWN_RULES}
+        rewriters = [_select_with_where, _pad_in_half]
+        return tfonnx.process_tf_graph(imported, custom_op_handlers=handlers, custom_rewriter=rewriters, **settings)
+
+
+def _by_own_rule(onnx_graph: Any, node: Any, *_: Any) -> None:
+    emit = Emitter(onnx_graph)
+    emit.replace(node, _OWN_RULES[node.type](emit, node))
 
 
 def _select_with_where(onnx_graph: Any, nodes: Any) -> Any:
@@ -104,7 +118,7 @@ def _select_with_where(onnx_graph: Any, nodes: Any) -> Any:
     tf2onnx would multiply both sides by masks, and so let through the NaN or inf that a Select is there to hide.
     """
     for node in nodes:
-        if node.type in ("Select", "SelectV2") and onnx_graph.get_dtype(node.output[0]) in _FLOATS:
+        if node.type in ("Select", "SelectV2") and onnx_graph.get_dtype(node.output[0]) in FLOATS:
             node.set_attr("handles_nan", True)
     return nodes
 
