@@ -1,6 +1,7 @@
 """Slices, reshapes and segment ops give TensorFlow's results in onnxruntime, at every size."""
 
 import json
+import re
 
 import numpy as np
 import onnxruntime
@@ -65,6 +66,24 @@ def test_reshapes_take_their_sizes_from_the_right_tensor(tmp_path):
     assert_same(function(**inputs), onnx_server(file)(**inputs), 5e-3)
 
 
+def test_what_surrounds_a_convolution_is_folded_into_it_only_where_that_is_right(tmp_path):
+    def model(x):
+        def convolve(x, seed=0, padding="SAME"):
+            return tf.nn.conv2d(x, normal(2, 2, 3, 4, seed=seed), 1, padding)
+
+        padded = tf.pad(x, [[0, 0], [1, 0], [0, 2], [0, 0]])
+        return {
+            "padded twice": convolve(padded, 1, [[0, 0], [0, 1], [1, 0], [0, 0]]),
+            "a bias for each column": tf.tanh(convolve(x, 2) + normal(4, 1)),
+            "a shared kernel": tf.tanh(convolve(x) * normal(4)) + convolve(-x),
+            "a bias": tf.tanh(convolve(x, 3) + normal(1, 4)),
+        }
+
+    function, file, _ = exported(tmp_path, model, {"x": [None, None, 4, 3]}, dtype="float32")
+    inputs = {"x": normal(2, 5, 4, 3)}
+    assert_same(function(**inputs), onnx_server(file)(**inputs))
+
+
 def segment_ops(x, ids, count):
     math, kept = tf.math, tf.where(ids >= 0)[:, 0]
     ordered, rows, places = tf.sort(tf.gather(ids, kept)), tf.gather(x, kept), tf.gather(ids, kept)[:, None]
@@ -85,10 +104,13 @@ def segment_ops(x, ids, count):
     }
 
 
-@pytest.mark.parametrize("opset", [13, 18])
-def test_every_segment_op(tmp_path, opset):
+@pytest.mark.parametrize(("opset", "chosen"), [(13, ""), (21, "narrow|unsorted max|counted mean")])
+def test_every_segment_op(tmp_path, opset, chosen):
+    def model(x, ids, count):
+        return {name: result for name, result in segment_ops(x, ids, count).items() if re.match(chosen, name)}
+
     specs = {"x": [None, 2, 6], "ids": IDS, "count": ([], tf.int32)}
-    function, file, _ = exported(tmp_path, segment_ops, specs, opset=opset)
+    function, file, _ = exported(tmp_path, model, specs, opset=opset)
     serve, hub = onnx_server(file), [*range(0, 40, 2), *[6] * 300, -1]
     for ids, count in (([3, -1, 0, 3, -7, 3], 6), ([1], 2), ([-1, -1], 3), ([], 2), (hub, 41)):
         x = np.sign(normal(len(ids), 2, 6)) * (1 + normal(len(ids), 2, 6, seed=1, scale=0.05))

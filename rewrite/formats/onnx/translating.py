@@ -17,8 +17,8 @@ from mprewrite.formats.onnx.culprits import Culprits
 from mprewrite.formats.onnx.divisions import DIVISION_RULES
 from mprewrite.formats.onnx.emitting import Emitter
 from mprewrite.formats.onnx.protos import FLOATS, HALVES
-from mprewrite.formats.onnx.reshaping import keep_reshapes_that_lend_sizes
 from mprewrite.formats.onnx.segments import SEGMENT_RULES
+from mprewrite.formats.onnx.shortcuts import leave_alone, restrict_shortcuts
 from mprewrite.formats.onnx.slices import SLICE_RULES
 from mprewrite.formats.onnx.transposing import TransposesBeforeNorms
 from mprewrite.ir.dtypes import BFLOAT16, numpy_dtype
@@ -42,8 +42,7 @@ def translate(content: bytes, inputs: list[str], names: dict[str, str], opset: i
     tf_utils.TF_TO_ONNX_DTYPE[BFLOAT16] = onnx.TensorProto.BFLOAT16  # It would write float16.
     utils.ONNX_TO_NUMPY_DTYPE[onnx.TensorProto.BFLOAT16] = numpy_dtype(BFLOAT16)
     _make_repeatable()
-    keep_reshapes_that_lend_sizes()
-    tfonnx.rewrite_flatten = _leave_alone  # It takes any tensor's first size for that of the one that is reshaped.
+    restrict_shortcuts()
     opset = min(opset, _LAST_OPSET)
     outputs = [name for name in names if name not in inputs]
     graph_def = GraphDef.FromString(content)
@@ -79,7 +78,7 @@ def translate(content: bytes, inputs: list[str], names: dict[str, str], opset: i
 def _without_recurrent_rules() -> Iterator[None]:
     """Turn off tf2onnx's rules for LSTM and GRU ops, and restore them afterwards."""
     rules = {name: getattr(tfonnx, name) for name in _RECURRENT_RULES if hasattr(tfonnx, name)}
-    vars(tfonnx).update(dict.fromkeys(rules, _leave_alone))
+    vars(tfonnx).update(dict.fromkeys(rules, leave_alone))
     try:
         yield
     finally:
@@ -102,7 +101,7 @@ def _make_repeatable() -> None:
 def _convert(graph_def: GraphDef, **settings: Any) -> Any:
     with tf.Graph().as_default() as imported:
         tf.graph_util.import_graph_def(graph_def, name="")
-        handlers = {op: (_by_own_rule, []) for op in _OWN_RULES}
+        handlers = dict.fromkeys(_OWN_RULES, (_by_own_rule, ()))
         rewriters = [_select_with_where, _pad_in_half]
         return tfonnx.process_tf_graph(imported, custom_op_handlers=handlers, custom_rewriter=rewriters, **settings)
 
@@ -132,7 +131,3 @@ def _pad_in_half(onnx_graph: Any, nodes: Any) -> Any:
             onnx_graph.set_dtype(node.output[0], dtype)
             node.type, node.skip_conversion = "Pad", True
     return onnx_graph.get_nodes()
-
-
-def _leave_alone(onnx_graph: Any, nodes: Any) -> Any:
-    return nodes

@@ -1,4 +1,4 @@
-"""tf2onnx's rule for moving transposes, stopped in front of each normalization over the last axis."""
+"""tf2onnx's rule for moving transposes, stopped in front of each normalization, and of a false bias."""
 
 from __future__ import annotations
 
@@ -19,6 +19,14 @@ class TransposesBeforeNorms(TransposeOptimizer):  # type: ignore[misc]
         if any(self._is_normalized(copy.output[0], len(order)) for copy in copies):
             return False
         return bool(super()._handle_nhwc_tranpose(trans))
+
+    def _add_handler(self, trans: Any, node: Any) -> bool:
+        # It would make a convolution's bias of any vector that is as long as the channels, along whichever axis.
+        order, shape = trans.get_attr_value("perm"), self._g.get_shape(node.input[1]) or []
+        long_axes = [axis for axis, size in zip(order[::-1], shape[::-1], strict=False) if size != 1]
+        if shape and long_axes in ([], [1]):
+            return bool(super()._add_handler(trans, node))
+        return bool(self._handle_node_having_branches(trans, node))
 
     def _is_normalized(self, value: str, rank: int) -> bool:
         for reader in self._g.find_output_consumers(value):
