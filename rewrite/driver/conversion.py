@@ -104,7 +104,7 @@ def convert_files(opened: Opened, out_dir: Path | None, options: Options, worker
             from mprewrite.driver.exporting import OnnxExport
 
             announce("export to ONNX")
-            report.findings += OnnxExport(stage / source.file.name, compiler, samples, worker).run(report.errors)
+            report.findings += OnnxExport(stage / source.file.name, compiler, samples, worker).run()
         if model_file != source.file.name:
             rename_checkpoint(stage / source.file.name, model_file)
         for name, text in report.dumps.items():

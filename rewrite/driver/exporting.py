@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,31 +12,29 @@ import numpy as np
 
 from mprewrite.analysis.analyses import Analyses
 from mprewrite.analysis.endpoints import Endpoint
+from mprewrite.driver.onnx_check import OnnxCheck
 from mprewrite.driver.onnx_model import OnnxModel, output_name
 from mprewrite.edit.builder import Builder
 from mprewrite.formats.locating import ONNX_FILE, locate
 from mprewrite.formats.onnx.assembling import write_onnx
-from mprewrite.formats.onnx.cures import cure_for_rejection
-from mprewrite.formats.onnx.errors import refusal, unknown_rank
+from mprewrite.formats.onnx.errors import does_not_run, refusal, unknown_rank
 from mprewrite.formats.onnx.freezing import freeze
 from mprewrite.formats.onnx.fusing.editor import Export
 from mprewrite.formats.reading import read_model
 from mprewrite.ir.dtypes import Array
 from mprewrite.ir.model import Model
-from mprewrite.judging.judge import Results
-from mprewrite.ops import is_random
 from mprewrite.passes.compiler import Compiler
 from mprewrite.passes.selection import apply_selection
 from mprewrite.report import Finding
-from mprewrite.runtime.observations import judge_endpoints, metrics_of
 from mprewrite.runtime.samples.matching import Samples
 from mprewrite.runtime.sessions import Outcome
 from mprewrite.runtime.trials import SAMPLE_SECONDS, Trial, Trials
 from mprewrite.runtime.worker import CannotRun, Worker
+from mprewrite.wording import counted
 
 _STAGE = "onnx"
-# onnxruntime computes in float32 where TensorFlow rounds, so the two differ by half's own error.
-_ALLOWED_ON_SAMPLES, _ALLOWED_ON_PROBES = 0.02, 0.1
+# Squares overflow float16 from a root mean square of 256. Real inputs may reach further than those at hand.
+_SMALL_ON_SAMPLES, _SMALL_ON_PROBES = 256 / 4, 256 / 16
 
 
 class OnnxExport:
@@ -43,30 +42,38 @@ class OnnxExport:
 
     def __init__(self, written: Path, compiler: Compiler, samples: Samples, worker: Worker) -> None:
         self._file, self._options, self._worker = written.parent / ONNX_FILE, compiler.options, worker
-        self._model = read_model(locate(written))
-        apply_selection(self._model, replace(self._options, keep_float32=(), force_half=()))
+        self._written, self._compiler = written, compiler
+        self._model = self._read()
         endpoints = compiler.endpoints
         self._trials = trials = Trials(
             worker, written.parent, Analyses(self._model).training, endpoints, samples, compiler.options.target
         )
         sampled = {trial.endpoint for trial in trials.trials if trial.is_sample}
         self._endpoint = endpoint = _serving_endpoint(endpoints, sampled)
-        self._metrics = metrics_of(endpoints, self._options)
         self._is_sampled = endpoint in sampled
         trials.trials = [trial for trial in trials.trials if trial.endpoint is endpoint]
         self._nodes = endpoint.nodes(self._model.programs[endpoint.program])
 
-    def run(self, errors: Mapping[str, float]) -> list[Finding]:
-        """Write and check the file, and return findings. `errors` are the TensorFlow result's against float32."""
+    def run(self) -> list[Finding]:
+        """Write and check the file, and return findings."""
         guessed = {name: array.ndim for t in self._trials.trials for name, array in t.batch.items() if array.ndim}
         expected = self._run_tensorflow() if self._options.verify else {}
         ranks = guessed | {name: array.ndim for trial in expected for name, array in trial.batch.items()}
-        self._write(_with_ranks(self._endpoint, ranks), expected)
+        apart = self._write(_with_ranks(self._endpoint, ranks), expected)
         notes = [("exported", f"holds {self._endpoint.name} at opset {self._options.opset}")]
+        if apart:
+            cause = "squares may overflow" if expected else "squares were not measured, and could overflow"
+            sums = counted(apart, "float16 sum")
+            notes.append(("exported", f"keeps {sums} out of onnxruntime's SkipLayerNormalization, as the {cause}"))
         notes += [("warning", detail) for detail in self._guesses(ranks)]
-        if self._options.verify:
-            notes.append(self._check(expected, errors))
+        notes += self._check(expected)
         return [Finding(_STAGE, kind, ONNX_FILE, detail) for kind, detail in notes]
+
+    def _read(self) -> Model:
+        """Return a copy of the written model. Each is its own, because freezing ruins one."""
+        model = read_model(locate(self._written))
+        apply_selection(model, replace(self._options, keep_float32=(), force_half=()))
+        return model
 
     def _run_tensorflow(self) -> dict[Trial, Outcome]:
         try:
@@ -75,7 +82,7 @@ class OnnxExport:
             self._trials.skipped[self._endpoint.name] = str(obstacle)
             return {}
 
-    def _write(self, endpoint: Endpoint, expected: dict[Trial, Outcome]) -> None:
+    def _write(self, endpoint: Endpoint, expected: dict[Trial, Outcome]) -> int:
         main = self._model.programs[endpoint.program].main
         shapes = {name: value.shape for name, tensor in endpoint.outputs.items() if (value := main.find(tensor))}
         shapes |= {name: array.shape for run in expected.values() for name, array in run.outputs.items()}
@@ -86,7 +93,7 @@ class OnnxExport:
         names = frozen.inputs | {tensor: output_name(name, endpoint) for tensor, name in frozen.outputs.items()}
         content = self._call("translate", frozen.graph, inputs, names, self._options.opset, tables)
         export = Export(self._options.opset, self._options.target == "gpu", frozen.weights)
-        write_onnx(content, export, ranks, self._file)
+        return write_onnx(content, export, ranks, self._file, self._small_sums if expected else None)
 
     def _guesses(self, ranks: dict[str, int]) -> Iterator[str]:
         for name, given in self._endpoint.inputs.items():
@@ -95,37 +102,29 @@ class OnnxExport:
         if any(node.name in self._trials.drawn[self._endpoint.program] for node in self._nodes):
             yield "holds freshly initialized variables, because the model stores no values for them"
 
-    def _check(self, expected: dict[Trial, Outcome], errors: Mapping[str, float]) -> tuple[str, str]:
+    def _check(self, expected: dict[Trial, Outcome]) -> list[tuple[str, str]]:
+        """Load the file in onnxruntime and, unless nothing may be run, compare it with TensorFlow."""
         try:
             exported = OnnxModel(self._file, self._worker)
-            results = [(trial, outcome, exported.run(trial)) for trial, outcome in expected.items()]
         except CannotRun as failure:
-            raise refusal(f"the exported model does not run: {failure}", cure_for_rejection(str(failure))) from None
-        if reason := self._obstacle_to_comparing(errors):
-            return "warning", f"loads, but was not compared with TensorFlow: {reason}"
-        return "checked", f"runs, and differs from TensorFlow by {self._difference(results):.2g}"
+            if self._options.verify or "NOT_IMPLEMENTED" not in str(failure):
+                raise does_not_run(f"in onnxruntime: {failure}") from None
+            return [("warning", f"needs a kernel that onnxruntime lacks on this machine: {failure}")]
+        if not self._options.verify:
+            return []
+        return [OnnxCheck(self._read(), self._endpoint, self._compiler, self._trials).run(exported, expected)]
 
-    def _difference(self, results: Sequence[tuple[Trial, Results, Results]]) -> float:
-        allowed = max(_ALLOWED_ON_SAMPLES if self._is_sampled else _ALLOWED_ON_PROBES, 2 * self._options.tolerance)
-        metrics = {key: metric for key, metric in self._metrics.items() if self._is_sampled or metric.kind == "ignore"}
-        judged = judge_endpoints(results, lambda is_sample: allowed, metrics)
-        judgements = [each for verdict in judged for each in verdict.outputs if not each.is_ignored]
-        for judgement in judgements:
-            if judgement.fault:
-                cure = "Find the op by exporting earlier tensors with --output, or write it unchecked with --no-verify"
-                raise refusal(f"its output differs from TensorFlow's: {judgement.label} {judgement.fault}", cure)
-        return max((judgement.error for judgement in judgements), default=0.0)
-
-    def _obstacle_to_comparing(self, errors: Mapping[str, float]) -> str:
-        name = self._endpoint.name
-        if name in self._trials.skipped:
-            return self._trials.skipped[name]
-        if any(is_random(node.op) for node in self._nodes):
-            return "it draws random numbers"
-        own_error = max(errors.get(f"{name}/{output}", 0.0) for output in self._endpoint.outputs)
-        if not self._is_sampled and own_error > _ALLOWED_ON_PROBES:
-            return "half's own error on made-up inputs would hide any other"
-        return ""
+    def _small_sums(self, names: list[str]) -> list[str]:
+        """Return the outputs of the file whose squares stay far below float16's limit on all the inputs."""
+        sizes = np.zeros(len(names))
+        try:
+            exported = OnnxModel(self._file, self._worker)
+            for trial in chain(self._trials.trials, self._trials.later()):
+                sizes = np.maximum(sizes, exported.root_mean_squares(trial, names))
+        except CannotRun as failure:
+            raise does_not_run(f"in onnxruntime: {failure}") from None
+        limit = _SMALL_ON_SAMPLES if self._is_sampled else _SMALL_ON_PROBES
+        return [name for name, size in zip(names, sizes, strict=True) if size <= limit]
 
     def _call(self, function: str, *arguments: Any) -> Any:
         try:

@@ -7,6 +7,7 @@ from pathlib import Path
 from mprewrite.analysis.endpoints import Endpoint
 from mprewrite.judging.judge import Results
 from mprewrite.runtime import onnx_sessions
+from mprewrite.runtime.jobs import Batch
 from mprewrite.runtime.trials import SAMPLE_SECONDS, Trial
 from mprewrite.runtime.worker import Worker
 
@@ -31,5 +32,12 @@ class OnnxModel:
         return bool(endpoint.outputs) and gives_all and set(self.inputs) <= endpoint.inputs.keys()
 
     def run(self, trial: Trial) -> Results:
-        found = self._worker.call(SAMPLE_SECONDS, onnx_sessions.run, {name: trial.batch[name] for name in self.inputs})
+        found = self._worker.call(SAMPLE_SECONDS, onnx_sessions.run, self._feeds(trial))
         return Results({name: found[output_name(name, trial.endpoint)] for name in trial.endpoint.outputs})
+
+    def root_mean_squares(self, trial: Trial, names: list[str]) -> list[float]:
+        """Return for each named output the root mean square of its largest row."""
+        return self._worker.call(SAMPLE_SECONDS, onnx_sessions.root_mean_squares, self._feeds(trial), names)
+
+    def _feeds(self, trial: Trial) -> Batch:
+        return {name: trial.batch[name] for name in self.inputs}

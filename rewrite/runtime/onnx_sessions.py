@@ -61,6 +61,13 @@ def run(batch: dict[str, Array]) -> dict[str, Array]:
         return {name: _as_bytes(np.asarray(result)) for name, result in zip(_LOADED["outputs"], results, strict=True)}
 
 
+def root_mean_squares(batch: dict[str, Array], names: list[str]) -> list[float]:
+    """Run the loaded model, and return for each named output the largest root mean square along its last axis."""
+    outputs = run(batch)
+    squares = (np.square(np.atleast_1d(outputs[name]), dtype=np.float32).mean(-1) for name in names)
+    return [float(np.sqrt(np.nan_to_num(rows, nan=0, posinf=np.inf).max(initial=0))) for rows in squares]
+
+
 def _as_text(array: Array) -> Array:
     if array.dtype != object:
         return array

@@ -70,8 +70,11 @@ def test_tied_weights_are_stored_once_with_exact_gelu_and_external_data(tmp_path
     ids = np.int32([1, 2])
     model = save_module(tmp_path, function, ids, table=normal(100, 32))
     monkeypatch.setattr(assembling, "MOST_INLINE_BYTES", 0)
+    monkeypatch.chdir(tmp_path)
+    (stranger := tmp_path / "model.onnx.data").write_bytes(b"another model's")
     file, _ = export(model, tmp_path / "out")
-    assert (tmp_path / "out" / "model.onnx.data").stat().st_size == 100 * 32 * 2
+    graph, data = ((tmp_path / "out" / name).stat() for name in ("model.onnx", "model.onnx.data"))
+    assert (data.st_size, data.st_mode, stranger.read_bytes()) == (100 * 32 * 2, graph.st_mode, b"another model's")
     assert error(serve_object(model, x=ids), serve_onnx(file, x=ids)) < 5e-3
 
 

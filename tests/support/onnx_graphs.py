@@ -19,10 +19,10 @@ def ops_of(model):
     return Counter(node.op_type for node in model.graph.node)
 
 
-def optimized_ops(file):
+def optimized_ops(file, level=onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED):
     """The ops that are left after onnxruntime's fusions for a CPU."""
     options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.graph_optimization_level = level
     options.optimized_model_filepath = f"{file}.optimized"
     onnxruntime.InferenceSession(file, options)
     return ops_of(onnx.load(options.optimized_model_filepath, format="protobuf"))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import shutil
 from collections import defaultdict
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 
 import onnx
-from onnx import helper, numpy_helper, version_converter
+from onnx import external_data_helper, helper, numpy_helper, version_converter
 
 from mprewrite.edit.protos import remove_where
 from mprewrite.formats.onnx.accommodating import accommodate_onnxruntime
@@ -16,9 +18,14 @@ from mprewrite.formats.onnx.errors import one_line, refusal, unknown_rank
 from mprewrite.formats.onnx.fusing.editor import Export
 from mprewrite.formats.onnx.fusing.pipeline import make_fusable
 from mprewrite.formats.onnx.protos import HALVES, all_nodes, attribute_of, names_read
+from mprewrite.formats.onnx.residuals import keep_apart, residual_sums, returning
 from mprewrite.ir.dtypes import Array
 
 MOST_INLINE_BYTES = 2**31 - 2**26
+_FEWEST_EXTERNAL_BYTES = 2**10  # Shape inference must be able to read the small constants.
+
+# Runs the file as it stands, and returns those of the named outputs whose squares float16 holds with room to spare.
+SmallSums = Callable[[list[str]], Container[str]]
 
 
 def _fold_into_weights(graph: Any, weights: dict[str, Array]) -> None:
@@ -89,10 +96,13 @@ def _at_opset(model: Any, opset: int) -> Any:
     return model
 
 
-def write_onnx(content: bytes, export: Export, ranks: dict[str, int], file: Path) -> None:
+def write_onnx(
+    content: bytes, export: Export, ranks: dict[str, int], file: Path, small_sums: SmallSums | None = None
+) -> int:
     """Write tf2onnx's model with the weights put back and in fusable forms, and check it.
 
     This consumes the export's weights. `ranks` serves the inputs and outputs whose rank tf2onnx could not infer.
+    Return how many residual sums were kept apart from their norms: all but the `small_sums`.
     """
     model = _at_opset(onnx.ModelProto.FromString(content), export.opset)
     graph, weights = model.graph, export.weights
@@ -103,6 +113,7 @@ def write_onnx(content: bytes, export: Export, ranks: dict[str, int], file: Path
     accommodate_onnxruntime(graph)
     read = names_read(graph)
     remove_where(graph.initializer, lambda tensor: tensor.name not in read)
+    sums = residual_sums(model, export)
     size = len(content) + sum(array.nbytes for array in weights.values())
     for name in [name for name in weights if name in read]:
         graph.initializer.append(numpy_helper.from_array(weights.pop(name), name))
@@ -114,8 +125,33 @@ def write_onnx(content: bytes, export: Export, ranks: dict[str, int], file: Path
             tensor.shape.SetInParent()
             for axis in range(ranks[item.name]):
                 tensor.shape.dim.add(dim_param=f"{item.name}_{axis}")
-    onnx.save_model(model, file, save_as_external_data=size > MOST_INLINE_BYTES, location=f"{file.name}.data")
+    if sums and small_sums:
+        with returning(graph, sums) as names:
+            _save(model, file, size)
+            small = small_sums(names)
+        sums = [node for node in sums if node.output[0] not in small]
+    count = len(sums)
+    while sums:
+        keep_apart(sums.pop())
+    _save(model, file, size)
     del model, graph
+    _check(file)
+    return count
+
+
+def _save(model: Any, file: Path, size: int) -> None:
+    """Write a model, with its weights in a second file if protobuf cannot hold them."""
+    data = file.with_name(f"{file.name}.data")
+    if size > MOST_INLINE_BYTES:  # onnx's own switch for this looks for the file in the working directory.
+        for tensor in model.graph.initializer:
+            if len(tensor.raw_data) >= _FEWEST_EXTERNAL_BYTES:
+                external_data_helper.set_external_data(tensor, data.name)
+    onnx.save_model(model, file)
+    if data.exists():
+        shutil.copymode(file, data)  # onnx lets only the owner read it.
+
+
+def _check(file: Path) -> None:
     try:
         onnx.checker.check_model(file, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from mprewrite.errors import ModelError
+from mprewrite.formats.onnx.cures import cure_for_rejection
 
 
 def refusal(cause: str, cure: str = "") -> ModelError:
@@ -19,6 +20,10 @@ def labelled(op: str, name: str) -> str:
 def one_line(error: Exception) -> str:
     """Return the start of another library's message, on one line."""
     return " ".join(str(error).split())[:300]
+
+
+def does_not_run(how: str) -> ModelError:
+    return refusal(f"the exported model does not run {how}", cure_for_rejection(how))
 
 
 def unknown_rank(name: str) -> ModelError:

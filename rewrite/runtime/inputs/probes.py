@@ -103,12 +103,12 @@ def _is_mask(name: str, given: Input) -> bool:
     return given.dtype == BOOL or "mask" in name.lower()
 
 
-def other_ids(endpoint: Endpoint, sample: Batch, flow: Flow, use: VariableUse) -> list[Batch]:
+def other_ids(endpoint: Endpoint, sample: Batch, flow: Flow, use: VariableUse, seed: int = 0) -> list[Batch]:
     """Return copies of the sample with made-up table indices.
 
     One special token that the samples lack can give activations 100 times as large.
     """
-    main, random = flow.model.programs[endpoint.program].main, np.random.default_rng(0)
+    main, random = flow.model.programs[endpoint.program].main, np.random.default_rng(seed)
     values = {name: main.find(given.tensor) for name, given in endpoint.inputs.items() if given.dtype in WIDE_INTEGERS}
     bounds = {name: rows for name, value in values.items() if value and (rows := _table_rows(value, flow, use))}
     count = max((sample[name].size for name in bounds), default=0)

@@ -39,11 +39,11 @@ _REWRITES: tuple[Rewrite, ...] = (
 
 def make_fusable(model: Any, export: Export) -> None:
     """Rewrite a model, and the weights that `export` holds for it, in place."""
-    inferred = _with_shapes(model, export)
+    inferred = with_shapes(model, export)
     for rewrite in _REWRITES:
         if _apply(rewrite, model.graph, inferred, export):
             _drop_unread_constants(model.graph, export)
-            inferred = _with_shapes(model, export)
+            inferred = with_shapes(model, export)
 
 
 def _apply(rewrite: Rewrite, graph: Any, inferred: Any, export: Export, outer: Editor | None = None) -> bool:
@@ -54,7 +54,7 @@ def _apply(rewrite: Rewrite, graph: Any, inferred: Any, export: Export, outer: E
     return editor.finish() or any(edited)
 
 
-def _with_shapes(model: Any, export: Export) -> Any:
+def with_shapes(model: Any, export: Export) -> Any:
     """Return a copy of the graph in which values have their dtypes and shapes, as far as those can be inferred."""
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
