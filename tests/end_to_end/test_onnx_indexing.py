@@ -76,6 +76,7 @@ def test_what_surrounds_a_convolution_is_folded_into_it_only_where_that_is_right
             "padded twice": convolve(padded, 1, [[0, 0], [0, 1], [1, 0], [0, 0]]),
             "a bias for each column": tf.tanh(convolve(x, 2) + normal(4, 1)),
             "a shared kernel": tf.tanh(convolve(x) * normal(4)) + convolve(-x),
+            "dilated": tf.nn.conv2d(x, normal(2, 3, 3, 4), 1, "SAME", dilations=[3, 2]),
             "a bias": tf.tanh(convolve(x, 3) + normal(1, 4)),
         }
 

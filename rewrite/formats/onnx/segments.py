@@ -6,7 +6,7 @@ index, or use a ScatterND whose threads lose each other's terms in onnxruntime.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -37,8 +37,9 @@ class _Rows:
 
 
 def _segment_op(kind: str, emit: Emitter, node: Any) -> str:
+    """Translate any segment op. Its inputs are data, a sparse op's choice of rows, ids, and perhaps a count."""
     data, *others = node.input
-    is_unsorted = node.type.startswith("Unsorted")
+    is_unsorted = node.type.startswith("Unsorted") or node.type.endswith("V2")  # These also take negative ids.
     if node.type.startswith("Sparse"):
         data = emit.op("Gather", data, others.pop(0), axis=0)
     ids, rank = emit.cast(others[0]), emit.graph.get_rank(others[0]) if is_unsorted else 1
@@ -106,15 +107,19 @@ def _combined(emit: Emitter, kind: str, rows: _Rows, empty: float) -> str:
     """Return a matrix with one row for each segment, which holds `empty` if no row goes there."""
     is_valid = emit.op("And", emit.op("Less", -1, rows.ids), emit.op("Less", rows.ids, rows.count))
     ids = emit.op("Where", is_valid, rows.ids, rows.count)  # One segment more takes the others.
-    slots, width = emit.op("Add", rows.count, 1), (emit.graph.get_shape(rows.matrix) or [-1])[-1]
+    width = (emit.graph.get_shape(rows.matrix) or [-1])[-1]
     if kind == "Sum" and 0 < width <= _NARROW and emit.graph.opset >= _SCATTER_ADDS:
+        zeros = _filled(emit, rows.matrix, 0, emit.op("Add", rows.count, 1))
         places = emit.op("Expand", _column(emit, ids), [1, width])
-        zeros = _filled(emit, rows.matrix, 0, slots)
-        return emit.op(
-            "Slice", emit.op("ScatterElements", zeros, places, rows.matrix, reduction="add"), [0], rows.count, [0]
-        )
-    dtype = emit.graph.get_dtype(rows.matrix)
-    neutral, ids = _filled(emit, rows.matrix, _neutral(kind, dtype), [1]), emit.joined(ids, rows.count)
+        totals = emit.op("ScatterElements", zeros, places, rows.matrix, reduction="add")
+        return emit.op("Slice", totals, [0], rows.count, [0])
+    return _combined_in_order(emit, kind, replace(rows, ids=ids), empty)
+
+
+def _combined_in_order(emit: Emitter, kind: str, rows: _Rows, empty: float) -> str:
+    """Sort the rows by id, reduce those of each segment, and put the results in their places."""
+    dtype, slots = emit.graph.get_dtype(rows.matrix), emit.op("Add", rows.count, 1)
+    neutral, ids = _filled(emit, rows.matrix, _neutral(kind, dtype), [1]), emit.joined(rows.ids, rows.count)
     order = _positions(emit, ids)  # With the neutral row at its end, nothing here is ever empty.
     if not rows.is_sorted:
         ids, order = emit.outputs("TopK", 2, ids, emit.op("Shape", ids), largest=0)

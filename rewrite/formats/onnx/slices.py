@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from mprewrite.formats.onnx.emitting import END, Emitter, Operand, Rule
+from mprewrite.ir.dtypes import Array
 
 
 @dataclass
@@ -22,6 +23,7 @@ class _Index:
 
 
 def _strided_slice(emit: Emitter, node: Any) -> str:
+    """Cut the axes that the index cuts, drop those that it picks one element of, and add its new ones."""
     x, (begin, end, strides) = node.input[0], map(emit.cast, node.input[1:])
     count = _entry_count(emit, node)
     open_begin, open_end, shrunk, ellipsis, new = (
@@ -57,7 +59,8 @@ def _entry_count(emit: Emitter, node: Any) -> int:
     return int(count)
 
 
-def _index(ellipsis: Any, new: Any, shrunk: Any) -> _Index:
+def _index(ellipsis: Array, new: Array, shrunk: Array) -> _Index:
+    """Read an index from its start up to the ellipsis, and from its end back to it."""
     index, count = _Index(), len(ellipsis)
     ahead = int(ellipsis.argmax()) if ellipsis.any() else count
     for entries, first, step in ((range(ahead), 0, 1), (range(count - 1, ahead, -1), -1, -1)):
@@ -72,7 +75,7 @@ def _index(ellipsis: Any, new: Any, shrunk: Any) -> _Index:
     return index
 
 
-def _chosen(emit: Emitter, flags: Any, if_set: Operand, otherwise: str) -> str:
+def _chosen(emit: Emitter, flags: Array, if_set: Operand, otherwise: str) -> str:
     return emit.op("Where", flags, if_set, otherwise) if flags.any() else otherwise
 
 
