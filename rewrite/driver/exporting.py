@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
@@ -35,6 +36,7 @@ from mprewrite.wording import counted
 _STAGE = "onnx"
 # Squares overflow float16 from a root mean square of 256. Real inputs may reach further than those at hand.
 _SMALL_ON_SAMPLES, _SMALL_ON_PROBES = 256 / 4, 256 / 16
+_MACHINES_LACK = re.compile("NOT_IMPLEMENTED|No implementation|ran past")  # A kernel, time or memory.
 
 
 class OnnxExport:
@@ -107,9 +109,9 @@ class OnnxExport:
         try:
             exported = OnnxModel(self._file, self._worker)
         except CannotRun as failure:
-            if self._options.verify or "NOT_IMPLEMENTED" not in str(failure):
+            if self._options.verify or not _MACHINES_LACK.search(str(failure)):
                 raise does_not_run(f"in onnxruntime: {failure}") from None
-            return [("warning", f"needs a kernel that onnxruntime lacks on this machine: {failure}")]
+            return [("warning", f"cannot be loaded on this machine: {failure}")]
         if not self._options.verify:
             return []
         return [OnnxCheck(self._read(), self._endpoint, self._compiler, self._trials).run(exported, expected)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -55,7 +55,7 @@ class Cases:
         """Return a case with bright edges at the known sizes, and two at others, as far as the model accepts them."""
         found: list[Case] = []
         # Inputs that exhaust the worker say nothing against the export.
-        with suppress(CannotRun), self._trials.streaming(self._model) as run:
+        with suppress(CannotRun), self._loaded() as run:
             found += filter(None, [self._case(run, self.known.sizes)])
             self._has_edges, earlier = bool(found), self.known.sizes
             for _ in range(_OTHER_SIZES):
@@ -67,9 +67,15 @@ class Cases:
     def redrawn(self, case: Case) -> Iterator[Case]:
         """Yield a few cases with the same sizes and other values."""
         drawn: list[Case | None] = []
-        with suppress(CannotRun), self._trials.streaming(self._model) as run:
+        with suppress(CannotRun), self._loaded() as run:
             drawn += (self._case(run, case.sizes, 1 + draw) for draw in range(_MORE_DRAWS))
         yield from filter(None, drawn)
+
+    @contextmanager
+    def _loaded(self) -> Iterator[Runner]:
+        with self._trials.streaming(self._model) as run:
+            run(self.known.trial)  # A model that runs only when compiled raises here, and not at every size.
+            yield run
 
     def _at_other_sizes(self, run: Runner, earlier: Sizes) -> Case | None:
         latest: list[Case] = []

@@ -1,5 +1,7 @@
 """The check refuses a planted mistranslation that the samples hide, and no export that is right."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -8,7 +10,9 @@ from onnx import numpy_helper
 from onnxruntime import GraphOptimizationLevel
 
 import mprewrite
+from mprewrite.driver.onnx_model import OnnxModel
 from mprewrite.formats.onnx import assembling
+from mprewrite.judging.judge import Results
 from support.exports import assert_same, exported, onnx_server
 from support.graphs import dense, findings, normal
 from support.onnx_graphs import optimized_ops
@@ -41,7 +45,12 @@ def first_steps(x, y):
 ONE_STEP = {"x": normal(4, 1, 8), "y": normal(4, 1, 8)}
 SEQUENCES = {"x": [None, None, 8], "y": [None, None, 8]}
 FAULTS = {
-    "an edge lost in a mean": (pooled, {"x": [2, 32, 32, 3]}, {"x": normal(2, 32, 1, 3).repeat(32, 2)}, ("Slice", 1, [1])),
+    "an edge lost in a mean": (
+        pooled,
+        {"x": [2, 32, 32, 3]},
+        {"x": normal(2, 32, 1, 3).repeat(32, 2)},
+        ("Slice", 1, [1]),
+    ),
     "right for one step": (first_steps, SEQUENCES, ONE_STEP, ("Slice", 2, [1])),
     "right at the probe's length": (first_steps, SEQUENCES, None, ("Slice", 2, [32])),
 }
@@ -68,6 +77,17 @@ def test_export_that_fails_in_onnxruntime_is_not_written(tmp_path, monkeypatch, 
     assert not (tmp_path / "out").exists()
 
 
+def test_op_that_onnxruntime_lacks_is_written_only_unverified(tmp_path):
+    def wide(x):
+        return {"y": tf.math.erf(tf.cast(dense(x), tf.float64))}
+
+    with pytest.raises(mprewrite.ModelError, match=r"Erf.*--no-verify"):
+        exported(tmp_path, wide, {"x": [None, 8]}, verify=True)
+    assert ["Erf" in each.detail for each in findings(exported(tmp_path, wide, {"x": [None, 8]})[2], "warning")] == [
+        True
+    ]
+
+
 def patches(x):
     return {"y": dense(tf.nn.space_to_depth(x, 16))}
 
@@ -82,7 +102,7 @@ def graph_layer(x, source, target):
 
 def offset_in_half(x):
     """Half loses most digits here, and onnxruntime does not."""
-    return {"y": (dense(x) + 300 - dense(x, seed=1) * 0.5 - 300)}
+    return {"y": dense(tf.nn.relu(dense(x) + 60) - 60)}
 
 
 RIGHT_EXPORTS = {
@@ -103,16 +123,17 @@ def test_right_export_is_checked_at_the_sizes_that_the_model_accepts(tmp_path, n
 
 
 def test_halfs_own_error_on_made_up_inputs_is_no_fault(tmp_path):
-    report = exported(
-        tmp_path,
-        offset_in_half,
-        {"x": [None, 8]},
-        verify=True,
-        force_half=["*"],
-        tolerance=0.01,
-        samples={"x": np.zeros((4, 8), np.float32)},
-    )[2]
-    assert findings(report, "checked")
+    report = exported(tmp_path, offset_in_half, {"x": [None, 8]}, verify=True, force_half=["*"])[2]
+    (checked,) = findings(report, "checked")
+    assert float(re.search(r"by ([\d.]+)", checked.detail)[1]) > 0.02
+
+
+def test_difference_on_one_draw_alone_is_no_fault(tmp_path, monkeypatch):
+    """So it is when rounding flips a near-tie."""
+    run, signs = OnnxModel.run, iter([1, 1, -1])
+    monkeypatch.setattr(OnnxModel, "run", lambda *given: Results({"y": run(*given).outputs["y"] * next(signs, 1)}))
+    (checked,) = findings(exported(tmp_path, per_step, {"x": [None, 2, 8]}, verify=True)[2], "checked")
+    assert "x [3, 2, 8]" in checked.detail and next(signs, None) is None
 
 
 @pytest.mark.parametrize(

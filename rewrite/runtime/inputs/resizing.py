@@ -27,7 +27,7 @@ def with_edges(array: Array, like: Array, random: np.random.Generator) -> Array:
 
     A lost or shifted edge then shows even in an average. Ids, masks and text are returned as they are.
     """
-    if not (is_float(like) or (like.dtype == np.uint8 and like.ndim > 2)) or not like.ndim:
+    if not (is_float(like) or (like.dtype == np.uint8 and like.ndim > 2)) or not (like.ndim and like.size):
         return array
     rows = np.nan_to_num(like.astype(np.float64), posinf=0, neginf=0).reshape(-1, like.shape[-1])
     if np.isin(rows, (0, 1)).all():
