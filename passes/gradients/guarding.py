@@ -15,22 +15,20 @@ It leaves alone bfloat16, which has float32's range, and a model that --weights 
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from mprewrite.analysis.flow import executed
-from mprewrite.edit.builder import Builder
+from mprewrite.edit.builder import Builder, state_shape
 from mprewrite.edit.gradient_guards import GUARD_SCOPE, as_guard, set_watched
 from mprewrite.ir.dtypes import FLOAT16, FLOAT32
 from mprewrite.ir.frames import Frames
-from mprewrite.ir.graph import ARGUMENT, Graph, Node, Value
+from mprewrite.ir.graph import SHELVED_ATTR, Node, Value
 from mprewrite.ir.model import Program
 from mprewrite.ir.reachability import closure
 from mprewrite.passes.context import Context
 from mprewrite.passes.gradients.regions import Edges, HalfRegion, half_regions
-from mprewrite.passes.gradients.rules import checking_rule, scaling_rule, unscaling_rule
+from mprewrite.passes.gradients.rules import Kind, Rules
 
 # TensorFlow's error for a missing gradient shows nothing of ours but the op's name.
-_REFUSAL = f"{GUARD_SCOPE}/float16_gradients_need_mprewrite.function_or_the_original_model"
+_REFUSAL = "gradients_need_mprewrite.function_or_the_original_model"
 
 
 def guard_gradients(context: Context) -> None:
@@ -40,21 +38,22 @@ def guard_gradients(context: Context) -> None:
     if not is_wanted or not any(value.dtype == FLOAT16 for node in model.nodes() for value in node.outputs):
         return
     training = context.analyses.training
+    rules = Rules()
     for region in list(half_regions(training)):
-        _guard_region(region)
+        _guard_region(region, rules)
     for program in model.programs:
         if not (training.trains or program.meta.HasField("object_graph_def")):
             _refuse_gradients(program)
     context.drop_analyses()
 
 
-def _guard_region(region: HalfRegion) -> None:
+def _guard_region(region: HalfRegion, rules: Rules) -> None:
     builder = Builder(region.graph, GUARD_SCOPE)
 
-    def guard(edges: Edges, rule: Callable[[list[Value]], Graph], *token: Value) -> Node:
-        """Put a copy with this gradient function between the tensors and those readers."""
+    def guard(edges: Edges, kind: Kind, *token: Value) -> Node:
+        """Put a copy with this kind of gradient function between the tensors and those readers."""
         copied = [*edges, *token]
-        node = as_guard(builder.node("IdentityN", copied), rule(copied).name)
+        node = as_guard(builder.node("IdentityN", copied), rules.for_guard(kind, copied))
         for (value, uses), copy in zip(edges.items(), node.outputs, strict=False):
             if value in region.gathered:  # A saved gradient function takes no IndexedSlices, and a Reshape gives none.
                 copy = as_guard(builder.node("Reshape", copy, as_guard(builder.node("Shape", copy)).output)).output
@@ -63,19 +62,19 @@ def _guard_region(region: HalfRegion) -> None:
         return node
 
     if not region.is_linear:
-        guard(region.ends, checking_rule)
+        guard(region.ends, Kind.CHECKING)
         return
     zero = as_guard(builder.constant(0, FLOAT32).node).output
-    tokens = [guard(group, unscaling_rule, zero).outputs[-1] for group in _groups(region.starts)]
-    guard(region.ends, scaling_rule, as_guard(builder.node("AddN", tokens)).output)
+    tokens = [guard(group, Kind.UNSCALING, zero).outputs[-1] for group in _groups(region.starts)]
+    guard(region.ends, Kind.SCALING, state_shape(as_guard(builder.node("AddN", tokens)).output, ()))
 
 
 def _groups(starts: Edges) -> list[Edges]:
-    """Return the arguments, the weights, and each read that waits for one of those, and so cannot join them."""
+    """Return the starts that one guard can copy together, and then each read that waits for one of those."""
     later = closure((after for value in starts for after in value.node.successors()), Node.successors)
-    groups: dict[object, Edges] = {}
+    groups: dict[Value | None, Edges] = {}
     for value, uses in starts.items():
-        groups.setdefault(value if value.node in later else value.node.op == ARGUMENT, {})[value] = uses
+        groups.setdefault(value if value.node in later else None, {})[value] = uses
     return list(groups.values())
 
 
@@ -84,9 +83,13 @@ def _refuse_gradients(program: Program) -> None:
     served = executed(value.node for value in program.fetched_values())
     for graph in program.graphs():
         frames = Frames(graph)
-        for cast in (node for node in graph if node.op == "Cast" and not frames.in_loop(node)):
-            is_used = bool(cast.output.uses) or cast in served or not served
+        for cast in (node for node in graph if node.op == "Cast" and not (frames.in_loop(node) or _is_shelved(node))):
+            is_used = cast in served or not served or not all(_is_shelved(use.node) for use in cast.output.uses)
             if is_used and {cast.inputs[0].dtype, cast.output.dtype} == {FLOAT16, FLOAT32}:
-                copy = Builder.beside(cast).node("Identity", cast.inputs[0], name=_REFUSAL)
+                copy = Builder.beside(cast).node("Identity", cast.inputs[0], name=f"{cast.name}/{_REFUSAL}")
                 cast.set_input(0, as_guard(copy, _REFUSAL).output)
     set_watched(program, False)  # Or a tape would look for gradients, and raise, even where the model is frozen.
+
+
+def _is_shelved(node: Node) -> bool:
+    return SHELVED_ATTR in node.proto.attr

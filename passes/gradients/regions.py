@@ -15,11 +15,11 @@ from mprewrite.ir.dtypes import COMPLEXES, FLOAT16, FLOAT32, FLOATS, RESOURCE, V
 from mprewrite.ir.frames import Frames
 from mprewrite.ir.graph import ARGUMENT, RESULT, Graph, Node, Use, Value
 from mprewrite.ir.reachability import closure
+from mprewrite.ops.families import KEEPING_SPARSE_GRADIENTS
 from mprewrite.ops.schema import Math
 
 _DIFFERENTIABLE = FLOATS | COMPLEXES | {VARIANT}
 _FLAT = ops.computing(Math.SHAPE, Math.ROUND, Math.INDICATOR) | {"StopGradient", "PreventGradient", "Sign"}
-_KEEPING_SPARSE = frozenset({"Identity", "IdentityN", "Cast", "ConcatV2"})
 
 Edges = dict[Value, list[Use]]  # Tensors, each with some of its uses.
 
@@ -104,7 +104,7 @@ def _gradient_targets(value: Value) -> list[Value]:
 
 def _is_gathered(uses: list[Use], flow: Flow) -> bool:
     def onward(use: Use) -> list[Use]:
-        passes = use.node.op in _KEEPING_SPARSE or (flow.crosses(use) and use.node.op != RESULT)
+        passes = use.node.op in KEEPING_SPARSE_GRADIENTS or (flow.crosses(use) and use.node.op != RESULT)
         return [after for value in flow.targets(use) for after in value.uses] if passes else []
 
     return any(use.node.op.startswith(("Gather", "SparseSegment")) for use in closure(uses, onward))

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Sequence
+from functools import cache
 
 from mprewrite.edit.builder import Builder
 from mprewrite.edit.functions import add_argument, add_result, new_function
 from mprewrite.edit.gradient_guards import RULE_ATTR, as_guard
 from mprewrite.ir.dtypes import FLOAT16, FLOAT32, INT32, STRING
-from mprewrite.ir.graph import ARGUMENT, SCOPE, Graph, Value
+from mprewrite.ir.graph import ARGUMENT, SCOPE, Value
 from mprewrite.ir.model import Program
+from mprewrite.ir.tensors import stated_shape
 
 _LOST = (
     "A gradient through this float16 model does not fit float16. Take it inside mprewrite.function, which scales the "
@@ -24,6 +27,37 @@ _MOST_ROUNDING = 0.02
 _SHRINKAGE = 32  # What a gradient that cannot be scaled must be able to lose on its way through the layers.
 
 
+class Kind(enum.Enum):
+    SCALING = enum.auto()
+    UNSCALING = enum.auto()
+    CHECKING = enum.auto()
+
+
+class Rules:
+    """Makes the gradient functions of one model. Each costs time when it is loaded, so like guards share one."""
+
+    def __init__(self) -> None:
+        self._names: dict[object, str] = {}
+        self._refusal = cache(_refusal)
+
+    def for_guard(self, kind: Kind, copied: Sequence[Value]) -> str:
+        """Return the name of the gradient function for a guard that copies these tensors."""
+        program, dtypes = copied[0].node.graph.program, tuple(value.dtype for value in copied)
+        is_input = tuple(value.node.op == ARGUMENT for value in copied)
+        # Saving a loaded model traces each function again, for the shapes of the first op that names it.
+        shapes = tuple(value if (shape := stated_shape(value)) is None else shape for value in copied)
+        key = program, kind, dtypes, is_input, shapes
+        if key not in self._names:
+            rule = _Rule(program, dtypes)
+            rule.builder.node("NoOp").proto.attr[RULE_ATTR].b = True
+            if kind is Kind.UNSCALING:
+                results = _unscaled(rule, is_input, self._refusal(program))
+            else:
+                results = _scaled(rule) if kind is Kind.SCALING else _checked(rule)
+            self._names[key] = rule.register(results)
+        return self._names[key]
+
+
 class _Rule:
     """A gradient function under construction, with an argument for each of these dtypes."""
 
@@ -32,16 +66,12 @@ class _Rule:
         self.gradients = [add_argument(self.graph, f"gradient_{i}", dtype) for i, dtype in enumerate(dtypes)]
         self.builder = Builder(self.graph)
         self.op = self.builder.value
-
-    @classmethod
-    def of(cls, copied: Sequence[Value]) -> _Rule:
-        """Start the function of a guard that copies these tensors."""
-        rule = cls(copied[0].node.graph.program, [value.dtype for value in copied])
-        rule.builder.node("NoOp").proto.attr[RULE_ATTR].b = True
-        return rule
+        self._numbers: dict[float, Value] = {}
 
     def number(self, number: float) -> Value:
-        return self.builder.constant(number, FLOAT32)
+        if number not in self._numbers:
+            self._numbers[number] = self.builder.constant(number, FLOAT32)
+        return self._numbers[number]
 
     def squares(self, values: Sequence[Value]) -> Value:
         return self.op("Mul", self.op("AddN", [self.op("L2Loss", value) for value in values]), self.number(2))
@@ -58,8 +88,8 @@ class _Rule:
         name = f"{SCOPE}/use_mprewrite.function_or_the_original_model"  # All that XLA, which has no strings, shows.
         return self.op("StringToNumber", self.op("Select", fails, *texts), name=name, out_type=FLOAT32)
 
-    def registered(self, results: Sequence[Value]) -> Graph:
-        """Finish the function, and list it under its own name where the object loader looks for gradients."""
+    def register(self, results: Sequence[Value]) -> str:
+        """Finish the function, list it where the object loader looks for gradients, and return its name."""
         graph, meta = self.graph, self.graph.program.meta
         for result in results:
             add_result(graph, result)
@@ -72,12 +102,11 @@ class _Rule:
             for gradient in self.gradients:
                 spec = items.values.add().tensor_spec_value
                 spec.dtype, spec.shape.unknown_rank = gradient.dtype, True
-        return graph
+        return graph.name
 
 
-def scaling_rule(copied: Sequence[Value]) -> Graph:
+def _scaled(rule: _Rule) -> list[Value]:
     """Bring the gradients to a norm that suits float16. The factor becomes the gradient of the last tensor, a token."""
-    rule = _Rule.of(copied)
     gradients, op = rule.gradients[:-1], rule.op
     squares = rule.squares(gradients)
     factor = op("Mul", op("Rsqrt", op("Maximum", squares, rule.number(_SMALLEST_SQUARES))), rule.number(_NORM))
@@ -85,45 +114,49 @@ def scaling_rule(copied: Sequence[Value]) -> Graph:
     is_usual = op("LogicalAnd", op("IsFinite", squares), op("Greater", rule.largest(gradients), rule.number(0)))
     token = op("StopGradient", op("Select", is_usual, factor, rule.number(-1)))
     factor = op("Abs", token)
-    return rule.registered([*(op("Mul", gradient, factor) for gradient in gradients), token])
+    return [*(op("Mul", gradient, factor) for gradient in gradients), token]
 
 
-def unscaling_rule(copied: Sequence[Value]) -> Graph:
-    """Divide the gradients by the factor that the token brings, and raise if they did not survive float16."""
-    rule = _Rule.of(copied)
+def _unscaled(rule: _Rule, is_input: Sequence[bool], refusal: str) -> list[Value]:
+    """Divide the gradients by the factor that the token brings. Those of inputs and of weights raise separately."""
     *gradients, token = rule.gradients
-    op, cast = rule.op, rule.builder.cast
-    widened = [cast(gradient, FLOAT32) for gradient in gradients]
-    largest, faintest = rule.largest(widened), rule.number(_FAINTEST)
-    is_faint = op("Less", largest, faintest)
-    if any(value.dtype == FLOAT16 for value in copied):  # A half variable's gradient is half too.
-        is_faint = op("LogicalOr", is_faint, op("Less", op("RealDiv", largest, token), faintest))
-    if copied[0].node.op != ARGUMENT:  # The loss may not depend on these at all.
-        is_faint = op("LogicalAnd", is_faint, op("Greater", largest, rule.number(0)))
+    results = {}
+    for of_inputs in (True, False):
+        group = [gradient for gradient, flag in zip(gradients, is_input, strict=False) if flag == of_inputs]
+        widened = [rule.builder.cast(gradient, FLOAT32) for gradient in group]
+        is_half = any(gradient.dtype == FLOAT16 for gradient in group)
+        factor = _inverse_factor(rule, widened, token, is_half, may_be_zero=not of_inputs) if group else token
+        for gradient, wide in zip(group, widened, strict=True):
+            # A second backward pass would enter between the guards, without the factor.
+            final = as_guard(rule.builder.node("Identity", rule.op("Mul", wide, factor)), refusal)
+            results[gradient] = rule.builder.cast(final.output, gradient.dtype)
+    return [*(results[gradient] for gradient in gradients), rule.op("Identity", token)]
+
+
+def _inverse_factor(rule: _Rule, scaled: list[Value], token: Value, is_half: bool, may_be_zero: bool) -> Value:
+    """Return what unscales these gradients, or raise if they did not survive float16, or would not fit it then."""
+    op, largest, zero = rule.op, rule.largest(scaled), rule.number(0)
+    least = op("Minimum", largest, op("RealDiv", largest, token)) if is_half else largest
+    is_faint = op("Less", least, rule.number(_FAINTEST))
+    is_faint = op("LogicalAnd", is_faint, op("Greater", largest, zero)) if may_be_zero else is_faint
     is_lost = op("LogicalOr", is_faint, op("LogicalNot", op("IsFinite", largest)))
-    one = rule.one_unless(op("LogicalAnd", is_lost, op("Greater", token, rule.number(0))), _LOST)
-    factor = op("StopGradient", op("RealDiv", one, op("Abs", token)))
-    # A second backward pass would enter between the guards, without the factor.
-    refusal = _refusing_rule(rule.graph.program)
-    final = (as_guard(rule.builder.node("Identity", op("Mul", each, factor)), refusal.name).output for each in widened)
-    unscaled = [cast(each, given.dtype) for each, given in zip(final, gradients, strict=True)]
-    return rule.registered([*unscaled, op("Identity", token)])
+    one = rule.one_unless(op("LogicalAnd", is_lost, op("Greater", token, zero)), _LOST)
+    return op("StopGradient", op("RealDiv", one, op("Abs", token)))
 
 
-def checking_rule(copied: Sequence[Value]) -> Graph:
+def _checked(rule: _Rule) -> list[Value]:
     """Pass the gradients on as they are, and raise if they are too small for float16."""
-    rule = _Rule.of(copied)
     gradients, op, cast = rule.gradients, rule.op, rule.builder.cast
     shrunk = [op("RealDiv", gradient, rule.number(_SHRINKAGE)) for gradient in gradients]
     errors = [op("Sub", cast(cast(each, FLOAT16), FLOAT32), each) for each in shrunk]
     allowed = op("Mul", rule.squares(shrunk), rule.number(_MOST_ROUNDING**2))
     one = op("StopGradient", rule.one_unless(op("Greater", rule.squares(errors), allowed), _LOST))
-    return rule.registered([op("Mul", gradient, one) for gradient in gradients])
+    return [op("Mul", gradient, one) for gradient in gradients]
 
 
-def _refusing_rule(program: Program) -> Graph:
+def _refusal(program: Program) -> str:
     """Raise for any gradient but zeros. PreventGradient would raise as soon as a persistent tape recorded a call."""
     rule = _Rule(program, [FLOAT32])
     is_asked = rule.op("Greater", rule.largest(rule.gradients), rule.number(0))
     one = rule.op("StopGradient", rule.one_unless(is_asked, _NO_SECOND))
-    return rule.registered([rule.op("Mul", rule.gradients[0], one)])
+    return rule.register([rule.op("Mul", rule.gradients[0], one)])

@@ -56,7 +56,8 @@ def test_a_model_is_verified_with_one_transpose(tmp_path, keras, shape, groups):
     for serve in (serve_object, serve_session):
         assert error(expected, serve(out, x=x)) < 0.01
     before, after = stored(tmp_path / "model"), stored(out)
-    assert {key: array.shape for key, array in before.items()} == {key: array.shape for key, array in after.items()}
+    assert {array.shape for array in after.values()} == {array.shape for array in before.values()}
+    assert all(array.shape == before[key].shape for key, array in after.items() if not key.startswith("mprewrite/"))
 
 
 def test_a_tape_takes_gradients_through_the_result(tmp_path, keras):

@@ -220,5 +220,5 @@ def simplified_folder(folder):
 def served_ops(graph_def):
     """Count the ops that the signature, or the tensor "y", depends on."""
     functions = [f for f in graph_def.library.function if "_serve_" in f.signature.name]
-    nodes = [node for function in functions for node in function.node_def]
+    nodes = [node for function in functions for node in function.node_def if "gradient_guard" not in node.name]
     return Counter(node.op for node in nodes or v1.graph_util.extract_sub_graph(graph_def, ["y"]).node)
