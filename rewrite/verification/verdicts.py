@@ -65,6 +65,12 @@ class Verdict:
             detail += f"; {flags} would keep them half"
         self._searches.append(Finding(_STAGE, "given-up", counted(len(lost), "more op"), detail))
 
+    def still_doubts(self, judgements: list[Judgement]) -> None:
+        """Warn of errors on made-up inputs that a search has lessened, but not cured."""
+        for each in judgements:
+            detail = f"is still off by {each.error:.2g} on made-up inputs; pass --samples to have that repaired"
+            self._searches.append(_warning(each.label, detail))
+
     def not_checked(self, context: Context, calibration: Calibration, reason: str) -> None:
         report = context.report
         report.verdict, report.verdict_detail = "not checked", reason

@@ -33,6 +33,7 @@ from mprewrite.verification.search import Groups, affordable, fewest_pins
 from mprewrite.verification.verdicts import Verdict
 
 _SUSPICIOUS = 0.1  # Rounding alone rarely explains such an error, even on made-up inputs.
+_CURED = 0.03  # What rounding alone leaves, even in bfloat16.
 _MOST_WORK_FOR_A_DOUBT = 0.1 + 1e-9
 
 
@@ -218,12 +219,15 @@ class Verifier:
             cause = next(cause for label, cause in causes.items() if label in curable)
             attempt = self._pinning(doubted, cause)
             # Stopping just below the threshold would leave most of the error for the sake of an op or two.
-            target = max(2 * error(most), self._options.tolerance)
+            target = max(min(2 * error(most), _CURED), error(most), self._options.tolerance)
             best = fewest_pins(groups, attempt, lambda each: cured_by(each) >= curable and error(each) <= target)
         except CannotRun:
             return doubted
         best = best if cured_by(best) >= curable else most
         self._verdict.gave_up(doubted, best, cause, [])
+        # An error that fell just under the limit is as suspicious as it was, so its warning stays.
+        left = [each for each in best.on_probes if each.label in curable]
+        self._verdict.still_doubts([each for each in left if each.error > max(_CURED, self._options.tolerance)])
         return best
 
     def _costs(self) -> dict[NodeKey, float]:
