@@ -56,6 +56,9 @@ class Rule(enum.Enum):
     SPECTRUM = (
         "it transforms or mixes a signal ahead of a logarithm or root, where half's noise would cover the quiet parts"
     )
+    STATE = "it holds or updates a state that is carried from step to step, where rounding errors would add up"
+    SLOW_GATE = "its stored biases show a gate so slow that a state in half would stall"
+    LARGE_INPUT = "its weights show that it expects an input too large for half"
     EXPONENTIALS = "it sums exponentials that nothing has normalized"
 
     # Training.

@@ -111,13 +111,12 @@ class Measurer:
         """Measure each matmul that the plan keeps only for its range, and list it with its copies and other traces."""
         choices = {node: plan.choices.get(node.serial) for node in self.nodes if node.op in ops.MATMULS}
         kept = [node for node, choice in choices.items() if choice and choice.reason.rule in _RANGE_RULES]
-        hazards = self._reference.hazards(half, {}) if kept else []
-        barred = {each.value for each in hazards if each.covers_matmuls and each.reason.rule not in _RANGE_RULES}
-        tensors = {node: [*operands_of(node), node.output] for node in kept if node.output not in barred}
+        tensors = {node: [*operands_of(node), node.output] for node in kept}
         tensors = {
             n: three for n, three in tensors.items() if len(three) == 3 and not any(v.port.is_ref for v in three)
         }
         sizes = self._magnitudes(list(dict.fromkeys(value for three in tensors.values() for value in three)))
+        barred = self._not_to_rescale(half) if kept else set()
         by_key: dict[NodeKey, list[Node]] = defaultdict(list)
         for node in self._reference.training.flow.live_nodes:
             if node.op in ops.MATMULS:
@@ -128,8 +127,16 @@ class Measurer:
                 Extremes(*map(sizes.__getitem__, three)),
             )
             for node, three in tensors.items()
-            if all(value in sizes for value in three)
+            if node.output not in barred and all(value in sizes for value in three)
         ]
+
+    def _not_to_rescale(self, half: HalfFormat) -> set[Value]:
+        """Return the tensors that need float32 for more than their range, or whose true range no run has shown."""
+        hazards = [each for each in self._reference.hazards(half, {}) if each.covers_matmuls]
+        large = [each.value for each in hazards if each.reason.rule is Rule.LARGE_INPUT]
+        # Made-up inputs are far smaller than those that such a layer expects, and so is all that follows from them.
+        misjudged = self._reference.training.flow.downstream(large).keys() - self.readings.on_samples
+        return misjudged | {each.value for each in hazards if each.reason.rule not in (*_RANGE_RULES, Rule.LARGE_INPUT)}
 
     def _with_twins(self, pins: dict[NodeKey, Reason], sizes: Mapping[NodeKey, float]) -> Evidence:
         """Return the pins, carried over to the other traces of the same layers."""

@@ -27,7 +27,7 @@ _EMPTY: frozenset[object] = frozenset()
 # A mixture has these if any part has them, and these only if every part that varies has.
 _IF_ANY = ORIGIN | Trait.RAW | Trait.POSITIONS | Trait.ROUNDED | Trait.SATURATED | Trait.OFFSET | Trait.GUARDED
 _IF_ANY |= Trait.BIASED | Trait.DECADES | Trait.DIFFERENCE | Trait.SIMILARITY | Trait.DELICATE | Trait.LOG_TOTAL
-_IF_ANY |= Trait.INNER
+_IF_ANY |= Trait.INNER | Trait.ANCHORS | Trait.UNSEEN
 _IF_ALL = ~_IF_ANY
 _BOUNDS = Trait.CAPPED | Trait.FLOORED
 _SCALE_FREE = Trait.RAW | Trait.POSITIONS | Trait.COUNT
@@ -131,12 +131,12 @@ def _guard(ranges: Sequence[Range]) -> Trait:
 
 
 def _offset(ranges: Sequence[Range]) -> Trait:
-    """Return OFFSET if a layer's output meets an input, or a stored value that dwarfs it in some column."""
+    """Return OFFSET if a layer's output meets an input, anchors, or a stored value that dwarfs it in some column."""
     for signal, base in permutations(ranges if len(ranges) <= _MOST_PAIRED else (), 2):
         if signal.has(Trait.COMPUTED) and base.has(Trait.RAW):
             return Trait.OFFSET
         is_fixed = signal.has(Trait.COMPUTED) and not base.has(Trait.COMPUTED)
-        if is_fixed and top(base.magnitudes - _LARGE_OFFSET * signal.radius) > 0:
+        if is_fixed and (base.has(Trait.ANCHORS) or top(base.magnitudes - _LARGE_OFFSET * signal.radius) > 0):
             return Trait.OFFSET
     return Trait.NONE
 
@@ -183,7 +183,7 @@ def _are_alike(a: Range, b: Range) -> bool:
 def _scaled(product: Range, x: Range, factor: Range) -> Range:
     """Return the range of `x` times a constant or a weight."""
     product = negate(product)._replace(center=product.center, sign=product.sign) if factor.sign < 0 else product
-    traits = product.traits | factor.traits & Trait.COMPUTED
+    traits = product.traits | factor.traits & (Trait.COMPUTED | Trait.UNSEEN)
     if not x.has(Trait.VARIES):
         weight, scale = (x, factor) if x.scalar is None else (factor, x)
         gain = weight.gain * scale.size

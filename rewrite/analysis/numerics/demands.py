@@ -7,12 +7,11 @@ matmul: a layer's output is noisy anyway. The exceptions are the matmuls that `D
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from mprewrite import ops
 from mprewrite.analysis.numerics.estimates import Range, Trait, middle
 from mprewrite.analysis.numerics.ranges import Ranges
-from mprewrite.analysis.numerics.statistics import MOST_COORDINATES
 from mprewrite.analysis.numerics.terms import Term
 from mprewrite.ir.dtypes import BYTES, INTEGERS
 from mprewrite.ir.reachability import closure
@@ -38,6 +37,8 @@ class Demand(enum.Flag):
     REMAINDER = enum.auto()  # That holds of 1 less the sum of its squares, as for what a projection leaves.
     LOGARITHM = enum.auto()  # Its small elements count as much as its large ones.
     QUIET = enum.auto()  # That holds of its square, so noise from its loud elements must not cover its quiet ones.
+    STATE = enum.auto()  # It is a carried state, its gate or its update, so its errors add up from step to step.
+    LOGIT = enum.auto()  # It becomes such a gate.
 
 
 POSITION = Demand.EXACT | Demand.PHASE
@@ -59,18 +60,21 @@ PASSED_ON: dict[Math, Demand] = {
     **dict.fromkeys((Math.STEP, Math.ANGLE, Math.PERIODIC, Math.NORMALIZE, Math.FACTORIZE, Math.INDICATOR), POSITION),
     Math.MATMUL: Demand.NONE,
 }
+_MOVES = (Math.COPY, Math.CAST, Math.JOIN, Math.PART, Math.LOOKUP, Math.NEGATE)
+_ELEMENTWISE = (*_MOVES, Math.ADD, Math.MULTIPLY, Math.MAXIMUM, Math.MINIMUM, Math.POWER)
+_GATE_FUNCTIONS = (Math.SATURATE, Math.STEP, Math.EXPONENTIAL, Math.MAXIMUM, Math.MINIMUM)
 _NORMALIZERS = (Math.ADD, Math.NEGATE, Math.MULTIPLY, Math.NORMALIZE)
 
 
 class Demands:
     """`demands[term]` is all that the term's readers need of it."""
 
-    def __init__(self, terms: list[Term], ranges: Ranges) -> None:
-        self._ranges, gradients = ranges, ranges.seeds.gradients
+    def __init__(self, terms: list[Term], ranges: Ranges, state: Container[Term] = ()) -> None:
+        self._ranges, self._state, gradients = ranges, state, ranges.seeds.gradients
         matmuls = (term for term in terms if term.math is Math.MATMUL and term.value not in gradients)
         self._inner = closure((operand for term in matmuls for operand in term.operands), lambda term: term.operands)
         self.kept_matmuls: dict[Term, Rule] = {}
-        self._demands = {term: _of_callers(term) for term in terms}
+        self._demands = {term: _of_callers(term) | (Demand.STATE if term in state else Demand.NONE) for term in terms}
         stale = set(terms)
         while stale:
             for term in (term for term in reversed(terms) if term in stale):
@@ -89,6 +93,24 @@ class Demands:
         for operand in term.operands:
             yield operand, common | self._intact(term, operand)
         yield from self._own_demands(term)
+        if self._demands[term] & (Demand.STATE | Demand.LOGIT):
+            yield from ((operand, self._for_state(term, operand)) for operand in term.operands)
+
+    def _for_state(self, term: Term, operand: Term) -> Demand:
+        """Return what a state needs of its gate and its update. A layer's output that they read may be half."""
+        x, is_state = self._ranges[operand], term in self._state
+        if Demand.STATE not in self._demands[term]:
+            return Demand.LOGIT if term.math in _ELEMENTWISE else Demand.NONE
+        if term.math is Math.MATMUL:
+            return Demand.STATE if is_state and not x.has(Trait.VARIES) else Demand.NONE
+        if term.math not in (*_ELEMENTWISE, *_GATE_FUNCTIONS):
+            return Demand.NONE
+        is_layer = _is_computed(x) and x.degree == 1 and not x.has(Trait.PRODUCT) and operand.math is not Math.MULTIPLY
+        if is_state:
+            return Demand.STATE if term.math is Math.MULTIPLY or not is_layer else Demand.NONE
+        if term.math in _MOVES or not is_layer:
+            return Demand.STATE
+        return Demand.LOGIT if term.math in _GATE_FUNCTIONS else Demand.NONE
 
     def _room(self, term: Term) -> Demand:
         """Return what keeps the operands within range: nothing, if an overflow or a zero would do no harm."""
@@ -141,9 +163,14 @@ class Demands:
 
     def _through_matmul(self, term: Term) -> Demand:
         demand, operands = self._demands[term], self._ranges.operands(term)
+        if term in self._state:
+            self.kept_matmuls[term] = Rule.STATE
         if demand & POSITION and self._moves_positions(term, demand):
             self.kept_matmuls[term] = Rule.PHASE if Demand.PHASE in demand else Rule.COORDINATE
             return demand & POSITION
+        if Demand.RESOLUTION in demand and self._ranges[term].has(Trait.OFFSET):  # It converts boxes.
+            self.kept_matmuls[term] = Rule.OFFSET
+            return Demand.RESOLUTION
         if Demand.LOGARITHM in demand and any(each.has(Trait.DECADES) for each in operands):
             self.kept_matmuls[term] = Rule.SPECTRUM
             return Demand.LOGARITHM
@@ -165,14 +192,14 @@ class Demands:
             middle(e.gain) > _HIGH_FREQUENCY for e in operands if not e.has(Trait.VARIES)
         ):
             return True
-        return 0 < (self._ranges.extents.contracted(matmul) or 0) <= MOST_COORDINATES
+        return self._ranges.mixes_coordinates(matmul)
 
     def _intact(self, term: Term, operand: Term) -> Demand:
         x = self._ranges[operand]
         if x.has(Trait.RAW) and reads_raw_input(term, self._ranges):
             return Demand.INTACT
         is_offset = term.math is Math.ADD and not _is_computed(x) and self._ranges[term].has(Trait.OFFSET)
-        return Demand.INTACT if is_offset and Demand.RESOLUTION in self._demands[term] else Demand.NONE
+        return Demand.INTACT if is_offset and self._demands[term] & (Demand.RESOLUTION | Demand.LOGIT) else Demand.NONE
 
     def _own_demands(self, term: Term) -> Iterator[tuple[Term, Demand]]:
         op, first, last = ops.record(term.node.op), term.operands[0], term.operands[-1]
@@ -196,6 +223,8 @@ class Demands:
             case Math.MULTIPLY:
                 yield from self._of_numerator(first, last)
                 yield from self._of_numerator(last, first)
+            case Math.SUM if term.node.op in ("Prod", "Cumprod"):
+                yield first, Demand.STATE  # It compounds gates, as a loop would.
             case Math.FACTORIZE:
                 yield first, Demand.NEAR_ZERO
             case Math.POWER if (exponent := self._ranges.exponent(term)) is not None and exponent < 1:

@@ -19,6 +19,7 @@ OPEN = 20.0  # The length of a dimension that the model's input decides.
 _FLOAT16_LARGEST = HALF_FORMATS["float16"].largest
 _LEAST_VARIATION = 0.01
 _MOST_DRIFTING = 100.0
+_FEWEST_ANCHORS = 64
 
 
 class Trait(enum.Flag):
@@ -30,6 +31,8 @@ class Trait(enum.Flag):
     RAW = enum.auto()  # Some elements come from outside at their own scale, of which nothing is known.
     INNER = enum.auto()  # It stands for some other layer's output, in the saved trace of one Keras layer.
     POSITIONS = enum.auto()  # It holds integers or the points of a grid.
+    ANCHORS = enum.auto()  # It is stored, and differs from place to place, as anchors do and a bias does not.
+    UNSEEN = enum.auto()  # It holds a variable whose value is not known, which could be a large offset or factor.
     COUNT = enum.auto()  # It is made of integers alone, such as sizes.
     ROUNDED = enum.auto()  # It is a rounded coordinate, or a sum with one.
     SATURATED = enum.auto()  # It may lie very close to the limit of a bounded function.
@@ -171,12 +174,21 @@ def stored(statistics: Statistics, source: object) -> Range:
     peak = max(-low, high)
     traits = Trait.POSITIONS if statistics.holds_positions else Trait.NONE
     traits |= Trait.BIASED if high - low > _LEAST_VARIATION else Trait.NONE
+    traits |= Trait.ANCHORS if _differs_by_place(statistics) else Trait.NONE
     sign = 1 if low >= 0 else -1 if high <= 0 else 0
     known = Range(0.0, 0.0, traits, sign, max(low, -high, 0.0), gain=statistics.gain, sources=frozenset([source]))
     if statistics.elements is not None:
         return known._replace(center=statistics.elements)
     # A few large elements do no harm while they fit.
     return known._replace(radius=peak if peak > _FLOAT16_LARGEST else min(peak, max(statistics.typical, 1.0)))
+
+
+def _differs_by_place(statistics: Statistics) -> bool:
+    """Return whether it is a table, a grid, or a long list of numbers none of which is negative."""
+    rows, columns = statistics.row_sizes, statistics.column_shares
+    is_table = rows is not None and columns is not None and sum(size > 1 for size in (*rows.shape, len(columns))) > 1
+    is_long_list = statistics.tail is not None and len(statistics.tail) >= _FEWEST_ANCHORS and statistics.low >= 0
+    return statistics.high > statistics.low and (is_table or statistics.holds_positions or is_long_list)
 
 
 def exact(elements: Numbers, sources: frozenset[object]) -> Range:

@@ -26,6 +26,9 @@ from mprewrite.ops.schema import Math, Tag
 
 _DEEPEST_SHAPE_ARITHMETIC = 12
 _PASSES_SHAPE = ops.tagged(Tag.ALIAS)
+_ELEMENTWISE = frozenset(
+    (Math.CAST, Math.ADD, Math.NEGATE, Math.MULTIPLY, Math.POWER, Math.ABSOLUTE, Math.MAXIMUM, Math.MINIMUM, Math.RAMP)
+) | {Math.STEP, Math.SATURATE, Math.EXPONENTIAL, Math.LOGARITHM, Math.PERIODIC, Math.SOFTMAX, Math.LOG_SOFTMAX}
 
 
 class _Size(NamedTuple):
@@ -54,7 +57,7 @@ def _count(dimensions: Iterable[int]) -> float:
 
 
 class Extents:
-    """Each count is infinite if the input decides it, and None if even the rank is unknown."""
+    """Each count is infinite if the input decides it, and None if nothing shows what it is."""
 
     def __init__(self, flow: Flow) -> None:
         self._flow = flow
@@ -70,6 +73,8 @@ class Extents:
     def reduced(self, term: Term) -> float | None:
         """Return how many elements a reduction combines into each of its results."""
         shape, axes = self._reduced_axes(term)
+        if shape is None and term.node.op == "Sum" and self._has_open_rank(term.operands[0]):
+            return self._width(term.operands[0]) or math.inf if axes == [-1] else math.inf
         return _count(shape[axis] for axis in axes) if shape and axes is not None else None
 
     def reduces_last_axis(self, term: Term) -> bool:
@@ -103,8 +108,49 @@ class Extents:
         """Yield the length of the sum as each operand shows it, starting with the last, which is often a weight."""
         for position, operand in reversed(list(enumerate(matmul.operands))):
             shape = find_shape(operand)
-            if shape and (axes := _contracted_axes(matmul.node, position, len(shape))) is not None:
+            if shape and (axes := contracted_axes(matmul.node, position, len(shape))) is not None:
                 yield _count(shape[axis] for axis in axes)
+            elif shape is None and find_shape == self.shape and self._has_open_rank(operand):
+                yield from self._counts_of_open_rank(matmul.node, position, operand)
+
+    def _counts_of_open_rank(self, matmul: Node, position: int, operand: Term) -> Iterator[float]:
+        """Yield the length of the sum over a tensor of unknown rank. Its last axis is taken to hold features."""
+        axes = contracted_axes(matmul, position, MOST_AXES) if "Conv" not in matmul.op else None
+        if axes and axes != [-1]:
+            yield math.inf
+        elif axes and (width := self._width(operand)):
+            yield width
+
+    def _has_open_rank(self, term: Term) -> bool:
+        """Return whether the input decides even its rank, as opposed to the rank being too hard to infer."""
+
+        def lacking(other: Term) -> list[Term]:
+            return [operand for operand in other.operands if self.shape(operand) is None]
+
+        def is_open(other: Term) -> bool:
+            reads_integers = other.math in (Math.LOOKUP, Math.CAST, Math.INDICATOR) and not lacking(other)
+            return other.is_input or other.node.op == "Squeeze" or reads_integers
+
+        return self.shape(term) is None and any(map(is_open, closure([term], lacking)))
+
+    def _width(self, term: Term) -> int | None:
+        """Return the size of the last axis of a tensor of unknown rank, as the weights that made it show it."""
+
+        def as_wide(other: Term) -> list[Term]:
+            is_alike = other.math in _ELEMENTWISE or other.node.op in _PASSES_SHAPE or other.value in crossed
+            return other.operands if is_alike and self.shape(other) is None else []
+
+        crossed = self._flow.crossed_from
+        widths = [(self.shape(each) or self._made_by_weight(each) or (-1,))[-1] for each in closure([term], as_wide)]
+        return max((width for width in widths if width > 1), default=None)
+
+    def _made_by_weight(self, term: Term) -> Shape | None:
+        """Return the shape of the kernel or the table that a term comes from, if both end in the same axis."""
+        if term.math is Math.LOOKUP:
+            return self.shape(term.operands[0]) if term.operands else next((v.shape for v in term.variables), None)
+        shape = self.shape(term.operands[-1]) if term.math is Math.MATMUL and term.operands else None
+        is_flipped = shape and {-1, len(shape) - 1}.intersection(contracted_axes(term.node, 1, len(shape)) or ())
+        return shape and shape[:-1] if is_flipped else shape
 
     def _rough_shape(self, term: Term) -> Shape | None:
         stated = self._stated(term)
@@ -139,7 +185,7 @@ class Extents:
     def _infer(self, term: Term) -> Shape | None:
         node = term.node
         if term.is_step:
-            return None
+            return self._shapes.get(term.operands[0]) if term.math is Math.NEGATE else None
         if node.op == "Reshape":
             return self._reshaped(term)
         if node.op == "Slice":
@@ -268,7 +314,7 @@ def _is_lopsided(node: Node) -> bool:
     return len({frozenset(operand).difference(result) for operand in operands.split(b",")}) > 1
 
 
-def _contracted_axes(node: Node, position: int, rank: int) -> list[int] | None:
+def contracted_axes(node: Node, position: int, rank: int) -> list[int] | None:
     """Return the axes of one operand that a matmul or convolution sums over, if that operand shows them."""
     if node.op == "Einsum":
         operands, _, result = node.attr("equation").s.decode(errors="replace").partition("->")

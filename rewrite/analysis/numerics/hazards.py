@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from mprewrite import ops
 from mprewrite.analysis.attention import HARMLESS_OFFSET, LARGEST_POOL, is_mask
 from mprewrite.analysis.numerics.algebra import SWAMPING
+from mprewrite.analysis.numerics.ancestry import Ancestry
+from mprewrite.analysis.numerics.cudnn_gates import slow_layers
 from mprewrite.analysis.numerics.demands import POSITION, Demand, Demands, reads_raw_input
+from mprewrite.analysis.numerics.differences import subtracted_runs
 from mprewrite.analysis.numerics.estimates import Trait, absolute, top
+from mprewrite.analysis.numerics.first_layers import large_values
 from mprewrite.analysis.numerics.patterns import cancelling_terms, running_sums
 from mprewrite.analysis.numerics.ranges import Ranges, Seeds
+from mprewrite.analysis.numerics.state import carried_state
 from mprewrite.analysis.numerics.statistics import Statistics
 from mprewrite.analysis.numerics.terms import Term, find_terms
 from mprewrite.analysis.training.scaled_region import has_backward_scope
@@ -38,6 +43,9 @@ _CONFLICTS: tuple[tuple[Demand, Trait | None, Rule], ...] = (
     (Demand.LOGARITHM, Trait.DECADES, Rule.NEAR_ZERO),
     (Demand.QUIET, Trait.LINEAR, Rule.SPECTRUM),
     (Demand.INTACT, Trait.RAW, Rule.RAW_INPUT),
+    (Demand.RESOLUTION, Trait.UNSEEN, Rule.OFFSET),
+    (Demand.STATE, None, Rule.STATE),
+    (Demand.LOGIT, Trait.OFFSET, Rule.STATE),
 )
 
 
@@ -59,8 +67,16 @@ def find_hazards(
     ranges = Ranges(terms, training.flow, Seeds(half, stored, measured, scaled, _gradients(training)))
     if totals := running_sums(terms, ranges):
         ranges.estimate(totals)
-    finder = _Finder(ranges, Demands(terms, ranges), totals)
-    return list(dict.fromkeys(hazard for term in terms for hazard in finder.hazards(term)))
+    ancestry = Ancestry(terms, ranges)
+    finder = _Finder(ranges, Demands(terms, ranges, carried_state(terms, ranges, ancestry)), totals)
+    found = [hazard for term in terms for hazard in finder.hazards(term)]
+    found += _with_matmuls(subtracted_runs(terms, ranges, ancestry), Rule.CANCELLATION)
+    found += _with_matmuls(slow_layers(terms, ranges), Rule.SLOW_GATE)
+    return list(dict.fromkeys(found))
+
+
+def _with_matmuls(terms: Iterable[Term], rule: Rule) -> Iterator[Hazard]:
+    return (Hazard(term.value, rule(), covers_matmuls=True) for term in terms)
 
 
 def _gradients(training: Training) -> set[Value]:
@@ -82,13 +98,14 @@ class _Finder:
             yield Hazard(term.value, reason, not term.is_step, x.breaks_matmul(self._half))
         if term.math is Math.MATMUL and (rule := self._matmul_rule(term)):
             yield Hazard(term.value, rule(), covers_matmuls=True)
+        if term.math is Math.MATMUL:
+            yield from _with_matmuls(large_values(term, self._ranges, self._half.largest / _HEADROOM), Rule.LARGE_INPUT)
         if x.cancelled and demand & (Demand.NEAR_ZERO | Demand.RESOLUTION | POSITION):
-            parts = cancelling_terms(term, self._ranges)
-            yield from (Hazard(part.value, Rule.CANCELLATION(), covers_matmuls=True) for part in parts)
+            yield from _with_matmuls(cancelling_terms(term, self._ranges), Rule.CANCELLATION)
         if self._centres_input(term):
             sources = closure([term], lambda part: part.operands)
             stored = (part for part in sources if not self._ranges[part].has(Trait.VARIES))
-            yield from (Hazard(part.value, Rule.OFFSET(), covers_matmuls=True) for part in stored)
+            yield from _with_matmuls(stored, Rule.OFFSET)
         conflict = self._conflict(term)
         if rule := self._uncastable(term):
             yield Hazard(term.value, rule(), covers_readers=not term.is_step)

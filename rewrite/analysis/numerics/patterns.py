@@ -4,20 +4,16 @@ from __future__ import annotations
 
 import networkx as nx
 
-from mprewrite import ops
 from mprewrite.analysis.numerics.estimates import Trait, absolute, top
 from mprewrite.analysis.numerics.ranges import Ranges
+from mprewrite.analysis.numerics.state import follows_operands
 from mprewrite.analysis.numerics.terms import Term
 from mprewrite.ir.reachability import closure
-from mprewrite.ops.schema import Math, Tag
+from mprewrite.ops.schema import Math
 
 _SECOND_ORDER = Trait.SQUARE | Trait.PRODUCT
 _LEAST_RETENTION = 0.989  # A total that decays by less than this still holds a hundred terms.
 _MOST_GROWTH = 0.05
-# If every element of an operand grows by 1000, so does the result of these.
-_KEEPS_TOTAL = frozenset(
-    (Math.COPY, Math.CAST, Math.JOIN, Math.PART, Math.LOOKUP, Math.ADD, Math.NEGATE, Math.RAMP)
-) | {Math.MAXIMUM, Math.MINIMUM, Math.LARGEST, Math.SMALLEST, Math.SUM, Math.MEAN}
 
 
 def running_sums(terms: list[Term], ranges: Ranges) -> set[Term]:
@@ -54,7 +50,7 @@ def _growth_rates(term: Term, ranges: Ranges) -> list[Term]:
 
 def _keeps_total(reader: Term, total: Term, ranges: Ranges) -> bool:
     if reader.math is not Math.MULTIPLY:
-        return reader.math in _KEEPS_TOTAL or Tag.POOL in ops.record(reader.node.op).tags
+        return follows_operands(reader)
     rates = _growth_rates(reader, ranges)
     factors = [ranges[operand] for operand in reader.operands if operand is not total and operand not in rates]
     return all(not factor.has(Trait.COMPUTED) and factor.largest > _LEAST_RETENTION for factor in factors)

@@ -140,8 +140,11 @@ def _matmul(term: Term, operands: list[Range], ranges: Ranges) -> Range:
     length = min(data.length, 0) if data.has(Trait.DECADES) and (is_layer or weight.has(Trait.DECADES)) else 0
     if ranges.sums_long(term):
         length = OPEN
-        is_small = -1 not in (ranges.extents.shape(term) or (-1,))[-2:]
+        shape = ranges.extents.shape(term)
+        is_small = -1 not in shape[-2:] if shape else data.has(Trait.COMPUTED) and weight.has(Trait.COMPUTED)
         traits |= Trait.POOLED if is_small or (is_layer and data.has(Trait.POOLED)) else Trait.NONE
+    if is_layer and Trait.OFFSET | Trait.ANCHORS in data.traits and ranges.mixes_coordinates(term):
+        traits |= Trait.OFFSET | Trait.ANCHORS  # Boxes stay boxes, as from centres and sizes to corners.
     parents = (data.lineage if Trait.PRODUCT in traits else data.sources) | (
         frozenset() if is_layer else weight.sources
     )

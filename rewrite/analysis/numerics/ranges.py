@@ -29,7 +29,7 @@ from mprewrite.analysis.numerics.estimates import (
 )
 from mprewrite.analysis.numerics.extents import Extents
 from mprewrite.analysis.numerics.range_rules import RULES, fresh, lookup
-from mprewrite.analysis.numerics.statistics import Statistics, statistics_of
+from mprewrite.analysis.numerics.statistics import MOST_COORDINATES, Statistics, statistics_of
 from mprewrite.analysis.numerics.terms import Term
 from mprewrite.ir.dtypes import BOOL, FLOATS, HalfFormat
 from mprewrite.ir.graph import Graph, Node, NodeKey, Value
@@ -58,7 +58,8 @@ class Ranges:
 
     def __init__(self, terms: list[Term], flow: Flow, seeds: Seeds) -> None:
         self._terms, self.flow, self.seeds, self.extents = terms, flow, seeds, Extents(flow)
-        self.constant, self.variable = cache(_constant), cache(self._variable)
+        self._of_constant = cache(_constant_statistics)
+        self.constant, self.variable = cache(self._constant), cache(self._variable)
         self._layer_traces = {graph for program in flow.model.programs for graph in _keras_layer_traces(program)}
         self._ranges: dict[Term, Range] = {}
         self.estimate(())
@@ -98,9 +99,20 @@ class Ranges:
             return result._replace(center=0.0, radius=1.0, floor=0.0, gain=1.0)
         return result
 
+    def statistics(self, term: Term) -> Statistics | None:
+        """Return what is known of the values of a constant, or of a variable that is read whole."""
+        if term.math is Math.CONSTANT:
+            return self._of_constant(term.node)
+        is_one_variable = term.math is Math.VARIABLE and len(term.variables) == 1
+        return self.seeds.stored.get(term.variables[0]) if is_one_variable else None
+
+    def _constant(self, node: Node) -> Range:
+        statistics = self._of_constant(node)
+        return stored(statistics, node) if statistics else Range(sources=frozenset([node]))
+
     def _variable(self, variable: Variable) -> Range:
         if variable not in self.seeds.stored:
-            return Range(sources=frozenset([variable]))
+            return Range(traits=Trait.UNSEEN, sources=frozenset([variable]))
         statistics = self.seeds.stored[variable]
         return (drifting if statistics.drifts else stored)(statistics, variable)
 
@@ -110,6 +122,10 @@ class Ranges:
             return term.exponent
         given = self[term.operands[1]]
         return middle(given.center) if given.is_exact else None
+
+    def mixes_coordinates(self, matmul: Term) -> bool:
+        """Return whether it reads so few features that they may be those of a point or a box."""
+        return 0 < (self.extents.contracted(matmul) or 0) <= MOST_COORDINATES
 
     def sums_long(self, matmul: Term) -> bool:
         """Return whether a matmul adds up so many products, or reads such a sum, that its total may overflow."""
@@ -140,12 +156,12 @@ def _gist(x: Range) -> object:
     return x.traits, x.sign, x.degree, x.length, x.largest, x.floor, len(x.sources), len(x.parents), len(x.cancelled)
 
 
-def _constant(node: Node) -> Range:
+def _constant_statistics(node: Node) -> Statistics | None:
     if node.output.dtype not in FLOATS:
-        return Range(sources=frozenset([node]))
+        return None
     elements, shape = stored_elements(node), node.output.shape or ()
     elements = elements if elements.itemsize > 2 else elements.astype(np.float32)
-    return stored(statistics_of(elements.reshape(shape) if elements.size == math.prod(shape) else elements), node)
+    return statistics_of(elements.reshape(shape) if elements.size == math.prod(shape) else elements)
 
 
 def _source(term: Term, ranges: Ranges) -> Range:

@@ -18,6 +18,7 @@ from mprewrite.ir.dtypes import COMPLEXES, FLOATS, VARIANT
 from mprewrite.ir.frames import topological_order
 from mprewrite.ir.graph import ARGUMENT, RESULT, Graph, Node, Value
 from mprewrite.ir.model import Variable
+from mprewrite.ir.reachability import closure
 from mprewrite.ops.schema import Math, Tag
 
 COMPOSITE = frozenset({Math.SUBTRACT, Math.DIVIDE, Math.SQUARED_DIFFERENCE, Math.CLIP, Math.NORM})
@@ -54,6 +55,25 @@ class Term:
     def variables(self) -> list[Variable]:
         """The variables that it may be read from."""
         return self.body.variables_at(self.node.inputs[0] if self.node.op in ops.RESOURCE_READS else self.value)
+
+    @property
+    def original(self) -> Term | None:
+        """The one term whose elements it passes on, perhaps rearranged, if there is one."""
+        if self.math not in (Math.COPY, Math.CAST, Math.JOIN) or self.is_input:
+            return None
+        operands = [each for each in self.operands if not (self.is_carried and each._repeats(self))]
+        return operands[0] if len(operands) == 1 and operands[0].index < self.index else None
+
+    def copies(self) -> list[Term]:
+        """Return it, the term that it passes on, and so on back to the first to hold those elements."""
+        return list(closure([self], lambda term: filter(None, [term.original])))
+
+    def _repeats(self, carried: Term) -> bool:
+        """Return whether it is the carried term, as a loop passes an invariant on to itself."""
+        term: Term | None = self
+        while term and term.index > carried.index:
+            term = term.original
+        return term is carried
 
     def operand_at(self, position: int) -> Term | None:
         """Return the term for one input of its node, if that input holds floats."""

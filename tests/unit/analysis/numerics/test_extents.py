@@ -3,7 +3,7 @@ import math
 import pytest
 import tensorflow as tf
 
-from support.graphs import dense
+from support.graphs import dense, normal
 from support.numerics import analyzed
 
 
@@ -30,6 +30,20 @@ def test_length_that_a_matmul_sums_over(build, count):
     assert found.ranges.extents.contracted(last) == count
 
 
-def test_unknown_rank_is_no_evidence_of_a_long_sum():
-    found = analyzed(lambda x: tf.matmul(x, x, name="product"), shape=None)
-    assert found.ranges.extents.contracted(found.named["product"]) is None
+@pytest.mark.parametrize(
+    ("build", "count"),
+    [
+        (lambda h: tf.matmul(h, h, transpose_b=True), 8),
+        (lambda h: tf.matmul(h, tf.linalg.matrix_transpose(h)), 8),
+        (lambda h: tf.matmul(h, h, transpose_a=True), math.inf),
+        (lambda h: tf.einsum("...tc,...td->...cd", h, h), math.inf),
+        (lambda h: tf.reduce_sum(h, -1), 8),
+        (lambda h: tf.reduce_sum(h[..., 0], -1), math.inf),
+        (lambda h: tf.reduce_sum(h, 1), math.inf),
+        (lambda h: tf.reduce_sum(h), math.inf),
+    ],
+)
+def test_behind_an_unknown_rank_only_the_features_are_few(build, count):
+    found = analyzed(lambda x: build(tf.nn.relu(x @ normal(4, 8))), shape=None)
+    extents, (last,) = found.ranges.extents, found.named["y"].operands
+    assert (extents.reduced if last.math.name == "SUM" else extents.contracted)(last) == count
