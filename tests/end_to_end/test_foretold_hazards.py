@@ -155,6 +155,7 @@ def test_residual_stream_is_not_taken_for_an_unrolled_state():
         (lambda h: tf.reduce_sum(h, -2), 1),
         (lambda h: tf.reduce_sum(h * h[..., :1], 1), 1),
         (lambda h: tf.matmul(h, h, transpose_a=True), 2),
+        (lambda h: tf.reduce_sum(tf.reshape(h, tf.concat([[1], tf.shape(h)], 0)), -2), 1),
         (lambda h: tf.reduce_mean(h, -2), 0),
         (lambda h: h / (tf.reduce_sum(h, -1, True) + 1), 0),
         (lambda h: tf.nn.softmax(tf.matmul(h[:, :9], h[:, :9], transpose_b=True) / 9) @ h[:, :9], 0),

@@ -13,6 +13,7 @@ TURN = np.kron(np.eye(4), [[np.cos(0.01), np.sin(0.01)], [-np.sin(0.01), np.cos(
 SIZES = np.float32([1, 1, 1, 1, 10, 100, 3e3, 1e5])
 LARGE = {"x": np.abs(normal(16, 8)) * SIZES}
 KERNEL = normal(8, 8, scale=0.3) / SIZES[:, None]
+FADING = normal(64, 8, scale=0.3) * np.float32([0] * 16 + [*np.logspace(-7, 0, 48)])[:, None]
 POINTS = {"x": np.abs(normal(64, 3, scale=0.5))}
 AXES = np.eye(3, dtype=np.float32)
 CELLS = {"x": normal(1, 8400, 8, scale=0.01)}
@@ -167,6 +168,7 @@ STATE = {
     "unrolled gate": stateful(
         lambda x: unrolled(lambda s, v: (f := gate(v, SLOW + 1)) * s + (1 - f) * dense(v) * 9, x, 24), limit=0.01
     ),
+    "unrolled matmul": stateful(lambda x: unrolled(lambda s, v: s @ TURN + v, dense(x), 20), 18),
     "prefix scan": stateful(prefix_scan),
     "kernel that forgets": stateful(lambda x: scanned(lambda s, v: dense(s, scale=0.4, seed=1) + v, dense(x))),
     "relu on an ordinary kernel": stateful(
@@ -200,6 +202,7 @@ LARGE_INPUTS = {
         ("small kernel", lambda x: dense(x, scale=1e-4), {"x": normal(16, 8, scale=3e4)}, 1),
         ("result scaled down", lambda x: (dense(x) + 1) * 1e-4, {"x": normal(16, 8, scale=3e4)}, 1),
         ("dead row", lambda x: x @ (normal(8, 8) * np.float32(SIZES < 9)[:, None]), {"x": normal(16, 8)}, 0),
+        ("rows that fade out", lambda x: tf.tile(x, [1, 8]) @ FADING, {"x": normal(16, 8)}, 0),
         ("tiny column", lambda x: x @ KERNEL.T, {"x": normal(16, 8)}, 0),
         ("decayed row of an inner layer", lambda x: dense(x) @ KERNEL, {"x": normal(16, 8)}, 0),
         (
@@ -222,6 +225,8 @@ TWO_RUNS = {
         ("central difference", lambda x: network(x + AXES[0] * 2e-3) - network(x - AXES[0] * 2e-3), 6),
         ("forward difference", lambda x: (network(x + 1e-3) - network(x)) / 1e-3, 6),
         ("second difference", lambda x: network(x + 0.03) + network(x - 0.03) - network(x) * 2, 9),
+        ("step ahead of a normalization", lambda x: network((x + 1) / 300) - network((x - 1) / 300), 6),
+        ("ratio", lambda x: tf.exp(network(x + 2e-3)) / tf.exp(network(x)) - 1, 6),
         ("relative step", lambda x: network(x * 1.002) - network(x), 6),
         ("step in a direction", lambda x: network(x + x[::-1] * 2e-3) - network(x), 6),
         ("step in one column", lambda x: network(tf.concat([x[:, :1] + 2e-3, x[:, 1:]], 1)) - network(x), 6),

@@ -20,7 +20,9 @@ from mprewrite.ops.schema import Math
 _LARGEST_STEP = {"float16": 0.125, "bfloat16": 0.4}  # Rounding is about a hundredth of a difference across it.
 _LARGE_FACTOR = 32.0  # On a difference of runs that read the same input, it stands for one over a small step.
 _TELLING_FACTOR = 200.0  # This one does whatever they read. One over a temperature stays below it.
+_NEARBY = 64  # In terms. Looking further for a normalization would take quadratic time.
 _STACKING = ("ConcatV2", "Pack")
+_SHIFTING = (Math.COPY, Math.JOIN, Math.ADD, Math.NEGATE)
 _SELECTING = (Math.PART, Math.LOOKUP)
 
 
@@ -31,7 +33,7 @@ def subtracted_runs(terms: list[Term], ranges: Ranges, ancestry: Ancestry) -> di
     found: dict[Term, None] = {}
     batches = [term for term in forward if search.spreads(term)]
     for term in forward:
-        if term.math is Math.ADD:
+        if term.math is Math.ADD or (term.math is Math.MULTIPLY and any(x.degree < 0 for x in ranges.operands(term))):
             found |= search.separate_runs(term)
         elif term.node.op in _STACKING and (runs := search.separate_runs(term)) and search.until_subtracted([term]):
             found |= runs
@@ -64,7 +66,7 @@ class _Search:
         self._step = _LARGEST_STEP[ranges.seeds.half.name]
 
     def separate_runs(self, meeting: Term) -> dict[Term, None]:
-        """Return what the operands of a difference or a stack do not share, if they are runs on nearly one input."""
+        """Return what the operands of a difference, ratio or stack do not share, if they are nearly equal runs."""
         found: dict[Term, None] = {}
         for first, second in pairwise(operand for operand in meeting.operands if self._layers[operand]):
             shared = self._layers[first] & self._layers[second]
@@ -131,18 +133,32 @@ class _Search:
             if not self._ranges[data].has(Trait.VARIES):
                 continue
             is_near_one = x.is_exact and 0 < top(absolute(x.center - 1)) <= self._step
-            if self._is_small(step) if term.math is Math.ADD else is_near_one:
+            if self._is_small(step, self._step / self._shrinking(term)) if term.math is Math.ADD else is_near_one:
                 return step
         return None
 
-    def _is_small(self, term: Term) -> bool:
+    def _shrinking(self, term: Term) -> float:
+        """Return the factor by which an input is normalized after this term, or 1. A step shrinks with it."""
+
+        if self._ranges[term].has(Trait.COMPUTED):
+            return 1.0
+
+        def onward(other: Term) -> list[Term]:
+            near = (r for r in other.readers if r.math in _SHIFTING and r.index < term.index + _NEARBY)
+            return [r for r in near if not self._ranges[r].has(Trait.COMPUTED)]
+
+        products = (r for other in closure([term], onward) for r in other.readers if r.math is Math.MULTIPLY)
+        factors = (x.largest for r in products for x in self._ranges.operands(r) if not x.has(Trait.VARIES))
+        return min([1.0, *filter(None, factors)])
+
+    def _is_small(self, term: Term, limit: float) -> bool:
         """Return whether it is a small constant, anything times one, or a single number that the caller gives."""
         term = _unsigned(term)
         x = self._ranges[term]
         if not x.has(Trait.COMPUTED | Trait.RAW):
-            return 0 < x.largest <= self._step
+            return 0 < x.largest <= limit
         factors = [each for each in self._ranges.operands(term) if term.math is Math.MULTIPLY]
-        is_scaled = any(not each.has(Trait.VARIES) and 0 < each.largest <= self._step for each in factors)
+        is_scaled = any(not each.has(Trait.VARIES) and 0 < each.largest <= limit for each in factors)
         return is_scaled or (term.is_input and term.value.shape == ())
 
     def _move(self, term: Term) -> object:

@@ -125,7 +125,8 @@ class Extents:
         """Return whether the input decides even its rank, as opposed to the rank being too hard to infer."""
 
         def lacking(other: Term) -> list[Term]:
-            return [operand for operand in other.operands if self.shape(operand) is None]
+            sized_by = self._shapes_read(other) if other.node.op == "Reshape" else []
+            return [each for each in (*other.operands, *sized_by) if self.shape(each) is None]
 
         def is_open(other: Term) -> bool:
             reads_integers = other.math in (Math.LOOKUP, Math.CAST, Math.INDICATOR) and not lacking(other)

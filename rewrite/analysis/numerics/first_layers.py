@@ -22,6 +22,7 @@ from mprewrite.ir.reachability import closure
 from mprewrite.ops.schema import Math, Tag
 
 _DEAD = 1e-16  # No feature is large enough for a smaller row to count: weight decay has emptied it.
+_MANY_DEAD, _SMALL_STEP = 8, 4.0
 _MOST_STEPS = 16  # From a stored weight to the kernel that is made of it.
 _KEEPING_SIZE = (Math.COPY, Math.JOIN, Math.PART, Math.ADD, Math.NEGATE, Math.MAXIMUM, Math.RAMP)
 
@@ -39,7 +40,8 @@ def large_values(matmul: Term, ranges: Ranges, limit: float) -> list[Term]:
             return []
         rows = _row_sizes(matmul, kernel, sizes)
     is_live = (rows > _DEAD) & np.isfinite(rows)
-    if not (met := rows[is_live & _raw_columns(data, len(rows), ranges)]).size:
+    met = rows[is_live & _raw_columns(data, len(rows), ranges)]
+    if not met.size or _fade_out(rows, limit):
         return []
     count = ranges.extents.contracted(matmul) or 1
     gain = float(met.min()) * math.sqrt(count if count < math.inf else 1)  # If every row were like the faintest.
@@ -50,6 +52,14 @@ def large_values(matmul: Term, ranges: Ranges, limit: float) -> list[Term]:
     shrinking = [r for term in unscaled for r in term.readers if 0 < _factor(r, term, ranges) * gain * limit < 1]
     ahead = closure(shrinking, lambda term: [operand for operand in term.operands if operand in unscaled])
     return [*inputs, *ahead] if ahead else []
+
+
+def _fade_out(rows: Array, limit: float) -> bool:
+    """Return whether the rows shrink by small steps down to many dead ones, as for pixels that are hardly ever lit."""
+    ordered = np.sort(rows)
+    faint = int(np.searchsorted(ordered, ordered[-1] / limit))
+    others = ordered[max(faint - 1, 0) :]
+    return bool((rows <= _DEAD).sum() >= _MANY_DEAD and (others[1:] < others[:-1] * _SMALL_STEP).all())
 
 
 def _keeps_size(term: Term, ranges: Ranges) -> bool:
