@@ -6,7 +6,7 @@ The answer comes from the shapes that the file states. Where it states none, Ten
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
@@ -74,7 +74,8 @@ class Extents:
         """Return how many elements a reduction combines into each of its results."""
         shape, axes = self._reduced_axes(term)
         if shape is None and term.node.op == "Sum" and self._has_open_rank(term.operands[0]):
-            return self._width(term.operands[0]) or math.inf if axes == [-1] else math.inf
+            width = self._width(term.operands[0]) if axes == [-1] else None
+            return width or math.inf
         return _count(shape[axis] for axis in axes) if shape and axes is not None else None
 
     def reduces_last_axis(self, term: Term) -> bool:
@@ -91,11 +92,11 @@ class Extents:
 
     def _contracted(self, matmul: Term) -> float | None:
         """Return how many products a matmul or convolution adds up for each element of its result."""
-        inferred = self._contracted_counts(matmul, self.shape)
+        inferred = self._contracted_counts(matmul, infers=True)
         if _is_lopsided(matmul.node):
             return max(inferred, default=None)
         # A weight's shape, or one that is stated, settles it without any inference.
-        for count in self._contracted_counts(matmul, self._stated):
+        for count in self._contracted_counts(matmul, infers=False):
             if count < math.inf:
                 return count
         found = None
@@ -104,13 +105,13 @@ class Extents:
                 break
         return found
 
-    def _contracted_counts(self, matmul: Term, find_shape: Callable[[Term], Shape | None]) -> Iterator[float]:
+    def _contracted_counts(self, matmul: Term, infers: bool) -> Iterator[float]:
         """Yield the length of the sum as each operand shows it, starting with the last, which is often a weight."""
         for position, operand in reversed(list(enumerate(matmul.operands))):
-            shape = find_shape(operand)
+            shape = self.shape(operand) if infers else self._stated(operand)
             if shape and (axes := contracted_axes(matmul.node, position, len(shape))) is not None:
                 yield _count(shape[axis] for axis in axes)
-            elif shape is None and find_shape == self.shape and self._has_open_rank(operand):
+            elif infers and self._has_open_rank(operand):
                 yield from self._counts_of_open_rank(matmul.node, position, operand)
 
     def _counts_of_open_rank(self, matmul: Node, position: int, operand: Term) -> Iterator[float]:
@@ -130,7 +131,7 @@ class Extents:
 
         def is_open(other: Term) -> bool:
             reads_integers = other.math in (Math.LOOKUP, Math.CAST, Math.INDICATOR) and not lacking(other)
-            return other.is_input or other.node.op == "Squeeze" or reads_integers
+            return other.is_input or reads_integers or other.node.op == "Squeeze"  # It drops what happens to be 1.
 
         return self.shape(term) is None and any(map(is_open, closure([term], lacking)))
 

@@ -22,7 +22,7 @@ from mprewrite.ir.reachability import closure
 from mprewrite.ops.schema import Math, Tag
 
 _DEAD = 1e-16  # No feature is large enough for a smaller row to count: weight decay has emptied it.
-_MANY_DEAD, _SMALL_STEP = 8, 4.0
+_MANY_DEAD, _SMALL_STEP = 8, 4.0  # A count of rows, and the ratio from one row's size to the next.
 _MOST_STEPS = 16  # From a stored weight to the kernel that is made of it.
 _KEEPING_SIZE = (Math.COPY, Math.JOIN, Math.PART, Math.ADD, Math.NEGATE, Math.MAXIMUM, Math.RAMP)
 
