@@ -18,6 +18,7 @@ from __future__ import annotations
 from mprewrite.analysis.flow import executed
 from mprewrite.edit.builder import Builder, state_shape
 from mprewrite.edit.gradient_guards import GUARD_SCOPE, as_guard, set_watched
+from mprewrite.edit.retyping import viewed_ref
 from mprewrite.ir.dtypes import FLOAT16, FLOAT32
 from mprewrite.ir.frames import Frames
 from mprewrite.ir.graph import SHELVED_ATTR, Node, Value
@@ -84,6 +85,8 @@ def _refuse_gradients(program: Program) -> None:
     for graph in program.graphs():
         frames = Frames(graph)
         for cast in (node for node in graph if node.op == "Cast" and not (frames.in_loop(node) or _is_shelved(node))):
+            if viewed_ref(cast.inputs[0]):
+                continue  # A copy would read the variable ahead of the writes that the cast waits for.
             is_used = cast in served or not served or not all(_is_shelved(use.node) for use in cast.output.uses)
             if is_used and {cast.inputs[0].dtype, cast.output.dtype} == {FLOAT16, FLOAT32}:
                 copy = Builder.beside(cast).node("Identity", cast.inputs[0], name=f"{cast.name}/{_REFUSAL}")

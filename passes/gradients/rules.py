@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from functools import cache
 
 from mprewrite.edit.builder import Builder
 from mprewrite.edit.functions import add_argument, add_result, new_function
 from mprewrite.edit.gradient_guards import RULE_ATTR, as_guard
-from mprewrite.ir.dtypes import FLOAT16, FLOAT32, INT32, STRING
+from mprewrite.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT32, STRING
 from mprewrite.ir.graph import ARGUMENT, SCOPE, Value
 from mprewrite.ir.model import Program
 from mprewrite.ir.tensors import stated_shape
@@ -25,6 +26,7 @@ _SMALLEST_SQUARES = 1e-36
 _FAINTEST = 2.0**-18  # 64 of float16's smallest steps. Tensors that stay below this have lost their digits.
 _MOST_ROUNDING = 0.02
 _SHRINKAGE = 32  # What a gradient that cannot be scaled must be able to lose on its way through the layers.
+_LARGEST_NORM = 1024.0  # Of such a gradient, so that it can grow as well.
 
 
 class Kind(enum.Enum):
@@ -38,7 +40,8 @@ class Rules:
 
     def __init__(self) -> None:
         self._names: dict[object, str] = {}
-        self._refusal = cache(_refusal)
+        self._raiser = cache(_raiser)
+        self._refusal = cache(lambda program: _refusal(_Rule(program, [FLOAT32], self._raiser)))
 
     def for_guard(self, kind: Kind, copied: Sequence[Value]) -> str:
         """Return the name of the gradient function for a guard that copies these tensors."""
@@ -48,7 +51,7 @@ class Rules:
         shapes = tuple(value if (shape := stated_shape(value)) is None else shape for value in copied)
         key = program, kind, dtypes, is_input, shapes
         if key not in self._names:
-            rule = _Rule(program, dtypes)
+            rule = _Rule(program, dtypes, self._raiser)
             rule.builder.node("NoOp").proto.attr[RULE_ATTR].b = True
             if kind is Kind.UNSCALING:
                 results = _unscaled(rule, is_input, self._refusal(program))
@@ -61,7 +64,8 @@ class Rules:
 class _Rule:
     """A gradient function under construction, with an argument for each of these dtypes."""
 
-    def __init__(self, program: Program, dtypes: Sequence[int]) -> None:
+    def __init__(self, program: Program, dtypes: Sequence[int], raiser: Callable[[Program, str], str]) -> None:
+        self._raiser = raiser
         self.graph = new_function(program, f"__inference_{SCOPE}_gradient_rule")
         self.gradients = [add_argument(self.graph, f"gradient_{i}", dtype) for i, dtype in enumerate(dtypes)]
         self.builder = Builder(self.graph)
@@ -83,10 +87,9 @@ class _Rule:
         return self.op("Max", self.op("Abs", self.op("ConcatV2", rows, axis)), axis)
 
     def one_unless(self, fails: Value, message: str) -> Value:
-        """Return 1, or raise the message. Unlike an Assert, this is pruned if nothing asks for the gradient."""
-        texts = (self.builder.constant(text, STRING) for text in (message, "1"))
-        name = f"{SCOPE}/use_mprewrite.function_or_the_original_model"  # All that XLA, which has no strings, shows.
-        return self.op("StringToNumber", self.op("Select", fails, *texts), name=name, out_type=FLOAT32)
+        """Return 1, or raise the message. XLA cannot raise, and gives NaN."""
+        call = self.op("PartitionedCall", [fails], Tout=[FLOAT32], f=self._raiser(self.graph.program, message))
+        return self.op("StopGradient", call)
 
     def register(self, results: Sequence[Value]) -> str:
         """Finish the function, list it where the object loader looks for gradients, and return its name."""
@@ -145,18 +148,33 @@ def _inverse_factor(rule: _Rule, scaled: list[Value], token: Value, is_half: boo
 
 
 def _checked(rule: _Rule) -> list[Value]:
-    """Pass the gradients on as they are, and raise if they are too small for float16."""
+    """Pass the gradients on as they are, and raise if they are too small or too large for float16."""
     gradients, op, cast = rule.gradients, rule.op, rule.builder.cast
     shrunk = [op("RealDiv", gradient, rule.number(_SHRINKAGE)) for gradient in gradients]
     errors = [op("Sub", cast(cast(each, FLOAT16), FLOAT32), each) for each in shrunk]
     allowed = op("Mul", rule.squares(shrunk), rule.number(_MOST_ROUNDING**2))
-    one = op("StopGradient", rule.one_unless(op("Greater", rule.squares(errors), allowed), _LOST))
+    is_large = op("Greater", rule.squares(gradients), rule.number(_LARGEST_NORM**2))
+    one = rule.one_unless(op("LogicalOr", op("Greater", rule.squares(errors), allowed), is_large), _LOST)
     return [op("Mul", gradient, one) for gradient in gradients]
 
 
-def _refusal(program: Program) -> str:
+def _refusal(rule: _Rule) -> str:
     """Raise for any gradient but zeros. PreventGradient would raise as soon as a persistent tape recorded a call."""
-    rule = _Rule(program, [FLOAT32])
     is_asked = rule.op("Greater", rule.largest(rule.gradients), rule.number(0))
-    one = rule.op("StopGradient", rule.one_unless(is_asked, _NO_SECOND))
+    one = rule.one_unless(is_asked, _NO_SECOND)
     return rule.register([rule.op("Mul", rule.gradients[0], one)])
+
+
+def _raiser(program: Program, message: str) -> str:
+    """Add a function that asserts, and return its name.
+
+    TensorFlow runs every Assert that it sees. One inside a stateless call is pruned if nothing asks for the gradient.
+    """
+    graph = new_function(program, f"__inference_{SCOPE}_gradient_check")
+    assert graph.function is not None
+    graph.function.attr["_noinline"].b = True
+    builder, fails = Builder(graph), add_argument(graph, "fails", BOOL)
+    check = builder.node("Assert", builder.value("LogicalNot", fails), [builder.constant(message, STRING)])
+    numbers = (builder.constant(number, FLOAT32) for number in (math.nan, 1))
+    add_result(graph, builder.after(builder.value("Select", fails, *numbers), check))
+    return graph.name

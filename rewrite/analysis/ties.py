@@ -20,6 +20,7 @@ from mprewrite.reasons import Reason, Rule
 Tie = tuple[list[Slot | None], Reason | None]
 
 _INTERFACE = Rule.INTERFACE()
+_UNUSED_CALLER = Rule.FIXED_DTYPE("a function that nothing runs calls its function too")
 _SCRATCH_SPACE = "reserve_space"
 _ONE_DTYPE_KERNELS = ops.tagged(Tag.ONE_FLOAT_TYPE)
 
@@ -54,7 +55,9 @@ class Ties:
 def _ties(flow: Flow, released: Container[Node]) -> Iterator[Tie]:
     for use, values in flow.crossed_to.items():
         if use.dtype in FLOATS:
-            yield [use.slot, *(value.slot for value in values)], None
+            # No pass edits a function that nothing runs, so what it calls must go on fitting it.
+            is_frozen = len({node.graph in flow.live_graphs for node in (use.node, *(v.node for v in values))}) > 1
+            yield [use.slot, *(value.slot for value in values)], _UNUSED_CALLER if is_frozen else None
     for graph in flow.model.graphs():
         if flow.has_fixed_dtypes(graph) or graph not in flow.live_graphs:
             parameters = (node for node in (*graph.arguments, *graph.results) if node not in released)

@@ -77,6 +77,6 @@ def set_watched(program: Program, is_watched: bool) -> None:
     trainable = {definition.variable_name for definition in variable_definitions(program, TRAINABLE)}
     for _, items in variable_collections(program):
         for i, definition in enumerate(map(parse_definition, items)):
-            if definition.is_resource and definition.variable_name in trainable:
-                definition.trainable = is_watched
+            if definition.is_resource and (definition.trainable or definition.variable_name in trainable):
+                definition.trainable = is_watched and definition.variable_name in trainable
                 items[i] = definition.SerializeToString()

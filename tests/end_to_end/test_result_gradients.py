@@ -83,8 +83,16 @@ def test_a_gradient_that_vanishes_inside_raises(tmp_path):
 def test_a_gradient_that_cannot_be_scaled_is_right_or_raises(tmp_path, function):
     original, result = loaded_pair(tmp_path, function)
     assert error(gradient(original, "first", 10).numpy(), gradient(result, "first", 10).numpy()) < 0.01
-    with pytest.raises(tf.errors.InvalidArgumentError, match=CURE):
-        gradient(result, "first", 1e-4)
+    for factor in (1e-4, 1e6):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=CURE):
+            gradient(result, "first", factor)
+
+
+def test_a_compiled_results_gradient_is_right_or_not_a_number(tmp_path):
+    model = save_module(tmp_path, two_layers, X.numpy(), jit=True, first=FIRST, second=SECOND)
+    original, result = (tf.saved_model.load(str(folder)) for folder in (model, convert(model)[0]))
+    assert error(gradient(original, "first", 0.1).numpy(), gradient(result, "first", 0.1).numpy()) < 0.01
+    assert np.isnan(gradient(result, "first", 1e-6)).all()
 
 
 @pytest.mark.parametrize("read", [lambda table: table, tf.convert_to_tensor])
@@ -151,7 +159,7 @@ def test_guards_come_and_go_with_float16(tmp_path):
 
 @pytest.mark.parametrize("use_resource", [False, True])
 def test_a_v1_result_refuses_gradients_and_serves_frozen(tmp_path, use_resource):
-    model, x = save_v1(tmp_path, chain("conv", "relu", "conv"), use_resource), normal(*SHAPE)
+    model, x = save_v1(tmp_path, chain("conv", "factor", "relu", "conv"), use_resource), normal(*SHAPE)
     out, _ = convert(model)
     with loaded_session(out) as (session, meta), pytest.raises(LookupError, match=CURE):
         y = session.graph.get_tensor_by_name(meta.signature_def["serving_default"].outputs["y"].name)
@@ -201,3 +209,17 @@ def test_fine_tuning_that_needs_a_folded_weight_raises(tmp_path, names, choose):
     result = tf.saved_model.load(str(convert(save_v2(tmp_path, chain(*names)))[0]))
     with pytest.raises(mprewrite.ModelError, match="--weights float32"):
         mprewrite.function(lambda: descend(result, choose(result)))()
+
+
+def test_fine_tuning_follows_a_plain_tape_through_a_branch(tmp_path):
+    def branching(m, x):
+        return tf.cond(tf.shape(x)[0] > 2, lambda: tf.tanh(x @ m.first), lambda: x @ m.first) @ m.second
+
+    def step(model):
+        model.first.assign_sub(tf.cast(gradient(model, "first"), model.first.dtype))
+
+    original, result = loaded_pair(tmp_path, branching)
+    gradient(result, "first")  # It leaves a function behind that shares the branches, and that nothing runs.
+    step(original)
+    mprewrite.function(lambda: step(result), mprewrite.Options(initial_scale=64))()
+    assert error(original.first.numpy() - FIRST, result.first.numpy() - FIRST) < 0.03

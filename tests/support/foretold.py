@@ -53,6 +53,11 @@ def selective(x):
     return scanned(lambda state, kept, added: kept * state + added, tf.exp(-rate), rate * dense(x))
 
 
+def made_transition(x):
+    turn = tf.matmul(TURN, TURN)
+    return scanned(lambda state, row: state @ turn + row, dense(x))
+
+
 def hard_gated(state, x):
     kept = tf.clip_by_value(dense(tf.tanh(x), scale=0.003, seed=1) * 0.2 + 0.997, 0.0, 1.0)
     return kept * state + (1 - kept) * dense(x)
@@ -159,6 +164,8 @@ STATE = {
     "product of gates": stateful(lambda x: dense(tf.math.cumprod(gate(x, SLOW + 3))[-1], seed=9)),
     "total through a matmul": stateful(lambda x: scanned(lambda s, v: s @ tf.eye(8) + v * 0.01, dense(x)), 1),
     "oscillator": stateful(lambda x: scanned(lambda s, v: s @ TURN + v, dense(x)), 1),
+    "transition made from weights": stateful(made_transition, 2),
+    "total under a tanh": stateful(lambda x: scanned(lambda s, v: tf.tanh(s + v * 3e-4), dense(tf.tanh(x)))),
     "relu on an identity": stateful(
         lambda x: scanned(lambda s, v: tf.nn.relu(s @ np.eye(8, dtype="f") + v * 0.01), dense(x)), 1
     ),
@@ -199,6 +206,7 @@ LARGE_INPUTS = {
             {"x": LARGE["x"] * np.float32([1] * 7 + [1e3])},
             1,
         ),
+        ("tiny row behind a cross layer", lambda x: (x * (x @ KERNEL) + x) @ KERNEL, LARGE, 2),
         ("small kernel", lambda x: dense(x, scale=1e-4), {"x": normal(16, 8, scale=3e4)}, 1),
         ("result scaled down", lambda x: (dense(x) + 1) * 1e-4, {"x": normal(16, 8, scale=3e4)}, 1),
         ("dead row", lambda x: x @ (normal(8, 8) * np.float32(SIZES < 9)[:, None]), {"x": normal(16, 8)}, 0),

@@ -101,6 +101,8 @@ class Demands:
         x, is_state = self._ranges[operand], term in self._state
         if Demand.STATE not in self._demands[term]:
             return Demand.LOGIT if term.math in _ELEMENTWISE else Demand.NONE
+        if not self._ranges[term].has(Trait.VARIES):
+            return Demand.STATE  # A transition or a rate that is computed from weights, however that is done.
         if term.math is Math.MATMUL:
             return Demand.STATE if is_state and not x.has(Trait.VARIES) else Demand.NONE
         if term.math not in (*_ELEMENTWISE, *_GATE_FUNCTIONS):
@@ -163,7 +165,7 @@ class Demands:
 
     def _through_matmul(self, term: Term) -> Demand:
         demand, operands = self._demands[term], self._ranges.operands(term)
-        if term in self._state:
+        if term in self._state or (Demand.STATE in demand and not self._ranges[term].has(Trait.VARIES)):
             self.kept_matmuls[term] = Rule.STATE
         if demand & POSITION and self._moves_positions(term, demand):
             self.kept_matmuls[term] = Rule.PHASE if Demand.PHASE in demand else Rule.COORDINATE

@@ -32,7 +32,11 @@ def large_values(matmul: Term, ranges: Ranges, limit: float) -> list[Term]:
     if len(matmul.operands) != 2 or IN_RANGE_ATTR in matmul.node.proto.attr or matmul.value in ranges.seeds.gradients:
         return []
     data, kernel = sorted(matmul.operands, key=lambda operand: not ranges[operand].has(Trait.VARIES))
-    if not ranges[data].has(Trait.RAW) or ranges[data].has(Trait.INNER) or ranges[kernel].has(Trait.VARIES):
+    if ranges[data].has(Trait.INNER) or ranges[kernel].has(Trait.VARIES):
+        return []
+    # An input keeps its scale where layers' outputs are added to it, as in a cross network.
+    sums = closure([data], lambda term: term.operands if _holds_offset(term, ranges) else [])
+    if not any(ranges[term].has(Trait.RAW) for term in sums):
         return []
     with np.errstate(all="ignore"):
         sizes = _sizes(kernel, ranges, _MOST_STEPS)
@@ -45,13 +49,19 @@ def large_values(matmul: Term, ranges: Ranges, limit: float) -> list[Term]:
         return []
     count = ranges.extents.contracted(matmul) or 1
     gain = float(met.min()) * math.sqrt(count if count < math.inf else 1)  # If every row were like the faintest.
-    inputs = closure([data], lambda term: [each for each in term.operands if ranges[each].has(Trait.RAW)])
+    inputs = closure(sums, lambda term: [each for each in term.operands if ranges[each].has(Trait.RAW)])
     if gain * limit < 1 or float(met.min()) * limit < float(rows[is_live].max()):
         return [*inputs, matmul]
     unscaled = closure([matmul], lambda term: [each for each in term.readers if _keeps_size(each, ranges)])
     shrinking = [r for term in unscaled for r in term.readers if 0 < _factor(r, term, ranges) * gain * limit < 1]
     ahead = closure(shrinking, lambda term: [operand for operand in term.operands if operand in unscaled])
     return [*inputs, *ahead] if ahead else []
+
+
+def _holds_offset(term: Term, ranges: Ranges) -> bool:
+    """Return whether it is, or passes on, the sum of a layer's output and something that may be an input."""
+    x = ranges[term]
+    return term.math in _KEEPING_SIZE and x.has(Trait.OFFSET) and not x.has(Trait.RAW)
 
 
 def _fade_out(rows: Array, limit: float) -> bool:

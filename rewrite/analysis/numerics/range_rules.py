@@ -13,6 +13,7 @@ from mprewrite.analysis.constants import constant_integers
 from mprewrite.analysis.numerics import algebra
 from mprewrite.analysis.numerics.algebra import ORIGIN, traits_of_any
 from mprewrite.analysis.numerics.estimates import (
+    LONG,
     OPEN,
     ZERO,
     Range,
@@ -24,6 +25,7 @@ from mprewrite.analysis.numerics.estimates import (
     plain,
 )
 from mprewrite.analysis.numerics.terms import Term
+from mprewrite.ir.einsums import equation_of
 from mprewrite.ops.schema import Math
 
 if TYPE_CHECKING:
@@ -142,7 +144,8 @@ def _matmul(term: Term, operands: list[Range], ranges: Ranges) -> Range:
         length = OPEN
         shape = ranges.extents.shape(term)
         is_small = -1 not in shape[-2:] if shape else data.has(Trait.COMPUTED) and weight.has(Trait.COMPUTED)
-        traits |= Trait.POOLED if is_small or (is_layer and data.has(Trait.POOLED)) else Trait.NONE
+        is_pooled = is_small or _drops_axes(term) or (is_layer and data.has(Trait.POOLED))
+        traits |= Trait.POOLED if is_pooled else Trait.NONE
     if is_layer and Trait.OFFSET | Trait.ANCHORS in data.traits and ranges.mixes_coordinates(term):
         traits |= Trait.OFFSET | Trait.ANCHORS  # Boxes stay boxes, as from centres and sizes to corners.
     parents = (data.lineage if Trait.PRODUCT in traits else data.sources) | (
@@ -150,6 +153,12 @@ def _matmul(term: Term, operands: list[Range], ranges: Ranges) -> Range:
     )
     result = fresh(term, operands, traits)
     return result._replace(radius=radius, sign=data.sign * weight.sign, length=length, parents=parents)
+
+
+def _drops_axes(matmul: Term) -> bool:
+    """Return whether it is an einsum that only takes axes away from an operand, as a weighted sum over time does."""
+    equation = equation_of(matmul.node) if matmul.node.op == "Einsum" else None
+    return equation is not None and any(set(equation.result) < set(each) for each in equation.operands)
 
 
 def _matmul_traits(data: Range, weight: Range) -> Trait:
@@ -174,7 +183,8 @@ def _sum(term: Term, operands: list[Range], ranges: Ranges) -> Range:
     traits = x.traits & ~(Trait.BIASED | Trait.SATURATED) | Trait.VARIES | Trait.SUMMED
     traits |= Trait.NONE if x.has(Trait.COMPUTED) else Trait.POSITIONS
     # A running total keeps its sequence's length, so the layers after it are not cheap.
-    traits |= Trait.POOLED if x.has(Trait.COMPUTED) and count == math.inf and term.node.op == "Sum" else Trait.NONE
+    is_pool = term.node.op == "Sum" and length_of(count or 1) >= LONG
+    traits |= Trait.POOLED if is_pool and x.has(Trait.COMPUTED) else Trait.NONE
     return x._replace(traits=traits, length=x.length + (OPEN / 2 if count is None else length_of(count)))
 
 

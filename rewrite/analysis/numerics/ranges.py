@@ -130,7 +130,8 @@ class Ranges:
     def sums_long(self, matmul: Term) -> bool:
         """Return whether a matmul adds up so many products, or reads such a sum, that its total may overflow."""
         operands = self.operands(matmul)
-        if matmul.value in self.seeds.gradients or len(operands) < 2 or traits_of_any(operands) & Trait.INNER:
+        is_complete = len(operands) >= min(len(matmul.node.inputs), 2)  # An einsum may have just one.
+        if matmul.value in self.seeds.gradients or not is_complete or traits_of_any(operands) & Trait.INNER:
             return False
         carried = sum(each.length for each in operands)
         if carried >= LONG and any(each.has(Trait.POOLED) for each in operands):

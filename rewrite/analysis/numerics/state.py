@@ -1,7 +1,7 @@
 """State that is carried from step to step: by a loop, by a loop that was unrolled, in a variable, or by the caller.
 
 Each step rounds the state anew. If a step keeps most of it, the errors add up, and a small update is lost altogether.
-A state that passes through a tanh or a layer's ordinary kernel at each step forgets its errors, and is not found here.
+A state that passes through a layer's ordinary kernel at each step forgets its errors, and is not found here.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ _LINEAR = frozenset(
 )
 _PIECEWISE = _LINEAR | {Math.RAMP, Math.MAXIMUM, Math.MINIMUM, Math.LARGEST, Math.SMALLEST}
 _ARITHMETIC = (Math.ADD, Math.MULTIPLY, Math.SUM, Math.MEAN, Math.MATMUL)
+_NEAR_IDENTITY_AT_ZERO = ("Tanh", "Softsign")
 _LEAST_KEPT, _MOST_KEPT = 0.8, 1.05  # A step that keeps less forgets soon, and one that keeps more cannot go on long.
 _LEAST_RETURNED, _LONGEST_COLUMN = 0.9, 1.01  # Stricter, as nothing shows that the caller loops at all.
 _FEWEST_STEPS = 8  # Fewer roundings than this do not add up to much.
@@ -70,9 +71,9 @@ class _Search:
         return kernel is None or kernel.retention is None or _LEAST_KEPT < kernel.retention < _MOST_KEPT
 
     def _near_identity(self, reader: Term, state: Term) -> bool:
-        """Accept gates and relus too, but only a matrix that leaves the state much as it is."""
+        """Accept gates, relus and tanhs too, but only a matrix that leaves the state much as it is."""
         if reader.math is not Math.MATMUL:
-            return self._element_by_element(reader, state)
+            return reader.node.op in _NEAR_IDENTITY_AT_ZERO or self._element_by_element(reader, state)
         kernel = self._kernel(reader, state)
         return kernel is not None and _LEAST_KEPT < (kernel.diagonal or 0) < _MOST_KEPT
 
