@@ -15,6 +15,7 @@ from mprewrite.wording import counted, percent
 
 Lines = Iterator[tuple[str, str]]
 
+_COUNTED_AS_RETIRED = ("precomputed", "renamed", "removed")  # One finding sums these up.
 _MOST_LISTED = 5
 _NOTABLE_SHARE = 0.1 + 1e-9
 _VERDICT_STYLES = {"verified": "bold green", "probed": "bold cyan", "not checked": "bold yellow"}
@@ -91,7 +92,7 @@ def _kept(report: Report, verbose: bool) -> Lines:
 def _findings(report: Report, verbose: bool) -> Lines:
     by_kind: dict[str, dict[str, None]] = defaultdict(dict)  # Several traces of one layer give the same line.
     for finding in report.findings:
-        if finding.kind != "warning":
+        if finding.kind != "warning" and (verbose or finding.kind not in _COUNTED_AS_RETIRED):
             by_kind[finding.kind][f"  {finding.stage}: {finding.subject} {finding.detail}"] = None
     if by_kind:
         yield "Findings", "bold"

@@ -1,10 +1,11 @@
 """The summary of a rewrite."""
 
+import pytest
 import tensorflow as tf
 
 from mprewrite import Report
 from mprewrite.cli.summary import rewrite_summary
-from mprewrite.report import Decision
+from mprewrite.report import Decision, Finding
 from support.graphs import dense, rewritten
 
 
@@ -49,3 +50,14 @@ def test_way_back_to_float32():
     report = Report(dtype="float32", changed=True, matmuls=4, bytes_before=1000, bytes_after=2000)
     assert lines(report)[1:] == ["matmuls  4 of 4 in float32", "size     1.0 kB -> 2.0 kB (2.00x)"]
     assert "nothing in half" in lines(Report(dtype="float32"))[1]
+
+
+@pytest.mark.parametrize("verbose", [False, True])
+def test_each_folded_variable_is_named_only_if_verbose(verbose):
+    report = Report(changed=True, matmuls=1, half_matmuls=1)
+    report.findings = [
+        Finding("store-weights", "retired", "1 variable", "went"),
+        Finding("store-weights", "removed", "gamma", "is gone"),
+    ]
+    text = "\n".join(lines(report, verbose))
+    assert "1 variable" in text and ("gamma" in text) == verbose
