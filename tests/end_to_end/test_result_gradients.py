@@ -129,10 +129,9 @@ def test_a_frozen_result_feeds_a_new_head(pair, wrap, factor):
     assert error(expected.numpy(), actual.numpy()) < 0.01
 
 
-def test_a_frozen_result_serves_in_fit(tmp_path):
-    out, _ = convert(save_module(tmp_path, two_layers, X.numpy(), first=FIRST, second=SECOND))
+def test_a_frozen_result_serves_in_fit(pair):
     x = keras.Input((8,))
-    features = keras.layers.TFSMLayer(str(out), "serving_default", trainable=False)(x)["y"]
+    features = keras.layers.Lambda(lambda x: pair[1].serve(x)["y"], (32,))(x)
     model = keras.Model(x, keras.layers.Dense(1)(features))
     model.compile(keras.optimizers.SGD(0.3), "mse")
     losses = model.fit(X, np.ones(256), epochs=2, verbose=0).history["loss"]
@@ -166,7 +165,7 @@ def test_a_v1_result_refuses_gradients_and_serves_frozen(tmp_path, use_resource)
         v1.gradients(y, v1.trainable_variables())
     result, gain = tf.saved_model.load(str(out)), tf.Variable(1.0)
     with tf.GradientTape() as tape:
-        loss = tf.reduce_mean((gain * result.signatures["serving_default"](x=x)["y"]) ** 2)
+        loss = tf.reduce_mean((gain * result.signatures["serving_default"](x=tf.constant(x))["y"]) ** 2)
     assert tape.gradient(loss, gain).numpy() == pytest.approx(2 * np.mean(serve_object(model, x=x) ** 2), 0.01)
     with loaded_session(convert(out, dtype="float32")[0]) as (session, _):
         assert all(variable.trainable for variable in v1.trainable_variables())

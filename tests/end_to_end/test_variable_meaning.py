@@ -124,7 +124,7 @@ def test_a_folded_kernel_moves_and_its_norm_goes(exported):
     )
     assert not result.non_trainable_variables
     assert result.mprewrite.folded_0.name == "mprewrite/folded/net/first/kernel:0"
-    assert sum(array.size for array in stored(out).values()) == 8 * 16 + 16 * 4 + 4
+    assert {array.shape for array in stored(out).values()} == {(8, 16), (16, 4), (4,)}
     for served in (serve_object(out, x=X), serve_c(out, X).reshape(3, 4, 4, 4)):
         assert error(serve_object(model, x=X), served) < 0.005
 

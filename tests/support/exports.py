@@ -35,4 +35,5 @@ def assert_same(expected, actual, tolerance=1e-5):
     for name, tensor in expected.items():
         array = np.asarray(tensor)
         largest = np.abs(array).max(initial=0, where=np.abs(array) < 1e9)
-        np.testing.assert_allclose(actual[name], array, 0, tolerance * largest, err_msg=name, strict=True)
+        assert (actual[name].shape, actual[name].dtype) == (array.shape, array.dtype), name
+        np.testing.assert_allclose(actual[name], array, 0, tolerance * largest, err_msg=name)
