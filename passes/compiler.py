@@ -11,10 +11,9 @@ from mprewrite.analysis.analyses import Analyses
 from mprewrite.analysis.endpoints import Endpoint, find_endpoints
 from mprewrite.edit.upgrades import undo_upgrades
 from mprewrite.ir.cloning import clone_model
-from mprewrite.ir.dtypes import half_format
 from mprewrite.ir.model import Model
 from mprewrite.options import PASS_NAMES, Options, chosen_loss_scale
-from mprewrite.passes.context import Context
+from mprewrite.passes.context import Context, chosen_target
 from mprewrite.passes.layout.channels_last import ChannelsLast
 from mprewrite.passes.pipeline import CONVERSIONS, PLANNING, dump, run_passes
 from mprewrite.passes.precision.choices import confirm_choices
@@ -30,7 +29,6 @@ from mprewrite.passes.simplify.rescale import Rescale
 from mprewrite.passes.simplify.simplify import Simplify
 from mprewrite.passes.simplify.unfolding import unfold_float32_weights
 from mprewrite.passes.swapping import settle_swaps
-from mprewrite.targets.target import Target
 
 _ONLY_FOR_HALF = [name for name in PASS_NAMES if name not in (RepairDtypes.name, MasterWeights.name, Widen.name)]
 
@@ -47,7 +45,7 @@ class Compiler:
         if Simplify.name not in options.skip:
             check_patterns(self.reference.model, options, for_added_nodes=True)
         self._holds_input, self._is_simplified = not self.reference.report.changed, self.reference.is_simplified
-        self.target = Target(half_format(options.dtype), is_gpu_only=options.target == "gpu")
+        self.target = chosen_target(options)
         has_scale = chosen_loss_scale(options) is not None
         self._policy = Policy(
             patterns=user_choices(self.reference.model, options),

@@ -15,6 +15,11 @@ from mprewrite.options import Options, chosen_loss_scale
 from mprewrite.passes.precision.plan import Plan
 from mprewrite.passes.training.step_state import StepState
 from mprewrite.report import Finding, Report
+from mprewrite.targets.target import Target
+
+
+def chosen_target(options: Options) -> Target:
+    return Target(half_format(options.dtype), is_gpu_only=options.target == "gpu")
 
 
 @dataclass

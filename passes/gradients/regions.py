@@ -11,14 +11,13 @@ from mprewrite.analysis.implementations import is_swappable
 from mprewrite.analysis.training.steps import Training
 from mprewrite.ir.calls import callees
 from mprewrite.ir.captures import GRADIENT_ATTR
-from mprewrite.ir.dtypes import COMPLEXES, FLOAT16, FLOAT32, FLOATS, RESOURCE, VARIANT
+from mprewrite.ir.dtypes import DIFFERENTIABLE, FLOAT16, FLOAT32, RESOURCE, VARIANT
 from mprewrite.ir.frames import Frames
 from mprewrite.ir.graph import ARGUMENT, RESULT, Graph, Node, Use, Value
 from mprewrite.ir.reachability import closure
 from mprewrite.ops.families import KEEPING_SPARSE_GRADIENTS
 from mprewrite.ops.schema import Math
 
-_DIFFERENTIABLE = FLOATS | COMPLEXES | {VARIANT}
 _FLAT = ops.computing(Math.SHAPE, Math.ROUND, Math.INDICATOR) | {"StopGradient", "PreventGradient", "Sign"}
 
 Edges = dict[Value, list[Use]]  # Tensors, each with some of its uses.
@@ -69,7 +68,7 @@ def _region(graph: Graph, half: list[Node], flow: Flow) -> HalfRegion:
 
     nodes = closure(half, linked)
     computed = (value for node in nodes if node.inputs and not _is_start(node) for value in node.outputs)
-    leaving = _edges((value for value in computed if value.dtype in _DIFFERENTIABLE), lambda use: use.node not in nodes)
+    leaving = _edges((value for value in computed if value.dtype in DIFFERENTIABLE), lambda use: use.node not in nodes)
     frames = Frames(graph)
     ends = {value: uses for value, uses in leaving.items() if value.dtype == FLOAT32 and not frames.of_value(value)}
     reached = closure(leaving, _gradient_targets)
@@ -99,7 +98,7 @@ def _is_start(node: Node) -> bool:
 
 def _gradient_targets(value: Value) -> list[Value]:
     node = value.node
-    return [] if node.op in _FLAT or _is_start(node) else [v for v in node.inputs if v.dtype in _DIFFERENTIABLE]
+    return [] if node.op in _FLAT or _is_start(node) else [v for v in node.inputs if v.dtype in DIFFERENTIABLE]
 
 
 def _is_gathered(uses: list[Use], flow: Flow) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from mprewrite.ir.captures import GRADIENT_ATTR
 from mprewrite.ir.graph import Node, Value
 from mprewrite.passes.layout.layouts import Layout
 from mprewrite.passes.layout.mover import Mover, reorder_shape
@@ -16,7 +17,6 @@ _ELEMENTWISE_NAMES = """
     SoftplusGrad SoftsignGrad SigmoidGrad TanhGrad SqrtGrad RsqrtGrad ReciprocalGrad InvGrad
 """
 ELEMENTWISE = frozenset(_ELEMENTWISE_NAMES.split())
-_CUSTOM_GRADIENT = "_gradient_op_type"
 
 
 def leading_layout(mover: Mover, operands: list[Value]) -> Layout | None:
@@ -43,9 +43,9 @@ def carry_elementwise(mover: Mover, node: Node) -> None:
 
 def carry_each(mover: Mover, node: Node) -> None:
     """Carry layouts through an IdentityN. A custom gradient expects the old layout, so it stops them."""
-    if _CUSTOM_GRADIENT in node.proto.attr and not _is_swish(node):
+    if GRADIENT_ATTR in node.proto.attr and not _is_swish(node):
         return
-    node.drop_attr(_CUSTOM_GRADIENT)
+    node.drop_attr(GRADIENT_ATTR)
     stored = {i: mover.moved[value].stored for i, value in enumerate(node.inputs) if value in mover.moved}
     mover.move(node, stored, [mover.layout_of(value) for value in node.inputs])
 

@@ -12,7 +12,7 @@ from mprewrite.analysis.flow import Flow
 from mprewrite.edit.functions import always_run, copy_nodes
 from mprewrite.ir.calls import callees
 from mprewrite.ir.dtypes import FLOATS
-from mprewrite.ir.graph import ARGUMENT, Graph, Node, Value
+from mprewrite.ir.graph import ARGUMENT, XLA_ATTR, Graph, Node, Value
 from mprewrite.ir.reachability import closure
 from mprewrite.passes.layout.data_formats import is_channels_first
 
@@ -36,7 +36,7 @@ def inline_wrappers(flow: Flow, selected: Container[Node]) -> bool:
 
 def _is_wrapper(graph: Graph) -> bool:
     """Return whether XLA compiles it for one channels-first convolution, of a kind that a CPU runs without XLA."""
-    if graph.function is None or not ("_XlaMustCompile" in graph.function.attr and graph.results):
+    if graph.function is None or not (XLA_ATTR in graph.function.attr and graph.results):
         return False
     computing = [node for node in graph if node.op not in _AROUND and any(v.dtype in FLOATS for v in node.outputs)]
     if len(computing) != 1 or any(node.is_stateful and node.op not in _AROUND for node in graph):

@@ -18,7 +18,7 @@ from mprewrite.analysis.variables.optimizer_state import variables_with_slots
 from mprewrite.analysis.variables.use import is_write
 from mprewrite.analysis.work import computes
 from mprewrite.edit.retyping import is_stand_in, viewed_ref
-from mprewrite.ir.captures import captures
+from mprewrite.ir.captures import GRADIENT_ATTR, captures
 from mprewrite.ir.dtypes import FLOAT32, HALVES
 from mprewrite.ir.graph import Graph, Node, Slot, Value
 from mprewrite.passes.precision.marks import is_marked
@@ -160,7 +160,7 @@ class Pinning:
             return Rule.FIXED_DTYPE("it passes a variable by reference")
         if node.op == "Enter" and self._shows_writes(node.inputs[0]):
             return Rule.FIXED_DTYPE("a cast ahead of the loop would hide the loop's updates to its variable")
-        if node.op == "IdentityN" and "_gradient_op_type" in node.proto.attr:
+        if node.op == "IdentityN" and GRADIENT_ATTR in node.proto.attr:
             return Rule.FIXED_DTYPE("it carries a custom gradient, which expects float32")
         if is_weight(node):
             return None if self._policy.stores_weights else Rule.WEIGHTS_FLOAT32()

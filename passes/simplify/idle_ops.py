@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from mprewrite.edit.builder import Builder
+from mprewrite.ir.captures import GRADIENT_ATTR
 from mprewrite.ir.data_formats import takes_channels_last
 from mprewrite.ir.graph import Node, Value
 from mprewrite.passes.simplify.editor import ADDS, Editor, either_way
@@ -104,7 +105,7 @@ def drop_swish_gradients(editor: Editor) -> None:
     """Take the custom gradient off each x * sigmoid(x). It only saves memory in training, and it hinders fusion."""
     for marker in editor.nodes({"IdentityN"}):
         product = editor.producer(marker.inputs[0], "Mul")
-        if not product or "_gradient_op_type" not in marker.proto.attr or any(v.uses for v in marker.outputs[1:]):
+        if not product or GRADIENT_ATTR not in marker.proto.attr or any(v.uses for v in marker.outputs[1:]):
             continue
         for operand, gate in either_way(product):
             sigmoid = editor.producer(gate, "Sigmoid")

@@ -47,7 +47,7 @@ def store_in_variables(editor: Editor, known: Known, weights: Weights) -> None:
         ends = {value.node for value, _ in results}
         onward = [use for node in steps - ends for value in node.outputs for use in editor.readers(value)]
         is_private = all(use.node in steps for use in (*weights.readers(variable), *onward))
-        is_seen = weights.is_fetched(variable) or any(node.is_public for node in steps)
+        is_seen = any(node.is_public for node in steps)
         reads = [_read_behind(value, variable, known, weights) for value, _ in results]
         agree = all(np.array_equal(other, array) for _, other in results) and np.isfinite(array).all()
         if is_private and agree and not is_seen and weights.can_overwrite(variable):

@@ -12,7 +12,7 @@ from mprewrite.analysis.constants import is_weight
 from mprewrite.edit.builder import set_constant
 from mprewrite.formats.checkpoints import read_tensors
 from mprewrite.ir.dtypes import FLOAT32, Array
-from mprewrite.ir.graph import ARGUMENT, Node, Shape, Use, Value
+from mprewrite.ir.graph import ARGUMENT, OWN_READ, Node, Shape, Use, Value
 from mprewrite.ir.model import Variable
 from mprewrite.ir.tensors import constant_array
 from mprewrite.options import Options
@@ -177,7 +177,7 @@ class Weights:
             reads = self._reads(weight)
             copies = [use.node.output for use in reads if use.node.op in COPIES or use.node.op == "ReadVariableOp"]
             # Freezing tools take this tensor for the variable's content, so it has to show what is stored.
-            own = {f"{handle.name}/Read/ReadVariableOp" for handle in weight.handles}
+            own = {handle.name + OWN_READ for handle in weight.handles}
             copies = [value for value in copies if value.node.name not in own or value.uses]
         retired = self._editor.retired
         for value in copies:  # Grows as it is walked.

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mprewrite.analysis.analyses import Analyses
+from mprewrite.ir.graph import XLA_ATTR
 from mprewrite.ir.model import Model
 from mprewrite.judging.distances import non_finite
 from mprewrite.ops import LOOKUPS
@@ -21,7 +22,6 @@ from mprewrite.runtime.worker import CannotRun, RunFailed
 
 _OTHER_SIZES = 2
 _MORE_DRAWS = 2
-_XLA = "_XlaMustCompile"
 
 
 @dataclass(frozen=True)
@@ -114,8 +114,8 @@ class Cases:
 def _refuse_bad_indices(model: Model) -> None:
     """Run lookups uncompiled and on the CPU. XLA and a GPU let an index pass that lies beyond its table."""
     for node in model.nodes():
-        node.drop_attr(_XLA)
+        node.drop_attr(XLA_ATTR)
         if node.graph.function is not None:
-            node.graph.function.attr.pop(_XLA, None)
+            node.graph.function.attr.pop(XLA_ATTR, None)
         if node.op in LOOKUPS:
             node.proto.device = "/device:CPU:0"

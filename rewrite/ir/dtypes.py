@@ -29,6 +29,7 @@ WIDE_INTEGERS = frozenset({INT32, INT64, tf.uint32.as_datatype_enum, tf.uint64.a
 BYTES = frozenset({tf.int8.as_datatype_enum, tf.uint8.as_datatype_enum})
 INTEGERS = WIDE_INTEGERS | BYTES | {tf.int16.as_datatype_enum, tf.uint16.as_datatype_enum}
 COMPLEXES = frozenset({tf.complex64.as_datatype_enum, tf.complex128.as_datatype_enum})
+DIFFERENTIABLE = FLOATS | COMPLEXES | {VARIANT}  # A variant may be a list of floats.
 
 _REF_OFFSET = 100
 

@@ -67,6 +67,7 @@ def equation_of(einsum: Node) -> Equation:
         known = (*zip(head, shape or (), strict=False), *zip(tail[::-1], (shape or ())[::-1], strict=False))
         sizes.update((letter, size) for letter, size in known if size >= 0)
     operands = tuple(letters for letters, _ in pairs)
-    for letter in (each for each in _SPARE_LETTERS if sum(each in letters for letters in operands) > 1):
-        sizes.pop(letter, None)  # It may broadcast, and so have two sizes.
+    for letter in [each for each in sizes if each in _SPARE_LETTERS]:
+        if sum(letter in letters for letters in operands) > 1:
+            del sizes[letter]  # It may broadcast, and so have two sizes.
     return Equation(operands, result, sizes)

@@ -17,6 +17,8 @@ ARGUMENT, RESULT = "_Arg", "_Retval"
 SCOPE = "mprewrite"  # The name scope of every node and variable that a pass adds.
 SHELVED_ATTR = "_mprewrite_by_name"  # Marks a node that only a fetch by its name runs.
 SHORTENED_LIST_ATTR = "_mprewrite_listed_with"  # On a read of a variable whose list lost the folded weight it names.
+XLA_ATTR = "_XlaMustCompile"  # On a function or a call, from `jit_compile`.
+OWN_READ = "/Read/ReadVariableOp"  # Follows a handle's name. Freezing tools take that tensor for its content.
 _EMPTY_ATTR = AttrValue()
 
 Shape = tuple[int, ...]  # -1 marks an unknown dimension.

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
-def distinct(names: Iterable[str]) -> list[str]:
-    """Return the names, with a number after each that repeats an earlier one."""
+def distinct(names: Iterable[str], besides: Sequence[str] = ()) -> list[str]:
+    """Return the names, with a number after each that repeats an earlier one, or one of `besides`."""
     taken: dict[str, None] = {}
-    for wanted in names:
+    for wanted in (*besides, *names):
         name, number = wanted, 0
         while name in taken:
             number += 1
             name = f"{wanted}_{number}"
         taken[name] = None
-    return list(taken)
+    return list(taken)[len(besides) :]

@@ -20,8 +20,8 @@ def refuse_folded_training(training: Training) -> None:
     variables = training.flow.model.variables
     written = {variable for each in training.writes.values() for variable in each if variable.dtype in FLOATS}
     folded = [variable for variable in variables if FOLDED_SCOPE in variable.name and variable.trainable]
-    for variable in written.intersection(folded):
-        raise ModelError(f"The function trains {variable.name}, which other weights were folded into. {_CURE}")
+    if trained := [variable for variable in folded if variable in written]:
+        raise ModelError(f"The function trains {trained[0].name}, which other weights were folded into. {_CURE}")
     lost = [name for name, rest in _shortened_lists(training).items() if training.trains and written >= rest]
     if folded and not written and _drops_its_gradients(training):  # Nothing at all is left of the list.
         lost.append(folded[0].name.partition(FOLDED_SCOPE)[2])

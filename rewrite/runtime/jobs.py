@@ -15,7 +15,7 @@ from mprewrite.analysis.variables.use import VariableUse
 from mprewrite.formats import protobufs
 from mprewrite.ir.calls import reachable_functions, referenced_functions
 from mprewrite.ir.dtypes import FLOATS, Array
-from mprewrite.ir.graph import Graph, Node
+from mprewrite.ir.graph import XLA_ATTR, Graph, Node
 from mprewrite.ir.model import Model, Program, Variable
 from mprewrite.ir.reachability import closure
 from mprewrite.ir.signatures import registered_signature
@@ -29,7 +29,6 @@ Batch = dict[str, Array]
 
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "table_initializer")
 _TABLE_WRITES = ("LookupTableInsert", "LookupTableRemove")
-_XLA = "_XlaMustCompile"
 _DROPPED_FOR_TAPS = ("_output_shapes", "config_proto")  # A call's own config would turn Grappler back on.
 _CLUSTER_PART = re.compile(r"/(job|replica|task):[^/]*")
 _MOST_RUN_APART = 8  # Each new set of fetches costs a session a pass over the whole graph.
@@ -175,9 +174,11 @@ class JobMaker:
 
 def _compiles_draws(nodes: Collection[Node]) -> bool:
     """Whether XLA would compile a random op. It ignores their seeds, so no two runs could be compared."""
-    calls = [node for node in nodes if _XLA in node.proto.attr and node.attr(_XLA).b]
+    calls = [node for node in nodes if XLA_ATTR in node.proto.attr and node.attr(XLA_ATTR).b]
     graphs = {node.graph for node in nodes}
-    marked = [g for g in graphs if g.function is not None and _XLA in g.function.attr and g.function.attr[_XLA].b]
+    marked = [
+        g for g in graphs if g.function is not None and XLA_ATTR in g.function.attr and g.function.attr[XLA_ATTR].b
+    ]
     compiled = reachable_functions([*marked, *(function for call in calls for function in referenced_functions(call))])
     return any(_takes_seeds(node.op) for graph in compiled for node in graph)
 
@@ -190,8 +191,8 @@ def _takes_seeds(op: str) -> bool:
 def _adapt(graph: GraphDef, mode: Mode, keeps_xla: bool) -> None:
     """Make the graph run in one process, with the same dropout in every model."""
     for function in graph.library.function:
-        if _XLA in function.attr and not keeps_xla:
-            del function.attr[_XLA]
+        if XLA_ATTR in function.attr and not keeps_xla:
+            del function.attr[XLA_ATTR]
         if FAMILY in function.attr:
             # A session would specialize it first and then never swap it, as tf.saved_model.load does.
             function.attr["_nospecialize"].b = True
@@ -202,7 +203,7 @@ def _adapt(graph: GraphDef, mode: Mode, keeps_xla: bool) -> None:
     for node in (*graph.node, *(node for function in graph.library.function for node in function.node_def)):
         if node.device:
             node.device = _CLUSTER_PART.sub("", node.device)
-        for name in ("_class", *[_XLA] * (not keeps_xla), *_DROPPED_FOR_TAPS * (mode is Mode.TAPPED)):
+        for name in ("_class", *[XLA_ATTR] * (not keeps_xla), *_DROPPED_FOR_TAPS * (mode is Mode.TAPPED)):
             if name in node.attr:
                 del node.attr[name]
         if _takes_seeds(node.op):

@@ -11,7 +11,7 @@ from mprewrite.edit.builder import Builder
 from mprewrite.edit.functions import add_argument, add_result, always_run, clone_function, copy_nodes, new_function
 from mprewrite.ir.calls import callees, function_references
 from mprewrite.ir.frames import topological_order
-from mprewrite.ir.graph import ARGUMENT, SCOPE, Graph, Node, Value
+from mprewrite.ir.graph import ARGUMENT, SCOPE, XLA_ATTR, Graph, Node, Value
 from mprewrite.ir.reachability import closure
 from mprewrite.ops import CALLERS
 
@@ -70,7 +70,7 @@ def gate_with_if(writes: list[Node], flag: Value, flow: Flow, is_held: IsHeld) -
         then_branch=applying.name,
         else_branch=skipping.name,
     )
-    is_compiled = any(g.function and g.function.attr.get("_XlaMustCompile") for g in flow.with_callers([graph]))
+    is_compiled = any(g.function and g.function.attr.get(XLA_ATTR) for g in flow.with_callers([graph]))
     if not is_compiled:  # As Switch and Merge, the branch may span devices; XLA cannot compile that form.
         choice.proto.attr["_lower_using_switch_merge"].b = True
     for value, replacement in zip(outputs, choice.outputs, strict=True):

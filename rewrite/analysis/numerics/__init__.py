@@ -4,6 +4,6 @@
 estimates what each tensor holds. `demands` goes backward and records what its readers need. `hazards` lists the tensors
 whose range half cannot hold as well as they demand.
 
-Some demands start from what a subgraph does: `state` finds what is carried from step to step, and `differences` the
+Some hazards come from what a subgraph does: `state` finds what is carried from step to step, and `differences` the
 runs of a network that are subtracted. `first_layers` and `cudnn_gates` read what a layer's stored weights foretell.
 """

@@ -18,6 +18,7 @@ from mprewrite.ir.graph import Node
 from mprewrite.ops.families import KEEPING_ORDER
 from mprewrite.ops.schema import Math
 
+_FORWARD_LAYERS = ops.RECURRENT_LAYERS - ops.RECURRENT_GRADIENTS
 _SLOW_BIAS = 3.9  # The gate then keeps 98% a step, and a float16 state may stall 2% short.
 _GATES = {b"lstm": 4, b"gru": 3}  # In both, the second gate is the one that keeps the state.
 _MOST_STEPS = 32  # From a stored bias to the layer's parameters.
@@ -35,13 +36,11 @@ _UNKNOWN = _Tail(np.zeros(0), False)
 
 def slow_layers(terms: list[Term], ranges: Ranges) -> list[Term]:
     """Return the outputs of the cuDNN layers in which some unit forgets slowly."""
-    layers = [
-        term
-        for term in terms
-        if term.node.op in ops.RECURRENT_LAYERS - ops.RECURRENT_GRADIENTS and not term.value.index
-    ]
-    reader = _BiasReader(terms, ranges) if layers else None
-    return [layer for layer in layers if reader and reader.keeping_biases(layer).max(initial=0) > _SLOW_BIAS]
+    layers = [term for term in terms if term.node.op in _FORWARD_LAYERS and not term.value.index]
+    if not layers:
+        return []
+    reader = _BiasReader(terms, ranges)
+    return [layer for layer in layers if reader.keeping_biases(layer).max(initial=0) > _SLOW_BIAS]
 
 
 class _BiasReader:

@@ -13,7 +13,7 @@ import numpy as np
 from mprewrite.analysis.numerics.ancestry import Ancestry
 from mprewrite.analysis.numerics.estimates import Range, Trait, absolute, top
 from mprewrite.analysis.numerics.ranges import Ranges
-from mprewrite.analysis.numerics.terms import Term
+from mprewrite.analysis.numerics.terms import Term, leading_to
 from mprewrite.ir.reachability import closure
 from mprewrite.ops.schema import Math
 
@@ -175,7 +175,7 @@ class _Search:
         """Return the terms from these batches of nearly equal parts to where parts are subtracted."""
         after = closure(batches, lambda term: term.readers)
         ends = [term for term in after if self._ranges[term].has(Trait.COMPUTED) and self._subtracts_parts(term)]
-        return closure(ends, lambda term: [operand for operand in term.operands if operand in after])
+        return leading_to(ends, after)
 
     def spreads(self, term: Term) -> bool:
         """Return whether it holds several copies of one tensor, each moved by another small step."""

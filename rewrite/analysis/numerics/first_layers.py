@@ -16,7 +16,7 @@ from mprewrite.analysis.numerics.estimates import Trait, middle
 from mprewrite.analysis.numerics.extents import contracted_axes
 from mprewrite.analysis.numerics.ranges import IN_RANGE_ATTR, Ranges
 from mprewrite.analysis.numerics.statistics import Statistics
-from mprewrite.analysis.numerics.terms import Term
+from mprewrite.analysis.numerics.terms import Term, leading_to
 from mprewrite.ir.dtypes import Array
 from mprewrite.ir.reachability import closure
 from mprewrite.ops.schema import Math, Tag
@@ -54,7 +54,7 @@ def large_values(matmul: Term, ranges: Ranges, limit: float) -> list[Term]:
         return [*inputs, matmul]
     unscaled = closure([matmul], lambda term: [each for each in term.readers if _keeps_size(each, ranges)])
     shrinking = [r for term in unscaled for r in term.readers if 0 < _factor(r, term, ranges) * gain * limit < 1]
-    ahead = closure(shrinking, lambda term: [operand for operand in term.operands if operand in unscaled])
+    ahead = leading_to(shrinking, unscaled)
     return [*inputs, *ahead] if ahead else []
 
 

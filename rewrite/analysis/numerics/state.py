@@ -17,7 +17,7 @@ from mprewrite.analysis.numerics.estimates import Range, Trait, top
 from mprewrite.analysis.numerics.iterations import most_iterations
 from mprewrite.analysis.numerics.ranges import Ranges
 from mprewrite.analysis.numerics.statistics import Statistics
-from mprewrite.analysis.numerics.terms import Term
+from mprewrite.analysis.numerics.terms import Term, leading_to
 from mprewrite.ir.graph import Value
 from mprewrite.ir.reachability import closure
 from mprewrite.ops.schema import Math, Tag
@@ -145,7 +145,7 @@ class _Search:
         for given in (term for term in self._terms if term.is_input and not self._ranges[term].has(Trait.INNER)):
             reached = closure([given], lambda term: self._next(term, passes))
             ends = [term for term in reached if term.is_output and self._may_replace(term, given)]
-            path = _leading_to(ends, reached)
+            path = leading_to(ends, reached)
             steps = ((reader, term) for term in path for reader in term.readers if reader in path)
             is_kept = not self.state.isdisjoint(path) or any(self._keeps_most(*step) for step in steps)
             found += path if is_kept and any(map(self._is_update, path)) else ()
@@ -174,10 +174,6 @@ def _is_gate(x: Range) -> bool:
     if not x.has(Trait.VARIES):
         return _LEAST_KEPT < x.largest < _MOST_KEPT and abs(x.scalar or 0) != 1
     return x.has(Trait.COMPUTED) and x.largest < _MOST_KEPT and top(x.radius - x.center) < _MOST_KEPT - 1
-
-
-def _leading_to(ends: list[Term], among: dict[Term, None]) -> dict[Term, None]:
-    return closure(ends, lambda term: [operand for operand in term.operands if operand in among])
 
 
 def _reads_after_writes(terms: list[Term]) -> dict[Term, list[Term]]:

@@ -6,7 +6,7 @@ taken apart: `a - b` is `a + (-b)`, `a / b` is `a * b**-1`, and a clip is a maxi
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -14,7 +14,7 @@ from mprewrite import ops
 from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.variables.use import VariableUse
 from mprewrite.ir.calls import callees, first_argument
-from mprewrite.ir.dtypes import COMPLEXES, FLOATS, VARIANT
+from mprewrite.ir.dtypes import DIFFERENTIABLE
 from mprewrite.ir.frames import topological_order
 from mprewrite.ir.graph import ARGUMENT, RESULT, Graph, Node, Value
 from mprewrite.ir.model import Variable
@@ -23,7 +23,6 @@ from mprewrite.ops.schema import Math, Tag
 
 COMPOSITE = frozenset({Math.SUBTRACT, Math.DIVIDE, Math.SQUARED_DIFFERENCE, Math.CLIP, Math.NORM})
 
-_NUMERIC = FLOATS | COMPLEXES | {VARIANT}
 _READS_NO_NUMBERS = (Math.SHAPE, Math.SEQUENCE, Math.RANDOM)
 _LOOP_PLUMBING = ops.V1_CONTROL_FLOW | ops.CONTAINER_OPS
 _LATE_OPERANDS = ops.MERGES | ops.tagged(Tag.POP)
@@ -104,6 +103,11 @@ def find_terms(flow: Flow, use: VariableUse) -> list[Term]:
     return _Expansion(flow, use).terms
 
 
+def leading_to(ends: Iterable[Term], among: Container[Term]) -> dict[Term, None]:
+    """Return the ends, and the terms that reach one without leaving `among`."""
+    return closure(ends, lambda term: [operand for operand in term.operands if operand in among])
+
+
 def _is_loose_end(value: Value) -> bool:
     """Return whether a graph without signatures makes it for its caller. A loop leaves much else unread."""
     return not (value.uses or value.index or value.node.op in _LOOP_PLUMBING)
@@ -133,7 +137,7 @@ class _Expansion:
         """Make the terms of one run of a graph. Without `arguments`, it is users who call it."""
         graph = body.graph
         for position, node in enumerate(graph.arguments):
-            if node.output.dtype in _NUMERIC:
+            if node.output.dtype in DIFFERENTIABLE:
                 given = list(filter(None, arguments[position : position + 1])) if arguments else []
                 self._add(node.output, Math.JOIN, given, body).is_input = arguments is None
         for node in self._order(graph):
@@ -161,7 +165,7 @@ class _Expansion:
         arguments = [body.terms.get(value) for value in passed]
         bodies = [self._enter(function, arguments, passed, body) for function in callees(call)]
         returning = bodies[-1:] if call.op in ops.LOOPS else bodies
-        for value in (value for value in call.outputs if value.dtype in _NUMERIC):
+        for value in (value for value in call.outputs if value.dtype in DIFFERENTIABLE):
             results = [term for each in returning for term in each.of(each.graph.results[value.index].inputs)]
             if call.op in ops.LOOPS:
                 for each in bodies:
@@ -187,7 +191,7 @@ class _Expansion:
         op = ops.record(node.op)
         operands = [] if op.math in _READS_NO_NUMBERS else body.of(node.inputs)
         # An op that gives no floats still makes demands of those that it reads.
-        outputs = [value for value in node.outputs if value.dtype in _NUMERIC] or node.outputs[: bool(operands)]
+        outputs = [value for value in node.outputs if value.dtype in DIFFERENTIABLE] or node.outputs[: bool(operands)]
         for value in outputs:
             if op.math in COMPOSITE and len(operands) == (1 if op.math is Math.NORM else len(node.inputs)):
                 term = self._take_apart(value, op.math, operands, body)
@@ -196,7 +200,7 @@ class _Expansion:
                 term = self._add(value, Math.OTHER if op.math in COMPOSITE else op.math, own, body)
                 term.exponent = op.exponent
             term.is_input = node.op in ops.PLACEHOLDERS or value in self._fed
-            if value.dtype not in _NUMERIC:
+            if value.dtype not in DIFFERENTIABLE:
                 del body.terms[value]
 
     def _take_apart(self, value: Value, math: Math, operands: list[Term], body: Body) -> Term:

@@ -17,7 +17,7 @@ from mprewrite.edit.variables.object_graph import add_objects, key_for
 from mprewrite.edit.variables.savers import join_saver
 from mprewrite.ir.calls import callees
 from mprewrite.ir.dtypes import RESOURCE, numpy_dtype
-from mprewrite.ir.graph import SCOPE, Graph, Node, Slot, Value
+from mprewrite.ir.graph import OWN_READ, SCOPE, Graph, Node, Slot, Value
 from mprewrite.ir.model import Model, Program, Variable
 from mprewrite.ir.tensorflow_internals import VariableDef
 from mprewrite.ir.variable_collections import variable_definitions
@@ -57,7 +57,7 @@ def add_variables(model: Model, program: Program, values: dict[str, tuple[Any, i
 def _declare(builder: Builder, handle: Node, start: Value, groups: list[Node]) -> None:
     graph, name = handle.graph, handle.name
     assign = builder.node("AssignVariableOp", handle.output, start, name=f"{name}/Assign")
-    read = builder.value("ReadVariableOp", handle.output, name=f"{name}/Read/ReadVariableOp", dtype=start.dtype)
+    read = builder.value("ReadVariableOp", handle.output, name=name + OWN_READ, dtype=start.dtype)
     for group in (*groups, graph.nodes.get(INITIALIZER) or Builder(graph).node("NoOp", name=INITIALIZER)):
         group.add_control(assign)
     collections = graph.program.meta.collection_def

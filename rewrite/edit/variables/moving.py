@@ -10,14 +10,13 @@ from mprewrite.analysis.variables.use import VariableUse
 from mprewrite.edit.builder import Builder
 from mprewrite.edit.variables.object_graph import move_objects
 from mprewrite.edit.variables.savers import set_strings
-from mprewrite.ir.graph import SCOPE, Node
+from mprewrite.ir.graph import OWN_READ, SCOPE, Node
 from mprewrite.ir.model import Model, Program, Variable
 from mprewrite.ir.naming import distinct
 from mprewrite.ir.tensorflow_internals import CondContextDef, WhileContextDef
 from mprewrite.ir.variable_collections import parse_definition, variable_collections
 
 FOLDED_SCOPE = f"{SCOPE}/folded/"
-_OWN_READ = "/Read/ReadVariableOp"  # Freezing tools take the tensor of this name for a variable's content.
 _CONTEXTS = {"cond_context": CondContextDef, "while_context": WhileContextDef}
 
 
@@ -26,8 +25,7 @@ def move_variables(model: Model, use: VariableUse, variables: list[Variable]) ->
     checkpoint = model.checkpoint
     assert checkpoint is not None
     wanted = (FOLDED_SCOPE + variable.name.removeprefix(FOLDED_SCOPE) for variable in variables)
-    taken = [variable.name for variable in model.variables]
-    names = distinct([*taken, *wanted])[len(taken) :]
+    names = distinct(wanted, besides=[variable.name for variable in model.variables])
     for variable, name in zip(variables, names, strict=True):
         variable.name = name
         if variable.key and not variable.objects:
@@ -36,8 +34,9 @@ def move_variables(model: Model, use: VariableUse, variables: list[Variable]) ->
         if program.meta.HasField("object_graph_def"):
             checkpoint.renamed.update(move_objects(model, program, variables))
         renamed: dict[str, str] = {}
+        needed = _needed_by_name(program)
         for variable in variables:
-            renamed |= _rename_nodes(program, variable, use)
+            renamed |= _rename_nodes(program, variable, use, needed)
         _rename_in_collections(program, renamed)
     for saver in use.savers:
         keys = listed_strings(saver, 1)
@@ -45,7 +44,7 @@ def move_variables(model: Model, use: VariableUse, variables: list[Variable]) ->
             set_strings(saver, 1, [checkpoint.renamed.get(key, key) for key in keys])
 
 
-def _rename_nodes(program: Program, variable: Variable, use: VariableUse) -> dict[str, str]:
+def _rename_nodes(program: Program, variable: Variable, use: VariableUse, needed: set[Node]) -> dict[str, str]:
     """Rename the variable's top-level handles and loads, and return the new name for each old one."""
     main, renamed = program.main, {}
 
@@ -56,15 +55,15 @@ def _rename_nodes(program: Program, variable: Variable, use: VariableUse) -> dic
         renamed[old] = node.name
 
     for handle in (node for node in variable.handles if node.graph is main):
-        own_read = main.nodes.get(handle.name + _OWN_READ)
+        own_read = main.nodes.get(handle.name + OWN_READ)
         rename(handle, variable.name)
         if handle.attr("shared_name").s:
             handle.proto.attr["shared_name"].s = handle.name.encode()
-        if own_read and own_read.inputs == [handle.output] and not _is_needed_by_name(own_read):
-            rename(own_read, handle.name + _OWN_READ)
+        if own_read and own_read.inputs == [handle.output] and own_read not in needed:
+            rename(own_read, handle.name + OWN_READ)
         elif own_read:
             read = Builder(main).node(
-                "ReadVariableOp", handle.output, name=handle.name + _OWN_READ, dtype=variable.dtype
+                "ReadVariableOp", handle.output, name=handle.name + OWN_READ, dtype=variable.dtype
             )
             renamed[own_read.name] = read.name
     for load in (load.node for load in use.of[variable].loads if load.node.graph is main):
@@ -74,10 +73,12 @@ def _rename_nodes(program: Program, variable: Variable, use: VariableUse) -> dic
     return renamed
 
 
-def _is_needed_by_name(node: Node) -> bool:
-    program = node.graph.program
-    inputs = (name.lstrip("^").partition(":")[0] for proto in node.graph.shelved.values() for name in proto.input)
-    return node.output in (*program.fed_values(), *program.fetched_values()) or node.name in inputs
+def _needed_by_name(program: Program) -> set[Node]:
+    """Return the top-level nodes that are fed, fetched, or read by a shelved node."""
+    main = program.main
+    inputs = {name.lstrip("^").partition(":")[0] for proto in main.shelved.values() for name in proto.input}
+    named = {value.node for value in (*program.fed_values(), *program.fetched_values())}
+    return named | {node for node in main if node.name in inputs}
 
 
 def _disarm(initializer: Node) -> None:

@@ -95,7 +95,7 @@ def move_objects(model: Model, program: Program, variables: list[Variable]) -> d
     with _checkpoint_copies(model, program) as copies:
         parent = _child(objects, copies, 0, SCOPE)
         taken = [link.local_name for link in objects[parent].children]
-        attributes = distinct([*taken, *(f"folded_{i}" for i in range(len(names)))])[len(taken) :]
+        attributes = distinct((f"folded_{i}" for i in range(len(names))), besides=taken)
         _unlink(objects, copies, names)
         for (i, name), attribute in zip(names.items(), attributes, strict=True):
             objects[i].variable.name = name
