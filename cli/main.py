@@ -18,6 +18,7 @@ from mprewrite.cli.settings import options_of
 from mprewrite.cli.terminal import open_closed_streams, show, show_json, working
 
 OUR_BUG, REFUSED, GATE_UNMET, INTERRUPTED = 1, 2, 3, 130
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)  # Ctrl-C, a pipeline's timeout, a closed terminal.
 
 
 def _rewrite(given: argparse.Namespace) -> int:
@@ -85,9 +86,18 @@ def main(arguments: list[str]) -> int:
     return status
 
 
+def _interrupt(*_: object) -> NoReturn:
+    """Start the clean-up, and let no further signal cut it short. A closing terminal sends two."""
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
 def run() -> NoReturn:
     """Run the command on the command line, and end the process."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A pipeline's timeout gets the same clean-up.
+    for number in _STOP_SIGNALS:
+        if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, _interrupt)
     open_closed_streams()
     status = main(sys.argv[1:])
     for stream in (sys.stdout, sys.stderr):

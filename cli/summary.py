@@ -10,13 +10,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from mprewrite import Comparison, Description, Report, Timing
+from mprewrite.reporting.headline import headline
 from mprewrite.reporting.kept import kept_by_rule
-from mprewrite.wording import counted, percent
+from mprewrite.wording import counted, first_few, percent
 
 Lines = Iterator[tuple[str, str]]
 
 _COUNTED_AS_RETIRED = ("precomputed", "renamed", "removed")  # One finding sums these up.
-_MOST_LISTED = 5
+_MOST_LISTED, _MOST_LEFT_OUT = 5, 20
 _NOTABLE_SHARE = 0.1 + 1e-9
 _VERDICT_STYLES = {"verified": "bold green", "probed": "bold cyan", "not checked": "bold yellow"}
 
@@ -30,7 +31,8 @@ def rewrite_summary(report: Report, verbose: bool) -> Lines:
     if report.given_up_share > _NOTABLE_SHARE:
         search = next(finding for finding in report.findings if finding.kind == "given-up")
         yield f"Gave up {report.given_up_share:.0%} of the work: {search.subject} {search.detail}.", "bold yellow"
-    yield f"{report.verdict.capitalize()}: {report.verdict_detail}.", _VERDICT_STYLES[report.verdict]
+    verdict, is_qualified = headline(report)
+    yield f"{verdict}: {report.verdict_detail}.", "bold yellow" if is_qualified else _VERDICT_STYLES[report.verdict]
     yield from _restored(report) if report.dtype == "float32" else _converted(report)
     after = f"{_size(report.bytes_after)} ({report.bytes_after / max(report.bytes_before, 1):.2f}x)"
     yield f"  size     {_size(report.bytes_before)} -> {after if report.bytes_after else 'not written'}", ""
@@ -39,6 +41,8 @@ def rewrite_summary(report: Report, verbose: bool) -> Lines:
         yield f"  error    {report.errors[worst]:.2g} at most, in {worst}", ""
     if report.device:
         yield f"  checked  on {report.device}, with Grappler on", ""
+    if report.left_out:
+        yield f"  left out {first_few(report.left_out, len(report.left_out) if verbose else _MOST_LEFT_OUT)}", ""
     if report.dtype != "float32":
         yield from _kept(report, verbose)
     yield from _findings(report, verbose)

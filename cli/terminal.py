@@ -14,7 +14,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from mprewrite import UsageError
 
-_USUAL_STAGES = 12
+_USUAL_STAGES = 13
 
 
 @contextmanager

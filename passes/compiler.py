@@ -67,7 +67,7 @@ class Compiler:
         if self._is_simplified:
             return self._unsimplified.endpoints
         analyses = self.reference.analyses if self._holds_input else Analyses(self._input())
-        return find_endpoints(analyses.training, self.options.signature)
+        return find_endpoints(analyses.training, self.options.signature, with_methods=True)
 
     def without(self, *names: str) -> Compiler:
         """Return a compiler of the same model that skips these passes too."""

@@ -110,13 +110,13 @@ def inspect(model: GivenModel) -> Description:
 
 
 @contextmanager
-def _paired(first: GivenModel, second: GivenModel, options: Options | None) -> Iterator[Pair]:
+def _paired(first: GivenModel, second: GivenModel, options: Options | None, with_methods: bool) -> Iterator[Pair]:
     given = _located(first), _located(second)
     with _working(runs_models=True) as worker:
         from mprewrite.driver.comparison import Pair
 
         with open_model(given[0], worker) as one, open_model(given[1], worker) as other:
-            yield Pair(one.source, other.source, options or Options(), worker)
+            yield Pair(one.source, other.source, options or Options(), worker, with_methods)
 
 
 def compare(first: GivenModel, second: GivenModel, options: Options | None = None) -> Comparison:
@@ -127,7 +127,7 @@ def compare(first: GivenModel, second: GivenModel, options: Options | None = Non
     for model, other, is_onnx_first in ((first, second, False), (second, first, True)):
         if isinstance(other, str | os.PathLike) and Path(other).suffix.lower() == ".onnx" and not os.path.isdir(other):
             return _compare_with_onnx(model, Path(other), options or Options(), is_onnx_first)
-    with _paired(first, second, options) as pair:
+    with _paired(first, second, options, with_methods=True) as pair:
         return pair.compare()
 
 
@@ -144,5 +144,5 @@ def _compare_with_onnx(model: GivenModel, file: Path, options: Options, is_onnx_
 
 def bench(first: GivenModel, second: GivenModel, options: Options | None = None, *, runs: int = 30) -> Timing:
     """Time both models in alternation, after warm-up. Of `options`, those that `mprewrite bench` has apply."""
-    with _paired(first, second, options) as pair:
+    with _paired(first, second, options, with_methods=False) as pair:
         return pair.bench(runs)

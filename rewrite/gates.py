@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from mprewrite.errors import MprewriteError
 from mprewrite.options import Options
-from mprewrite.report import Report
-
-_STRENGTHS = ("not checked", "probed", "verified")
+from mprewrite.report import VERDICTS, Report
+from mprewrite.wording import first_few
 
 
 class GateError(MprewriteError):
@@ -23,10 +22,14 @@ class GateError(MprewriteError):
 def enforce_gates(report: Report, options: Options) -> None:
     """Raise GateError if the report falls short of --require or --min-half-share."""
     unmet = []
-    if options.require and _STRENGTHS.index(report.verdict) < _STRENGTHS.index(options.require):
+    if options.require and VERDICTS.index(report.verdict) < VERDICTS.index(options.require):
         unmet.append(
             f"--require {options.require} is not met. The result is {report.verdict}: {report.verdict_detail}."
         )
+    elif options.require and (weaker := report.weaker_than(options.require)):
+        listed = first_few([f"{name} is {'only ' if own == 'probed' else ''}{own}" for name, own in weaker.items()], 5)
+        cure = "Give samples for each signature, or name the one that you use with --signature"
+        unmet.append(f"--require {options.require} is not met: {listed}. {cure}.")
     if options.min_half_share is not None and report.half_work_share < options.min_half_share:
         share = f"{report.half_work_share:.4g} of the work is in half"
         unmet.append(f"--min-half-share {options.min_half_share:g} is not met: {share}.")

@@ -10,7 +10,9 @@ from typing import Any
 from mprewrite.errors import UsageError
 
 FORMAT_VERSION = 1
-_WRITTEN_IF_SET = ("device", "given_up_share")  # So that a stored report without them is written back unchanged.
+VERDICTS = ("not checked", "probed", "verified")  # From the weakest.
+# So that a stored report without them is written back unchanged.
+_WRITTEN_IF_SET = ("device", "given_up_share", "signatures")
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,12 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     ranges: list[Range] = field(default_factory=list)
     dumps: dict[str, str] = field(default_factory=dict)
+    signatures: dict[str, str] = field(default_factory=dict)  # The verdict on each one that the rewrite changed.
+    left_out: list[str] = field(default_factory=list)  # What lay in the model's folder, and was not copied.
+
+    def weaker_than(self, verdict: str) -> dict[str, str]:
+        """Return the changed signatures whose own verdict is weaker than this one, with their verdicts."""
+        return {name: own for name, own in self.signatures.items() if VERDICTS.index(own) < VERDICTS.index(verdict)}
 
     def to_json(self) -> str:
         content = {"format_version": FORMAT_VERSION, **vars(self)}
@@ -79,7 +87,7 @@ class Report:
         content["decisions"] = [
             {k: v for k, v in vars(d).items() if v or k not in ("rule", "work_share")} for d in self.decisions
         ]
-        for name in ("dumps", *(name for name in _WRITTEN_IF_SET if not content[name])):
+        for name in ("dumps", "left_out", *(name for name in _WRITTEN_IF_SET if not content[name])):
             del content[name]
         return json.dumps(content, default=vars, allow_nan=False) + "\n"
 

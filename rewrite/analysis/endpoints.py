@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mprewrite import ops
-from mprewrite.analysis.flow import Flow, carries_numbers, executed
+from mprewrite.analysis.flow import carries_numbers, executed
+from mprewrite.analysis.methods import OTHER_METHOD
+from mprewrite.analysis.outputs import ranked_values, tails
 from mprewrite.analysis.training.scaled_region import looks_backward
 from mprewrite.analysis.training.steps import Training
 from mprewrite.analysis.variables.use import is_write
@@ -43,6 +45,9 @@ class Endpoint:
     targets: list[str] = field(default_factory=list)
     updated: list[str] = field(default_factory=list)  # The handles of the variables that it trains.
     ranked: frozenset[str] = frozenset()  # The outputs whose items come in the order of their scores.
+    has_tails: dict[str, bool] = field(default_factory=dict)  # By output, where the graph shows it; see `tails`.
+    is_method: bool = False  # Whether it is a saved method that is run besides the signatures.
+    writes: bool = False  # Whether a call may change a variable.
 
     def nodes(self, program: Program) -> dict[Node, None]:
         """Return the nodes that a call can execute."""
@@ -51,39 +56,40 @@ class Endpoint:
         return executed(ends, filter(None, (main.find(given.tensor) for given in self.inputs.values())))
 
 
-def find_endpoints(training: Training, signature: str | None) -> list[Endpoint]:
-    """Return the model's endpoints, those that serve before those that train. `signature` picks one by name."""
+def find_endpoints(training: Training, signature: str | None, with_methods: bool = False) -> list[Endpoint]:
+    """Return the model's endpoints, those that serve before those that train. `signature` picks one by name.
+
+    Those that write variables come late, so that a setter's made-up inputs do not become the others' weights.
+    """
     found = []
     for index, program in enumerate(training.flow.model.programs):
         signatures = list(_signatures(index, program))
         if signature is not None:
-            found += [endpoint for endpoint in signatures if endpoint.name == signature]
+            found += [replace(endpoint, is_method=False) for endpoint in signatures if endpoint.name == signature]
         elif program.fetched:
             found += _named(index, program)
         else:
-            found += signatures or _loose_ends(index, program, training)
+            found += [e for e in signatures if with_methods or not e.is_method] or _loose_ends(index, program, training)
             found += _train_ops(index, program, training)
-    ranked, fed_writes = _ranked_values(training.flow), {node for step in training.steps for node in step.fed_writes}
+    ranked, has_tails = ranked_values(training.flow), tails(training.flow)
+    fed_writes = {node for step in training.steps for node in step.fed_writes}
     for endpoint in found:
         program = training.flow.model.programs[endpoint.program]
-        endpoint.ranked = frozenset(name for name, t in endpoint.outputs.items() if program.main.find(t) in ranked)
-        if fed_writes and not fed_writes.isdisjoint(nodes := endpoint.nodes(program)):
+        values = {name: value for name, tensor in endpoint.outputs.items() if (value := program.main.find(tensor))}
+        endpoint.ranked = frozenset(name for name, value in values.items() if value in ranked)
+        endpoint.has_tails = {name: has_tails[value] for name, value in values.items() if value in has_tails}
+        nodes = endpoint.nodes(program) if training.writes else {}
+        endpoint.writes = not nodes.keys().isdisjoint(training.writes)
+        if not fed_writes.isdisjoint(nodes):
             written = (variable for node in nodes for variable in training.writes.get(node, ()))
             own = (variable for variable in written if variable.handles and variable.dtype in FLOATS)
             handles = (next(node for node in variable.handles if node.graph is program.main) for variable in own)
             endpoint.updated = sorted({node.name for node in handles if "mprewrite/" not in node.name})
     serves = ["serve" in program.meta.meta_info_def.tags for program in training.flow.model.programs]
-    return sorted(found, key=lambda e: (bool(e.updated), not serves[e.program], e.name != "serving_default"))
-
-
-def _ranked_values(flow: Flow) -> dict[Value, None]:
-    """Return the outputs of sorts and box suppressions, and what is computed from them item by item."""
-
-    def keeps_items(use: Use) -> bool:
-        return not (use.node.op in ops.MATMULS or use.node.op in ops.REDUCTIONS)
-
-    sorts = (node for node in flow.model.nodes() if node.op in ops.RANKINGS)
-    return flow.downstream((value for node in sorts for value in node.outputs), keeps_items)
+    return sorted(
+        found,
+        key=lambda e: (bool(e.updated), not serves[e.program], e.name != "serving_default", e.writes, e.is_method),
+    )
 
 
 def _signatures(index: int, program: Program) -> Iterator[Endpoint]:
@@ -98,7 +104,9 @@ def _signatures(index: int, program: Program) -> Iterator[Endpoint]:
             shapes = {name: shape_of(stated[name].tensor_shape) if name in stated else None for name in fed}
             # Old exporters state a scalar for any shape, so the graph's own word comes first.
             given = {n: _input(v, shapes[n] or None) for n, v in fed.items() if v}
-            yield Endpoint(index, key, given, {name: t for name, t in outputs.items() if program.main.find(t)})
+            fetched = {name: tensor for name, tensor in outputs.items() if program.main.find(tensor)}
+            is_method = program.meta.signature_def[key].method_name == OTHER_METHOD
+            yield Endpoint(index, key, given, fetched, is_method=is_method)
 
 
 def _input(value: Value, fallback: Shape | None = None) -> Input:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from mprewrite.ir.naming import distinct
 
 # What TensorFlow and Keras 2 save for their own use.
-_NO_METHODS = frozenset(
-    {"_create_resource", "_initialize", "_destroy_resource", "keras_api", "call_and_return_all_conditional_losses"}
-)
+_RESOURCE_METHODS = frozenset({"_create_resource", "_initialize", "_destroy_resource"})
+_NO_METHODS = _RESOURCE_METHODS | {"keras_api", "call_and_return_all_conditional_losses"}
+OTHER_METHOD = "mprewrite_other_method"  # The `method_name` of a signature that only serves to check a method.
 _NUMBERS = ("float64_value", "int64_value", "bool_value")
 
 
@@ -33,6 +33,9 @@ class Method:
     inputs: list[Tensor]
     outputs: list[Tensor]
     captured: list[int]
+    path: tuple[str, ...]  # The attributes that lead to the method from the root.
+    trace: int  # Its place among the method's concrete functions.
+    is_for_training: bool  # Whether it was traced with `training=True`.
 
 
 def has_traces(objects: Any) -> bool:
@@ -41,15 +44,37 @@ def has_traces(objects: Any) -> bool:
 
 
 def saved_methods(objects: Any) -> list[Method]:
-    """Return the methods that users are meant to call: those nearest to the root, and public ones if there are any."""
+    """Return every trace of every method, public ones first, and of those the nearest to the root."""
+    return sorted(
+        (method for path, item in _attributes(objects) for method in _methods(path, item, objects)), key=_rank
+    )
 
-    def rank(found: tuple[tuple[str, ...], Any]) -> tuple[bool, int]:
-        return any(part.startswith("_") and part != "__call__" for part in found[0]), len(found[0])
 
-    for _, group in groupby(sorted(_attributes(objects), key=rank), rank):
-        if methods := [method for path, item in group for method in _methods(".".join(path), item, objects)]:
-            return methods
-    return []
+def main_methods(methods: list[Method]) -> list[Method]:
+    """Return those of the saved methods that users are meant to call: the first rank that takes and gives tensors.
+
+    Traces for `training=True` count only if their method has no others.
+    """
+    usable = [method for method in methods if method.inputs and method.outputs]
+    first = next((list(group) for _, group in groupby(usable, _rank)), [])
+    inferring = {method.path for method in first if not method.is_for_training}
+    return [method for method in first if not (method.is_for_training and method.path in inferring)]
+
+
+def _rank(method: Method) -> tuple[bool, int]:
+    return any(part.startswith("_") and part != "__call__" for part in method.path), len(method.path)
+
+
+def functions_run_on_loading(objects: Any) -> list[str]:
+    """Return the functions that make, fill, restore and free a saved object's resources, such as its tables."""
+    ids = [link.node_id for item in objects.nodes for link in item.children if link.local_name in _RESOURCE_METHODS]
+    ids += [saved.restore_function for item in objects.nodes for saved in item.saveable_objects.values()]
+    return [name for i in ids if 0 <= i < len(objects.nodes) for name in _traces(objects.nodes[i])]
+
+
+def keras_layer_paths(objects: Any) -> set[tuple[str, ...]]:
+    """Return the paths of the Keras 2 layers below the root. Keras traces the `__call__` of each by itself."""
+    return {path for path, item in _attributes(objects) if item.user_object.identifier.startswith("_tf_keras")}
 
 
 def _attributes(objects: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
@@ -69,14 +94,16 @@ def _traces(item: Any) -> list[str]:
     return list(filter(None, (*item.function.concrete_functions, item.bare_concrete_function.concrete_function_name)))
 
 
-def _methods(name: str, item: Any, objects: Any) -> Iterator[Method]:
-    """Yield a method's traces, the second as `name#2`. Those for `training=True` count only if there are no others."""
+def _methods(path: tuple[str, ...], item: Any, objects: Any) -> Iterator[Method]:
+    """Yield a method's traces, the second as `name#2`. Those for `training=True` come last."""
+    if not (keys := _traces(item)):
+        return
     spec = item.function.function_spec if item.HasField("function") else item.bare_concrete_function.function_spec
     parameters, defaults = _parameters(spec)
-    traces = {key: objects.concrete_functions[key] for key in _traces(item) if key in objects.concrete_functions}
+    traces = {key: objects.concrete_functions[key] for key in keys if key in objects.concrete_functions}
     calls = {key: _arguments(trace.canonicalized_input_signature, parameters) for key, trace in traces.items()}
-    inferring = [key for key, call in calls.items() if not ("training" in call and call["training"].bool_value)]
-    for number, key in enumerate(inferring or calls, 1):
+    trains = {key: "training" in call and call["training"].bool_value for key, call in calls.items()}
+    for number, key in enumerate(sorted(calls, key=trains.__getitem__), 1):
         inputs = [
             Tensor(spec.name if spec.name and not is_keyed else label, spec, defaults.get(label))
             for parameter, value in calls[key].items()
@@ -86,9 +113,8 @@ def _methods(name: str, item: Any, objects: Any) -> Iterator[Method]:
         outputs = [Tensor(label if keyed else f"output_{i}", spec) for i, (label, keyed, spec) in enumerate(results)]
         if all(tensor.default is not None for tensor in inputs):
             inputs = [tensor._replace(default=None) for tensor in inputs]
-        if inputs and outputs:
-            label = name if number == 1 else f"{name}#{number}"
-            yield Method(label, key, _renamed(inputs), _renamed(outputs), list(traces[key].bound_inputs))
+        name, captured = ".".join(path) + (f"#{number}" if number > 1 else ""), list(traces[key].bound_inputs)
+        yield Method(name, key, _renamed(inputs), _renamed(outputs), captured, path, keys.index(key), trains[key])
 
 
 def _renamed(tensors: list[Tensor]) -> list[Tensor]:

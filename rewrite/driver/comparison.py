@@ -10,7 +10,9 @@ from itertools import chain, islice
 from mprewrite.analysis.analyses import Analyses
 from mprewrite.analysis.counterparts import Counterparts
 from mprewrite.analysis.endpoints import Endpoint, find_endpoints
+from mprewrite.analysis.methods import OTHER_METHOD
 from mprewrite.driver.tally import Tally
+from mprewrite.edit.methods import uncallable_methods
 from mprewrite.errors import ModelError, UsageError
 from mprewrite.formats.locating import Source
 from mprewrite.formats.reading import read_model
@@ -53,22 +55,28 @@ def accepted_trials(trials: Trials, model: Model) -> dict[Trial, Outcome]:
 class Pair:
     """Two models to compare or to time. Making one runs the first model, to settle on inputs."""
 
-    def __init__(self, first: Source, second: Source, options: Options, worker: Worker) -> None:
+    def __init__(self, first: Source, second: Source, options: Options, worker: Worker, with_methods: bool) -> None:
         self._sources, self._options, self._worker = (first, second), options, worker
-        self._models = read_model(first), read_model(second)
+        model = read_model(first)
+        self._models = model, read_model(second, {name for program in model.programs for name in program.signatures()})
         for model in self._models:
             apply_selection(model, options)
         self._trainings = training, other = Analyses(self._models[0]).training, Analyses(self._models[1]).training
-        self._counterparts = Counterparts(*self._models, find_endpoints(other, options.signature))
-        self._endpoints = find_endpoints(training, options.signature)
-        # A bare train op is no reason to refuse a second model that only serves.
-        endpoints = [e for e in self._endpoints if e.outputs or (e.updated and self._counterparts.endpoint(e))]
+        self._counterparts = Counterparts(*self._models, find_endpoints(other, options.signature, with_methods))
+        self._endpoints = find_endpoints(training, options.signature, with_methods)
+        endpoints = list(filter(self._is_compared, self._endpoints))
         self._trials = Trials(worker, first.folder, training, endpoints, Samples(options), options.target)
         if options.samples is not None:
             self._trials.trials = [trial for trial in self._trials.trials if trial.is_sample]
         with running(first, options):
             self._expected = accepted_trials(self._trials, self._models[0])
         self._twins = {e: self._twin(e) for e in dict.fromkeys(trial.endpoint for trial in self._expected)}
+
+    def _is_compared(self, endpoint: Endpoint) -> bool:
+        """A bare train op or a method is no reason to refuse a second model that only serves."""
+        if endpoint.outputs and not endpoint.is_method:
+            return True
+        return bool((endpoint.outputs or endpoint.updated) and self._counterparts.endpoint(endpoint))
 
     def _twin(self, endpoint: Endpoint) -> Endpoint:
         if twin := self._counterparts.endpoint(endpoint):
@@ -126,6 +134,7 @@ class Pair:
         """Yield the name of every signature and step of either model that was left out, and why."""
         yield from self._trials.skipped.items()
         yield from self._never_tried()
+        yield from uncallable_methods(self._models[0])
         yield from self._only_in_second()
         yield from self._unmatched_updates()
 
@@ -146,13 +155,16 @@ class Pair:
         if endpoint is None:
             is_chosen = self._options.signature is not None or self._options.outputs
             return "--signature or --output leaves it out" if is_chosen else "it has no output that can be fetched"
-        if not (endpoint.outputs or self._counterparts.endpoint(endpoint)):
+        if (endpoint.is_method or not endpoint.outputs) and not self._counterparts.endpoint(endpoint):
             return "only the first model has it"
         return "the samples do not feed it" if endpoint.outputs or endpoint.updated else "it has no output"
 
     def _only_in_second(self) -> Iterator[tuple[str, str]]:
-        first, second = ({name for p in model.programs for name in p.signatures()} for model in self._models)
-        return ((name, "only the second model has it") for name in sorted(second - first))
+        first = {name for program in self._models[0].programs for name in program.signatures()}
+        for program in self._models[1].programs:
+            for name in program.signatures():
+                if name not in first and program.meta.signature_def[name].method_name != OTHER_METHOD:
+                    yield name, "only the second model has it"
 
     def _unmatched_updates(self) -> Iterator[tuple[str, str]]:
         for endpoint, twin in self._twins.items():

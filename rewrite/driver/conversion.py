@@ -12,7 +12,9 @@ from mprewrite.driver.opening import Opened
 from mprewrite.edit.methods import is_method_call
 from mprewrite.errors import ModelError, UsageError
 from mprewrite.formats.checkpoints import check_integrity
-from mprewrite.formats.locating import DUMP_FILE, HTML_REPORT, JSON_REPORT, Kind
+from mprewrite.formats.companions import WARM_UP, companions, strangers
+from mprewrite.formats.locating import DUMP_FILE, HTML_REPORT, JSON_REPORT, Kind, locate
+from mprewrite.formats.permissions import common_mode, narrow_modes
 from mprewrite.formats.reading import model_of, read_model
 from mprewrite.formats.staging import staged
 from mprewrite.formats.writing import has_keras_layers, rename_checkpoint, write_model
@@ -30,21 +32,28 @@ from mprewrite.passes.simplify.simplify import Simplify
 from mprewrite.report import Finding, Report
 from mprewrite.reporting.figures import add_figures
 from mprewrite.reporting.html import to_html
+from mprewrite.reporting.local_paths import remove_local_paths
 from mprewrite.runtime.observations import metrics_of
 from mprewrite.runtime.samples.matching import Samples
-from mprewrite.runtime.samples.records import WARM_UP_FILE
 from mprewrite.runtime.worker import Worker
 from mprewrite.verification.verifier import Incurable, Verifier
+from mprewrite.verification.written import Replay, WrittenCheck
 
 Announce = Callable[[str], None]
 
-_WARM_UP = f"assets.extra/{WARM_UP_FILE}"
 
+def _convert(
+    compiler: Compiler, worker: Worker, folder: Path | None, samples: Samples, announce: Announce
+) -> tuple[Context, list[Replay]]:
+    """Return the finished rewrite, and some of the runs that verified it."""
+    replays: list[Replay] = []
 
-def _convert(compiler: Compiler, worker: Worker, folder: Path | None, samples: Samples, announce: Announce) -> Context:
     def rewrite(compiler: Compiler) -> Context:
         if compiler.options.verify:
-            return Verifier(compiler, worker, folder, samples, announce).run()
+            verifier = Verifier(compiler, worker, folder, samples, announce)
+            context = verifier.run()
+            replays[:] = verifier.replays
+            return context
         if compiler.options.metrics:
             metrics_of(compiler.endpoints, compiler.options)  # Refuses a name that matches nothing.
         context = compiler.apply_in_place(compiler.plan(Evidence()))
@@ -54,7 +63,7 @@ def _convert(compiler: Compiler, worker: Worker, folder: Path | None, samples: S
     context = convert_with(compiler, rewrite)
     retire_folded_variables(context)
     guard_gradients(context)
-    return context
+    return context, replays
 
 
 def convert_with(compiler: Compiler, rewrite: Callable[[Compiler], Context]) -> Context:
@@ -80,30 +89,27 @@ def convert_files(opened: Opened, out_dir: Path | None, options: Options, worker
     samples = Samples(options)
     source = opened.source
     compiler = Compiler(lambda: read_model(source), options, announce)
-    context = _convert(compiler, worker, source.folder, samples, announce)
+    context, replays = _convert(compiler, worker, source.folder, samples, announce)
     model, report = context.model, context.report
-    report.source, report.source_format, report.bytes_before = opened.name, opened.format, opened.size
-    report.verdict_detail = opened.in_own_words(report.verdict_detail)
-    findings = (*opened.findings, *report.findings)
-    report.findings = [replace(each, detail=opened.in_own_words(each.detail)) for each in findings]
-    report.decisions = [each for each in report.decisions if not is_method_call(each.node)]
-    report.ranges = [each for each in report.ranges if not is_method_call(each.node)]
-    if report.changed and has_keras_layers(model, source):
-        detail = "refuses the result, as it would rebuild the layers in float32; use tf.saved_model.load or TFSMLayer"
-        report.findings.append(Finding("write", "keras", "Keras 2 load_model", detail))
-    if options.samples is None and source.kind is Kind.SAVED_MODEL and (source.folder / _WARM_UP).is_file():
-        detail = "in the model's folder holds real requests; give that file as --samples to verify on them"
-        report.findings.append(Finding("verify", "samples", _WARM_UP, detail))
+    own_files = companions(
+        source, model.asset_names(), [Path(options.samples)] if isinstance(options.samples, str | Path) else []
+    )
+    _describe_input(report, opened, own_files, model, options)
     if options.dry_run and model.checkpoint:
         check_integrity(model.checkpoint)
+    _make_shippable(report, opened)
     enforce_gates(report, options)
     if options.dry_run or out_dir is None:
         return report
+    last_check = WrittenCheck(context.analyses, source, replays, worker) if options.verify else None
     model_file = opened.name if source.kind is Kind.META_GRAPH else source.file.name
     with staged(out_dir, model_file, options.overwrite) as stage:
         announce("write")
-        write_model(model, source, stage, report.changed)
+        write_model(model, source, own_files, stage, report.changed)
         report.bytes_after = sum(file.stat().st_size for file in stage.rglob("*") if file.is_file())
+        if last_check:
+            announce("load the result")
+            report.findings += last_check.run(locate(stage / source.file.name), lambda: read_model(source))
         if options.onnx:
             # Importing onnx takes time that most runs need not spend.
             from mprewrite.driver.exporting import OnnxExport
@@ -112,11 +118,36 @@ def convert_files(opened: Opened, out_dir: Path | None, options: Options, worker
             report.findings += OnnxExport(stage / source.file.name, compiler, samples, worker).run()
         if model_file != source.file.name:
             rename_checkpoint(stage / source.file.name, model_file)
+        _make_shippable(report, opened, stage)
         for name, text in report.dumps.items():
             (stage / DUMP_FILE.format(name)).write_text(text, encoding="utf-8")
         (stage / JSON_REPORT).write_text(report.to_json(), encoding="utf-8")
         (stage / HTML_REPORT).write_text(to_html(report, model), encoding="utf-8")
+        narrow_modes(stage, source.folder, common_mode((opened.given or source).files()))
     return report
+
+
+def _describe_input(report: Report, opened: Opened, own_files: list[Path], model: Model, options: Options) -> None:
+    """Tell the report what the user gave, and what becomes of the files beside its graph."""
+    source = opened.source
+    report.source, report.source_format, report.bytes_before = opened.name, opened.format, opened.size
+    report.findings = [*opened.findings, *report.findings]
+    report.decisions = [each for each in report.decisions if not is_method_call(each.node)]
+    report.ranges = [each for each in report.ranges if not is_method_call(each.node)]
+    if report.changed and has_keras_layers(model, source):
+        detail = "refuses the result, as it would rebuild the layers in float32; use tf.saved_model.load or TFSMLayer"
+        report.findings.append(Finding("write", "keras", "Keras 2 load_model", detail))
+    if options.samples is None and source.folder / WARM_UP in own_files:
+        detail = "in the model's folder holds real requests; give that file as --samples to verify on them"
+        report.findings.append(Finding("verify", "samples", WARM_UP, detail))
+    report.left_out = strangers(source, own_files)
+
+
+def _make_shippable(report: Report, opened: Opened, *folders: Path) -> None:
+    """Take this machine's paths out of the report."""
+    report.verdict_detail = opened.in_own_words(report.verdict_detail)
+    report.findings = [replace(each, detail=opened.in_own_words(each.detail)) for each in report.findings]
+    remove_local_paths(report, [opened.source.folder, (opened.given or opened.source).folder, *folders])
 
 
 def convert_proto(proto: Any, options: Options, worker: Worker, announce: Announce) -> tuple[Any, Report]:
@@ -140,10 +171,11 @@ def convert_proto(proto: Any, options: Options, worker: Worker, announce: Announ
             variable.fixed_because = "its checkpoint is not part of an in-memory rewrite"
         return model
 
-    context = _convert(Compiler(read, options, announce), worker, None, Samples(options), announce)
+    context, _ = _convert(Compiler(read, options, announce), worker, None, Samples(options), announce)
     meta = to_meta_graph(context.model.programs[0])
     result, report = meta.graph_def if is_bare else meta, context.report
     report.source_format = "GraphDef" if is_bare else "MetaGraph"
     report.bytes_before, report.bytes_after = proto.ByteSize(), result.ByteSize()
+    remove_local_paths(report, [])
     enforce_gates(report, options)
     return result, report

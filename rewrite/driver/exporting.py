@@ -46,7 +46,7 @@ class OnnxExport:
         self._file, self._options, self._worker = written.parent / ONNX_FILE, compiler.options, worker
         self._written, self._compiler = written, compiler
         self._model = self._read()
-        endpoints = compiler.endpoints
+        endpoints = [endpoint for endpoint in compiler.endpoints if not endpoint.is_method]
         self._trials = trials = Trials(
             worker, written.parent, Analyses(self._model).training, endpoints, samples, compiler.options.target
         )

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mprewrite.errors import ModelError, MprewriteError, UsageError
+from mprewrite.formats.companions import companions
 from mprewrite.formats.locating import Kind, Source, locate
 from mprewrite.report import Finding
 from mprewrite.runtime.worker import CannotRun, Worker
@@ -29,6 +30,7 @@ class Opened:
     size: int
     aliases: dict[str, str] = field(default_factory=dict)  # From temporary paths, the longest first, to the user's.
     findings: list[Finding] = field(default_factory=list)
+    given: Source | None = None  # The user's own files, if `source` is a copy of them.
 
     def in_own_words(self, text: str) -> str:
         """Return the text with the user's own model in place of each temporary path."""
@@ -69,7 +71,7 @@ def open_model(
 
 
 def _size(source: Source) -> int:
-    return sum(file.stat().st_size for file in source.model_files())
+    return sum(file.stat().st_size for file in (*source.files(), *companions(source)))
 
 
 def _aliases(saved: Source, own: str) -> dict[str, str]:
@@ -85,7 +87,7 @@ def _exported_keras_file(given: Source, folder: Path, worker: Worker) -> Opened:
         cure = "Load it yourself, and pass the model to mprewrite.rewrite"
         raise ModelError(f"Keras cannot load {given.file}: {reason}. {cure}.") from None
     saved, name = locate(folder), os.path.basename(os.path.abspath(given.file))
-    return Opened(saved, name, Kind.KERAS.value, _size(given), _aliases(saved, str(given.file)))
+    return Opened(saved, name, Kind.KERAS.value, _size(given), _aliases(saved, str(given.file)), given=given)
 
 
 def _saved_object(given: object, folder: Path) -> Opened:

@@ -1,14 +1,17 @@
-"""Giving a saved object that has no signature one for each of its methods, from reading until writing.
+"""Giving a saved object's methods signatures, from reading until writing, so that they can be run like any other.
 
-Every check and export then treats it like any other SavedModel.
+If the object has no signature, its main methods stand in. Any other method gets one if it computes something new.
 """
 
 from __future__ import annotations
 
-from mprewrite.analysis.methods import Method, Tensor, saved_methods
+from collections.abc import Container, Iterator
+
+from mprewrite.analysis.computations import Computation, Computations
+from mprewrite.analysis.methods import OTHER_METHOD, Method, Tensor, keras_layer_paths, main_methods, saved_methods
 from mprewrite.edit.builder import Builder
 from mprewrite.ir.calls import callees
-from mprewrite.ir.dtypes import RESOURCE, VARIANT
+from mprewrite.ir.dtypes import BOOL, RESOURCE, VARIANT
 from mprewrite.ir.graph import Value, shape_of
 from mprewrite.ir.model import Model, Program
 from mprewrite.ops import CALLS
@@ -21,25 +24,82 @@ def is_method_call(name: str) -> bool:
     return f"{_SCOPE}/" in name
 
 
-def expose_methods(model: Model) -> None:
-    """Add a top-level call and a signature for each method, to the programs that have no signature."""
+def expose_methods(model: Model, wanted: Container[str] = ()) -> None:
+    """Add a top-level call and a signature for each method that a check has to run, and for those that are `wanted`."""
     for program in model.programs:
-        if methods := [] if program.signatures() else saved_methods(program.meta.object_graph_def):
-            tensors = _top_level_tensors(model, program)
-            for number, method in enumerate(methods):
-                if _is_callable(method, program, tensors):
-                    _add_signature(program, method, [tensors[i] for i in method.captured], f"{_SCOPE}/{number}")
+        if not (methods := saved_methods(program.meta.object_graph_def)):
+            continue
+        tensors, scopes = _top_level_tensors(model, program), {m.name: f"{_SCOPE}/{i}" for i, m in enumerate(methods)}
+        for method in [] if program.signatures() else main_methods(methods):
+            if _is_callable(method, program, tensors):
+                _add_signature(program, method, tensors, scopes[method.name], _SCOPE)
+        novel = {method.name: has_matmuls for method, has_matmuls in _novel_methods(model, program, methods, tensors)}
+        for method in (method for method in methods if method.name in novel or _key(method, program) in wanted):
+            if _is_callable(method, program, tensors):
+                _add_signature(program, method, tensors, scopes[method.name], OTHER_METHOD)
+            elif novel.get(method.name):
+                program.uncallable_methods.append(method.name)
+
+
+def exposed_methods(program: Program) -> dict[str, Method]:
+    """Return the method behind each signature that `expose_methods` added."""
+    signatures, methods = program.meta.signature_def, saved_methods(program.meta.object_graph_def)
+    added = {key for key, signature in signatures.items() if signature.method_name in (_SCOPE, OTHER_METHOD)}
+    return {key: method for method in methods for key in (method.name, f"{method.name}()") if key in added}
+
+
+def uncallable_methods(model: Model) -> list[tuple[str, str]]:
+    """Return the name of each method that a check should run but cannot, with the reason."""
+    reason = "it takes or returns more than dense tensors, such as a ragged one"
+    return [(name, reason) for program in model.programs for name in program.uncallable_methods]
 
 
 def hide_methods(model: Model) -> None:
     """Remove what `expose_methods` added."""
     for program in model.programs:
         main, signatures = program.main, program.meta.signature_def
-        if added := [key for key, signature in signatures.items() if signature.method_name == _SCOPE]:
+        if added := [key for key, signature in signatures.items() if signature.method_name in (_SCOPE, OTHER_METHOD)]:
             for key in added:
                 del signatures[key]
             main.remove([node for node in main if is_method_call(node.name)])
             main.shelved = {name: proto for name, proto in main.shelved.items() if not is_method_call(name)}
+
+
+def _key(method: Method, program: Program) -> str:
+    """Return the name of the method's signature, which must not be that of another."""
+    return f"{method.name}()" if method.name in program.meta.signature_def else method.name
+
+
+def _novel_methods(
+    model: Model, program: Program, methods: list[Method], tensors: dict[int, Value]
+) -> Iterator[tuple[Method, bool]]:
+    """Yield each method that uses weights as no signature and no earlier method does, and whether it has matmuls."""
+    main, signatures = program.main, program.signatures()
+    fetched = [[value for name in outputs.values() if (value := main.find(name))] for _, outputs in signatures.values()]
+    served = {function.name for values in fetched for value in values for function in callees(value.node)}
+    others = [method for method in methods if method.function in program.functions and method.function not in served]
+    if not others:
+        return
+    computations, layers = Computations(model), keras_layer_paths(program.meta.object_graph_def)
+    covered = [computations.of_outputs(main, values) for values in fetched]
+    for method in others:
+        captured = [tensors.get(i) for i in method.captured]
+        computed = computations.of_function(program.functions[method.function], captured)
+        is_routine = method.is_for_training or (method.path[:-1] in layers and method.path[-1] == "__call__")
+        may_be_half = computed.matmuls or (method.inputs and method.outputs and computed.weights)
+        if may_be_half and not _is_covered(computed, covered, is_routine, is_on_root=len(method.path) == 1):
+            covered.append(computed)
+            yield method, bool(computed.matmuls)
+
+
+def _is_covered(computed: Computation, covered: list[Computation], is_routine: bool, is_on_root: bool) -> bool:
+    """Return whether running the `covered` computations tells all that running this one would.
+
+    A routine trace, of one Keras layer or of training mode, differs in small ways. It counts for its weights alone.
+    """
+    if is_routine and covered and computed.weights <= set().union(*(other.weights for other in covered)):
+        return True
+    return any(computed.is_part_of(other) and not (is_on_root and computed.stops_short_of(other)) for other in covered)
 
 
 def _top_level_tensors(model: Model, program: Program) -> dict[int, Value]:
@@ -69,9 +129,9 @@ def _is_callable(method: Method, program: Program, tensors: dict[int, Value]) ->
     return stated == tuple([node.type_of("T") for node in side] for side in (function.arguments, function.results))
 
 
-def _add_signature(program: Program, method: Method, captured: list[Value], scope: str) -> None:
-    builder, signature = Builder(program.main, scope), program.meta.signature_def[method.name]
-    signature.method_name = _SCOPE
+def _add_signature(program: Program, method: Method, tensors: dict[int, Value], scope: str, kind: str) -> None:
+    builder, signature = Builder(program.main, scope), program.meta.signature_def[_key(method, program)]
+    signature.method_name, captured = kind, [tensors[i] for i in method.captured]
     inputs = [_argument(builder, tensor) for tensor in method.inputs]
     results = [tensor.spec for tensor in method.outputs]
     call = builder.node(
@@ -81,12 +141,17 @@ def _add_signature(program: Program, method: Method, captured: list[Value], scop
     for node in (call, *(value.node for value in inputs)):
         node.is_added, node.is_public = False, True  # As if it had been read from the file.
     sides = (signature.inputs, method.inputs, inputs), (signature.outputs, method.outputs, call.outputs)
-    for infos, tensors, values in sides:
-        for tensor, value in zip(tensors, values, strict=True):
+    for infos, stated, values in sides:
+        for tensor, value in zip(stated, values, strict=True):
             if tensor.default is None:
                 info = infos[tensor.name]
                 info.name, info.dtype = value.name, value.dtype
                 info.tensor_shape.CopyFrom(tensor.spec.shape)
+    if not results:  # A signature runs only what its outputs wait for.
+        done = builder.node("Identity", builder.constant(True, BOOL))
+        done.add_control(call)
+        done.is_added, done.is_public = False, True
+        signature.outputs["done"].name, signature.outputs["done"].dtype = done.output.name, BOOL
 
 
 def _argument(builder: Builder, tensor: Tensor) -> Value:

@@ -55,9 +55,13 @@ def private_session() -> Iterator[Any]:
         yield session
 
 
+def has_wildcard(prefix: Path) -> bool:
+    return not set("[*?").isdisjoint(str(prefix))
+
+
 def open_checkpoint(prefix: Path) -> Checkpoint:
     """Read a checkpoint's index and object graph, but none of its numeric tensors."""
-    if set("[*?") & set(str(prefix)):
+    if has_wildcard(prefix):
         raise UsageError(f"TensorFlow cannot read {prefix}, as it takes [, * and ? for wildcards. Rename the folder.")
     for file in checkpoint_files(prefix):
         if file.stat().st_size < 1024:

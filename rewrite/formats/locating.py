@@ -14,7 +14,7 @@ SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 REPOSITORY_FOLDERS = frozenset({".git", ".hg", ".svn", ".bzr", ".jj"})
 JSON_REPORT, HTML_REPORT, DUMP_FILE = "mprewrite-report.json", "mprewrite-report.html", "mprewrite-after-{}.txt"
 ONNX_FILE = "model.onnx"
-_OUR_FILES = (JSON_REPORT, HTML_REPORT, DUMP_FILE.format("*"), ONNX_FILE, f"{ONNX_FILE}.data")
+OUR_FILES = (JSON_REPORT, HTML_REPORT, DUMP_FILE.format("*"), ONNX_FILE, f"{ONNX_FILE}.data")
 _STATE_FILE = "checkpoint"
 _BESIDE_SAVED_MODEL = ("fingerprint.pb", "keras_metadata.pb")
 _KERAS_MEMBERS = frozenset({"config.json", "metadata.json", "model.weights.h5", "model.weights.npz"})
@@ -77,24 +77,22 @@ class Source:
         return [] if self.checkpoint is None else checkpoint_files(self.checkpoint)
 
     def files(self) -> list[Path]:
-        """Every file of the model, without a repository's own. A link to a folder is followed once."""
-        if self.own_folder is None:
-            return [self.file, *self.checkpoint_files()]
-        found, pending, seen = [], [self.own_folder], set()
-        for folder in pending:
-            if (real := folder.resolve()) not in seen:
-                seen.add(real)
-                for path in sorted(path for path in folder.iterdir() if path.name not in REPOSITORY_FOLDERS):
-                    if path.is_dir():
-                        pending.append(path)
-                    elif path.is_file():
-                        found.append(path)
-        return found
+        """The files that hold the model's graph and weights."""
+        return files_in(self.file) if self.file.is_dir() else [self.file, *self.checkpoint_files()]
 
-    def model_files(self) -> list[Path]:
-        """Its files, without the reports, dumps and ONNX export that an earlier run left in its folder."""
-        ours = {file for pattern in _OUR_FILES for file in self.own_folder.glob(pattern)} if self.own_folder else set()
-        return [file for file in self.files() if file not in ours]
+
+def files_in(top: Path) -> list[Path]:
+    """Return every file below a folder, without a repository's own. A link to a folder is followed once."""
+    found, pending, seen = [], [top], set()
+    for folder in pending:
+        if (real := folder.resolve()) not in seen:
+            seen.add(real)
+            for path in sorted(path for path in folder.iterdir() if path.name not in REPOSITORY_FOLDERS):
+                if path.is_dir():
+                    pending.append(path)
+                elif path.is_file():
+                    found.append(path)
+    return found
 
 
 def checkpoint_files(prefix: Path) -> list[Path]:

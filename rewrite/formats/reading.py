@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import networkx as nx
 
@@ -12,6 +12,7 @@ from mprewrite.edit.methods import expose_methods
 from mprewrite.errors import ModelError
 from mprewrite.formats import protobufs
 from mprewrite.formats.checkpoints import open_checkpoint, unequal_copies
+from mprewrite.formats.companions import refuse_linked_assets
 from mprewrite.formats.locating import Kind, Source
 from mprewrite.ir.calls import referenced_functions
 from mprewrite.ir.from_proto import from_meta_graph
@@ -23,8 +24,8 @@ MOST_NODES = 5_000_000
 DEEPEST_CALLS = 200
 
 
-def read_model(source: Source) -> Model:
-    """Read a model's graphs and its checkpoint's index. If it has no signature, its saved methods stand in."""
+def read_model(source: Source, methods: Container[str] = ()) -> Model:
+    """Read a model's graphs and its checkpoint's index. Saved methods get signatures, those in `methods` for sure."""
     if source.kind is Kind.SAVED_MODEL:
         metas = list(protobufs.read(source.file, SavedModel()).meta_graphs)
     else:
@@ -36,7 +37,8 @@ def read_model(source: Source) -> Model:
     if source.kind is Kind.SAVED_MODEL and not model.checkpoint and any(v.key for v in model.variables):
         raise ModelError(f"{source.folder} has variables but no variables/variables.index. Copy the whole folder.")
     if source.kind is Kind.SAVED_MODEL:
-        expose_methods(model)
+        refuse_linked_assets(source, model.asset_names())
+        expose_methods(model, methods)
     return model
 
 

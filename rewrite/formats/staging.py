@@ -7,6 +7,7 @@ import errno
 import os
 import secrets
 import shutil
+import stat
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -35,7 +36,8 @@ def staged(out_dir: Path, model_file: str, overwrite: bool) -> Iterator[Path]:
             cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
         stage = inside if out.is_dir() and not contents(out) else beside
         stage.mkdir(0o700 if out.is_dir() else 0o777, parents=True)
-        yield stage
+        with _private(stage):
+            yield stage
         _flush(stage)
         if _fill(out, stage, model_file) if out.is_dir() else _create(out, stage):
             return
@@ -43,6 +45,17 @@ def staged(out_dir: Path, model_file: str, overwrite: bool) -> Iterator[Path]:
             raise UsageError(f"{out_dir} was filled by something else during the run. Give another folder.")
         refuse_irreplaceable(out_dir, out)
         _replace(out, stage.rename(beside))
+
+
+@contextmanager
+def _private(folder: Path) -> Iterator[None]:
+    """Keep others out of a folder whose files do not have their modes yet. A file system may have no modes."""
+    mode = stat.S_IMODE(folder.stat().st_mode)
+    with suppress(PermissionError):
+        folder.chmod(mode & ~(stat.S_IRWXG | stat.S_IRWXO))
+    yield
+    with suppress(PermissionError):
+        folder.chmod(mode)
 
 
 def _remove_if_empty(folder: Path) -> None:
@@ -84,7 +97,7 @@ def _flush(folder: Path) -> None:
     """Sync every file to disk, because some file systems report a full disk only then."""
     for path in folder.rglob("*"):
         if path.is_file():
-            with path.open("rb+") as stream:
+            with path.open("rb") as stream:
                 os.fsync(stream.fileno())
 
 

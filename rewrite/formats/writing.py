@@ -10,18 +10,18 @@ from google.protobuf import text_format
 from mprewrite.edit.methods import hide_methods
 from mprewrite.formats import protobufs
 from mprewrite.formats.checkpoints import write_checkpoint
+from mprewrite.formats.companions import FINGERPRINT, KERAS_METADATA
 from mprewrite.formats.locating import Kind, Source, checkpoint_files
 from mprewrite.ir.model import Model
 from mprewrite.ir.tensorflow_internals import CheckpointState, SavedModel
 from mprewrite.ir.to_proto import to_meta_graph
 
-_KERAS_METADATA = "keras_metadata.pb"
 # These describe the input's graph, and no loader needs them.
-_STALE_WHEN_CHANGED = (_KERAS_METADATA, "fingerprint.pb")
+_STALE_WHEN_CHANGED = (KERAS_METADATA, FINGERPRINT)
 
 
-def write_model(model: Model, source: Source, folder: Path, is_changed: bool) -> None:
-    """Write the model to `folder`. It first loses the signatures that only stood for its methods."""
+def write_model(model: Model, source: Source, companions: list[Path], folder: Path, is_changed: bool) -> None:
+    """Write the model to `folder`, with its other files. It first loses the signatures that stood for its methods."""
     hide_methods(model)
     message = SavedModel(saved_model_schema_version=1)
     for program in model.programs:
@@ -35,7 +35,8 @@ def write_model(model: Model, source: Source, folder: Path, is_changed: bool) ->
     if model.checkpoint:
         write_checkpoint(model.checkpoint, folder / model.checkpoint.prefix.relative_to(source.folder))
     if source.kind is Kind.SAVED_MODEL:
-        _copy_other_files(source, folder, _STALE_WHEN_CHANGED if is_changed else ())
+        stale = [source.folder / name for name in _STALE_WHEN_CHANGED if is_changed]
+        _copy_companions(source, [file for file in companions if file not in stale], folder)
     elif model.checkpoint:
         _write_state(folder, model.checkpoint.prefix.name)
 
@@ -54,16 +55,14 @@ def rename_checkpoint(meta: Path, name: str) -> None:
         _write_state(meta.parent, f"./{stem}")
 
 
-def _copy_other_files(source: Source, folder: Path, left_out: tuple[str, ...]) -> None:
-    written = {source.file, *source.checkpoint_files()}
+def _copy_companions(source: Source, files: list[Path], folder: Path) -> None:
     for name in ("variables", "assets"):
         if (source.folder / name).is_dir():
             (folder / name).mkdir(exist_ok=True)
-    for file in source.model_files():
-        relative = file.relative_to(source.folder)
-        if file not in written and str(relative) not in (*left_out, "saved_model.pbtxt"):
-            (folder / relative).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, folder / relative)
+    for file in files:
+        copy = folder / file.relative_to(source.folder)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
 
 
 def has_keras_layers(model: Model, source: Source) -> bool:
@@ -72,5 +71,5 @@ def has_keras_layers(model: Model, source: Source) -> bool:
     Keras would rebuild the layers from those, and run them in float32 whatever the graph says.
     """
     objects = (item.user_object for program in model.programs for item in program.meta.object_graph_def.nodes)
-    in_file = source.kind is Kind.SAVED_MODEL and (source.folder / _KERAS_METADATA).exists()
+    in_file = source.kind is Kind.SAVED_MODEL and (source.folder / KERAS_METADATA).exists()
     return in_file or any(item.identifier.startswith("_tf_keras") and item.metadata for item in objects)

@@ -37,6 +37,7 @@ def _program_shell(program: Program) -> Program:
     clone = Program(_clone_message(program.meta))
     clone.templates, clone.custom_ops = list(map(_clone_message, program.templates)), dict(program.custom_ops)
     clone.fed, clone.fetched = list(program.fed), list(program.fetched)
+    clone.uncallable_methods = program.uncallable_methods
     return clone
 
 

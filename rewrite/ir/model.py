@@ -9,7 +9,7 @@ from pathlib import Path
 from mprewrite.ir.dtypes import Array
 from mprewrite.ir.graph import Graph, Node, Shape, Value
 from mprewrite.ir.signatures import Signature
-from mprewrite.ir.tensorflow_internals import FunctionDef, MetaGraphDef, TrackableObjectGraph
+from mprewrite.ir.tensorflow_internals import AssetFileDef, FunctionDef, MetaGraphDef, TrackableObjectGraph
 
 OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 
@@ -25,6 +25,7 @@ class Program:
         self.custom_ops: dict[str, Signature] = {}
         self.fed: list[str] = []  # Tensors that the user names, besides those of the signatures.
         self.fetched: list[str] = []
+        self.uncallable_methods: list[str] = []  # Saved methods that a check should run, but no signature can call.
 
     def graphs(self) -> list[Graph]:
         return [self.main, *self.functions.values()]
@@ -43,6 +44,19 @@ class Program:
     def fetched_values(self) -> list[Value]:
         outputs = (name for _, outputs in self.signatures().values() for name in outputs.values())
         return self._find([*self.fetched, *outputs])
+
+    def assets(self) -> dict[str, str]:
+        """Return each asset's tensor and file name. A name that leads out of the folder is no asset."""
+        listed = list(self.meta.asset_file_def)
+        if "saved_model_assets" in self.meta.collection_def:
+            packed = self.meta.collection_def["saved_model_assets"].any_list.value
+            listed += [AssetFileDef.FromString(item.value) for item in packed]
+        return {
+            value.name: asset.filename
+            for asset in listed
+            if not Path(asset.filename).is_absolute() and ".." not in Path(asset.filename).parts
+            if (value := self.main.find(asset.tensor_info.name))
+        }
 
     def captured_nodes(self) -> Iterator[Node]:
         """Yield the nodes inside functions that a saved custom gradient refers to by name."""
@@ -127,6 +141,9 @@ class Model:
 
     def nodes(self) -> Iterator[Node]:
         return (node for graph in self.graphs() for node in graph)
+
+    def asset_names(self) -> set[str]:
+        return {name for program in self.programs for name in program.assets().values()}
 
     def named_nodes(self) -> set[Node]:
         """Return the nodes that a signature or the user feeds or fetches."""

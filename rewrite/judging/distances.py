@@ -11,12 +11,8 @@ from mprewrite.ir.dtypes import Array
 
 Pair = tuple[Array, Array]  # One batch of an output: as expected, and as it is.
 
-COLUMN_ALLOWANCE = 10  # A column's own spread is a harder measure than the whole tensor's size.
-_FEWEST_ROWS = 16
+COLUMN_ALLOWANCE = 10  # A column's own spread, or a label's own rows, are a harder measure than the whole tensor.
 _SMALLEST_SENTINEL, _SENTINEL_GAP, _ANY_SENTINEL_GAP, _MOST_MASKS_ADDED = 990, 20, 1e4, 4
-_FLOAT32_NOISE = 1e-5
-_NEGLIGIBLE_COLUMN = 1e-4  # Of the median column's spread.
-_PROBABILITY_SPREAD, _TAIL_SPREAD = 0.1, 0.02
 
 
 def is_float(array: Array) -> bool:
@@ -95,53 +91,3 @@ def error(pairs: Sequence[Pair]) -> float:
 
 def _largest(size: Array, where: Array) -> float:
     return max(float(size.max(initial=0, where=where)), 1e-30)
-
-
-def column_error(pairs: Sequence[Pair]) -> tuple[float, int]:
-    """The worst column of the last axis against its own size and spread, and its index. A vector is one column.
-
-    The pairs must have a finite `error`.
-    """
-    by_width: dict[int, list[Pair]] = {}
-    for pair in pairs:
-        if pair[0].dtype.kind == "f" and pair[0].ndim and pair[0].size:
-            by_width.setdefault(pair[0].shape[-1] if pair[0].ndim > 1 else 1, []).append(pair)
-    floor = sentinel_floor([expected for expected, _ in pairs]) if by_width else math.inf
-    worst = (0.0, 0)
-    for width, alike in by_width.items():
-        expected, actual = (np.concatenate([pair[side].reshape(-1, width) for pair in alike]) for side in (0, 1))
-        with np.errstate(all="ignore"):
-            errors = _column_errors(expected, actual, np.abs(expected) < floor)
-        worst = max(worst, (float(errors.max()), int(errors.argmax())))
-    return worst
-
-
-def _column_errors(expected: Array, actual: Array, ordinary: Array) -> Array:
-    rows = ordinary.sum(0)
-    values, difference = np.where(ordinary, expected, 0), np.where(ordinary, actual - expected, 0)
-    low, high = expected.min(0, initial=np.inf, where=ordinary), expected.max(0, initial=-np.inf, where=ordinary)
-    size, worst = np.abs(values).max(0), np.abs(difference).max(0)
-    if not size.any():
-        return np.zeros(1)
-    # A probability or an activation's tail matters by its distance from zero, and not by its own few digits.
-    is_bounded = size.max() <= 1
-    tail_scale = min(_PROBABILITY_SPREAD if is_bounded and low.min() >= 0 else _TAIL_SPREAD, size.max())
-    # A column that shows too little of its own range is still held to that of a typical one.
-    loosely = worst / np.maximum(size, max(np.median(size[size > 0]), tail_scale))
-    spread = _root_mean_square(np.where(ordinary, values - values.sum(0, np.float64) / rows, 0), rows)
-    shows_range = (rows >= _FEWEST_ROWS) & (spread > _FLOAT32_NOISE * size) & (4 * (values != 0).sum(0) > rows)
-    is_saturated = is_bounded & ((low > 0.99) | (high < -0.99))
-    if not is_saturated[shows_range].all():
-        shows_range &= ~is_saturated
-    if not shows_range.any():
-        return np.asarray(loosely)
-    has_no_offset = np.minimum(np.abs(low), np.abs(high)) < size / 2
-    is_mostly_small = 2 * (ordinary & (np.abs(values) < size / 10)).sum(0) > rows
-    is_tail = ((low * high >= 0) & (has_no_offset | (size < _TAIL_SPREAD / 2))) | is_mostly_small
-    least = np.maximum(np.where(is_tail, tail_scale, 0), _NEGLIGIBLE_COLUMN * np.median(spread[shows_range]))
-    by_spread = _root_mean_square(difference, rows) / np.maximum(spread, least)
-    return np.asarray(np.where(shows_range, np.maximum(worst / np.maximum(size, least), by_spread), loosely))
-
-
-def _root_mean_square(values: Array, rows: Array) -> Array:
-    return np.asarray(np.sqrt(np.einsum("ij,ij->j", values, values, dtype=np.float64) / rows))

@@ -12,8 +12,10 @@ import numpy as np
 from mprewrite.errors import UsageError
 from mprewrite.ir.dtypes import Array
 from mprewrite.judging import agreements, distances, near_ties, updates
+from mprewrite.judging.columns import column_error
 from mprewrite.judging.distances import COLUMN_ALLOWANCE, Pair
 from mprewrite.judging.evidence import void_labels
+from mprewrite.judging.labels import LabelCounts
 from mprewrite.judging.updates import UPDATE_ALLOWANCE, Change
 from mprewrite.metric import UPDATES, Metric
 
@@ -35,6 +37,7 @@ class Observation:
     actual: Results
     met_nan: bool = False  # Whether the expected results passed through a NaN.
     group: int = 0  # Batches of one group count as one, so that the batch size does not decide an error.
+    examples: int | None = None  # The batch size, if the inputs show one.
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class Judgement:
     score: float | None = None  # By the metric.
     rows: int = 0  # How many rows the score is the mean of, if it is a mean.
     variable: str = ""  # The handle of the one variable at fault, if there is one.
+    labels: LabelCounts | None = None  # For `with_rare_labels`, which needs those of all the batches.
 
     @property
     def is_ignored(self) -> bool:
@@ -60,12 +64,17 @@ class Judgement:
 
 @dataclass(frozen=True)
 class Judge:
-    """Judges one signature. `ranked` names the outputs that the model sorts by score, where near-ties may swap."""
+    """Judges one signature.
+
+    `ranked` names the outputs that the model sorts by score, where near-ties may swap. `has_tails` says, where the
+    graph shows it, whether an output holds probabilities or activations that fade to zero.
+    """
 
     signature: str
     tolerance: float
     metrics: Mapping[tuple[str, str], Metric]
     ranked: frozenset[str] = frozenset()
+    has_tails: Mapping[str, bool] = field(default_factory=dict)
 
     def outputs(self, batches: Sequence[Observation]) -> list[Judgement]:
         """Judge each output. One that fails without a metric is judged again with its near-ties put back in order."""
@@ -78,7 +87,28 @@ class Judge:
                 least = sum(costs.get(name, 0.0) for _, costs in forgiven) / len(forgiven)
                 second = self._output(name, [batch for batch, _ in forgiven], least)
                 found[name] = min(found[name], second, key=lambda judgement: judgement.error)
-        return list(found.values())
+        return [replace(judgement, labels=self._labels(name, judgement, batches)) for name, judgement in found.items()]
+
+    def _labels(self, name: str, judgement: Judgement, batches: Sequence[Observation]) -> LabelCounts | None:
+        """Count an output's labels, without the flips that scores beside them show to be near-ties."""
+        is_float = distances.is_float(batches[0].expected.outputs[name])
+        if is_float or judgement.metric or name in self.ranked or math.isinf(judgement.error):
+            return None
+        forgiven = []
+        for batch in batches:
+            expected = batch.expected.outputs
+            actual = near_ties.forgive_argmax(expected, batch.actual.outputs, self.tolerance)
+            actual = near_ties.forgive_threshold(expected, actual, self.tolerance)
+            forgiven.append(_without_void_labels(name, replace(batch, actual=Results(actual))))
+        return LabelCounts.of(forgiven)
+
+    def with_rare_labels(self, judgement: Judgement) -> Judgement:
+        """Return the judgement of all an output's batches, with a fault if one label changed in many of its rows."""
+        share, fault = judgement.labels.worst() if judgement.labels else (0.0, "")
+        error, judgement = share / COLUMN_ALLOWANCE, replace(judgement, labels=None)
+        if error > max(judgement.error, self.tolerance):
+            return replace(judgement, error=error, fault=fault, needed_tolerance=error)
+        return judgement
 
     def updates(self, batches: Sequence[Observation]) -> Judgement:
         """Judge what a training step wrote to its variables."""
@@ -115,18 +145,18 @@ class Judge:
         if metric and metric.check:
             agree = all(np.all(metric.check(b.expected.outputs[name], b.actual.outputs[name])) for b in batches)
             return judgement if agree else replace(judgement, fault="fails the function given as its metric")
-        return (
-            _by_metric(judgement, metric, pairs, name in self.ranked) if metric else self._by_default(judgement, pairs)
-        )
+        if metric:
+            return _by_metric(judgement, metric, pairs, name in self.ranked)
+        return self._by_default(name, judgement, pairs, [batch.examples for batch in batches])
 
-    def _by_default(self, judgement: Judgement, pairs: list[Pair]) -> Judgement:
+    def _by_default(self, name: str, judgement: Judgement, pairs: list[Pair], examples: list[int | None]) -> Judgement:
         error = judgement.error
         if math.isinf(error):
             return replace(judgement, fault="has another shape or type", needed_metric="ignore")
-        column_error, column = distances.column_error(pairs)
-        if column_error / COLUMN_ALLOWANCE > max(error, self.tolerance):
-            error = column_error / COLUMN_ALLOWANCE
-            fault = f"is off by {column_error:.2g} of its own size or spread in column {column}"
+        share, column = column_error(pairs, examples, self.has_tails.get(name))
+        if share / COLUMN_ALLOWANCE > max(error, self.tolerance):
+            error = share / COLUMN_ALLOWANCE
+            fault = f"is off by {share:.2g} of its own size or spread in {column}"
             return replace(judgement, error=error, fault=fault, needed_tolerance=error)
         if error > self.tolerance:
             return replace(judgement, fault=f"has error {error:.2g}", needed_tolerance=error)
@@ -204,7 +234,9 @@ def combined(first: Judgement, second: Judgement) -> Judgement:
         return each.is_broken, bool(each.fault), -each.score if is_cosine and each.score is not None else -2, each.error
 
     has_evidence, rows = first.has_evidence or second.has_evidence, first.rows + second.rows
-    worse = replace(max(first, second, key=badness), error=max(first.error, second.error), has_evidence=has_evidence)
+    labels = first.labels.joined(second.labels) if first.labels and second.labels else None
+    worse, error = max(first, second, key=badness), max(first.error, second.error)
+    worse = replace(worse, error=error, has_evidence=has_evidence, labels=labels)
     if not (rows and worse.metric) or worse.is_broken:
         return worse
     # Rounded, so that a mean which just meets its limit does not miss it by the last bit.

@@ -54,6 +54,36 @@ def _names_classes(expected: Array, actual: Array, was: Array, now: Array) -> bo
     return len(set(zip(classes, labels, strict=True))) == len(set(classes))
 
 
+def forgive_threshold(expected: Outputs, actual: Outputs, tolerance: float) -> dict[str, Array]:
+    """`actual`, with the expected yes or no wherever another output's score barely crossed a threshold."""
+    forgiven = dict(actual)
+    for name, labels in expected.items():
+        if is_float(labels) or labels.shape != actual[name].shape or (labels == actual[name]).all():
+            continue
+        for was, now in _scores_like(labels, expected, actual):
+            if _is_thresholded(np.append(labels, actual[name]), np.append(was, now)):
+                is_tie = np.abs(was - now) <= _tie_margin(was, tolerance)
+                forgiven[name] = np.where(is_tie, labels, forgiven[name])
+    return forgiven
+
+
+def _scores_like(labels: Array, expected: Outputs, actual: Outputs) -> Iterator[Pair]:
+    """Yield each finite output, or column of a narrow one, that has one score for each label, in the labels' shape."""
+    for name, array in expected.items():
+        if array.dtype.kind == "f" and array.shape == actual[name].shape and np.isfinite([array, actual[name]]).all():
+            width = array.size // labels.size
+            if array.size == labels.size or (width <= _WIDEST_RECORD and array.shape == (*labels.shape, width)):
+                columns = (np.moveaxis(side.reshape(*labels.shape, width), -1, 0) for side in (array, actual[name]))
+                yield from zip(*columns, strict=True)
+
+
+def _is_thresholded(labels: Array, scores: Array) -> bool:
+    """Whether there are two labels, and one's scores all lie above the other's."""
+    is_first = labels == labels[0]
+    first, second = scores[is_first], scores[~is_first]
+    return len(set(labels[~is_first].tolist())) == 1 and (first.max() < second.min() or second.max() < first.min())
+
+
 def forgive_ranking(expected: Outputs, actual: Outputs, tolerance: float) -> Iterator[tuple[dict[str, Array], float]]:
     """Yield, for each way to read the outputs as ranked lists, those lists reordered and the error that remains."""
     usable = {

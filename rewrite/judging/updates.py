@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,6 +16,8 @@ _SKETCH_SIZE = 4096
 _SIGNS = np.random.default_rng(0).choice(np.array([-1, 1], np.int8), 65521)
 _RESOLUTION_MARGIN, _REPEAT_MARGIN = 4, 50
 _STOPPED, _SLOWED, _ALIGNED, _FEWEST_ELEMENTS = 0.1, 0.5, 0.99, 8
+_SIGN_LIKE = 0.9  # Mean size over root mean square. A normal distribution has 0.8, and a uniform one 0.87.
+_FEWEST_FOR_DIRECTION, _FAR, _TIMES_MEDIAN, _MOSTLY_NOISE, _MISSING_PART = 2, 0.4, 5, 2, (0.1, 0.6)
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Change:
 
     sketch: Array
     noise: float  # A change of up to this norm may be float32's own rounding.
+    is_sign_like: bool = False  # Whether its elements are of one size, as when Adam's first step amplifies noise.
 
     @classmethod
     def between(cls, before: Array, after: Array) -> Change:
@@ -32,10 +35,11 @@ class Change:
             is_changed = (before != after) & (np.isfinite(before) | np.isfinite(after))
             change = np.where(is_changed, after.astype(np.float64) - before.astype(np.float64), 0)
             resolution = np.linalg.norm(np.spacing(before[is_changed]).astype(np.float64))
+            is_sign_like = np.abs(change).sum() > _SIGN_LIKE * np.linalg.norm(change) * math.sqrt(is_changed.sum())
             if change.size > _SKETCH_SIZE:
                 change *= np.resize(_SIGNS, change.size)
                 change = np.pad(change, (0, -change.size % _SKETCH_SIZE)).reshape(-1, _SKETCH_SIZE).sum(0)
-        return cls(change, _RESOLUTION_MARGIN * float(resolution))
+        return cls(change, _RESOLUTION_MARGIN * float(resolution), bool(is_sign_like))
 
     def given(self, repeat: Change) -> Change:
         """Return this change with its noise raised to fit `repeat`, the same step under other rounding.
@@ -44,7 +48,7 @@ class Change:
         """
         with np.errstate(all="ignore"):
             distance = float(np.linalg.norm(self.sketch - repeat.sketch))
-        return Change(self.sketch, max(self.noise, _REPEAT_MARGIN * distance))
+        return replace(self, noise=max(self.noise, _REPEAT_MARGIN * distance))
 
     def none(self) -> Change:
         """No change to the same variable."""
@@ -73,18 +77,33 @@ def update_error(expected: Mapping[str, Change], actual: Mapping[str, Change]) -
 
 
 def stray_variable(expected: Mapping[str, Change], actual: Mapping[str, Change]) -> tuple[str, str] | None:
-    """Return the first variable that stops learning or learns at another rate, with words for which it does."""
+    """Return the first variable that stops learning, or learns at another rate or another thing, with words for it."""
+    usual_error = update_error(expected, actual)
     for name, (change, other) in comparable(expected, actual).items():
         size, other_size = float(np.linalg.norm(change.sketch)), float(np.linalg.norm(other))
         if size <= change.noise or not math.isfinite(other_size):
             continue
         if other_size < _STOPPED * size:
             return name, "stops learning"
-        if size**4 < _FEWEST_ELEMENTS * float(np.sum(change.sketch**4)):
-            continue  # A few dominant elements can shrink or align by chance.
+        elements = size**4 / float(np.sum(change.sketch**4))  # About how many carry the change.
         factor = float(change.sketch @ other) / size**2
-        if abs(factor) * size > _ALIGNED * other_size and not 0.6 < factor < 1.6:
-            return name, f"changes {factor:.2g} times as much"
-        if other_size < _SLOWED * size:
-            return name, "mostly stops learning"
+        if elements >= _FEWEST_ELEMENTS:  # A few dominant elements can shrink or align by chance.
+            if abs(factor) * size > _ALIGNED * other_size and not 0.6 < factor < 1.6:
+                return name, f"changes {factor:.2g} times as much"
+            if other_size < _SLOWED * size:
+                return name, "mostly stops learning"
+        shows_direction = elements >= _FEWEST_FOR_DIRECTION and not (change.is_sign_like or actual[name].is_sign_like)
+        is_outlier = np.linalg.norm(other - change.sketch) > max(_FAR, _TIMES_MEDIAN * usual_error) * size
+        if shows_direction and is_outlier and _is_astray(change.sketch, other, factor):
+            return name, "moves in another direction"
     return None
+
+
+def _is_astray(change: Array, other: Array, factor: float) -> bool:
+    """Whether `other` lacks a part of `change` that noise does not explain.
+
+    Rounding adds noise to a gradient but leaves the gradient in it, so `factor`, the part along `change`, stays near 1.
+    """
+    across = float(np.linalg.norm(other - factor * change) / np.linalg.norm(change))
+    standard_error = across / math.sqrt(np.count_nonzero(change))
+    return across < _MOSTLY_NOISE and 1 - factor > float(np.clip(3 * standard_error, *_MISSING_PART))

@@ -13,6 +13,7 @@ from mprewrite.ir.graph import ARGUMENT, RESULT, Node
 from mprewrite.ir.model import Model
 from mprewrite.ops import CALLERS
 from mprewrite.report import Report
+from mprewrite.reporting.headline import headline
 from mprewrite.reporting.kept import kept_by_rule
 
 _PLUMBING = CALLERS | ops.STORED | {"Identity", ARGUMENT, RESULT}
@@ -55,7 +56,7 @@ def _kept(report: Report) -> list[tuple[str, list[int]]]:
 
 
 def to_html(report: Report, model: Model) -> str:
-    extras: dict[str, Any] = {"graphs": _graphs(model), "kept": _kept(report)}
+    extras: dict[str, Any] = {"graphs": _graphs(model), "kept": _kept(report), "headline": headline(report)}
     if half := HALF_FORMATS.get(report.dtype):
         extras |= {"largest": half.largest, "smallest": half.smallest_normal}
     data = f"[{report.to_json()},{json.dumps(extras)}]".replace("<", "\\u003c")

@@ -49,8 +49,9 @@ function halfFigures() {
 }
 
 function showVerdict() {
-  $("#verdict").className = report.verdict;
-  $("#verdict h1").textContent = report.verdict[0].toUpperCase() + report.verdict.slice(1);
+  const [headline, isQualified] = extras.headline;
+  $("#verdict").className = isQualified ? "qualified" : report.verdict;
+  $("#verdict h1").textContent = headline;
   $("#verdict p").textContent = `${report.source} (${report.source_format}) to ${report.dtype}: ${report.verdict_detail}.`
     + (report.device ? ` Checked on ${report.device}.` : "")
     + (report.given_up_share > 0.1 ? ` The search gave up ${percent(report.given_up_share)} of the work.` : "");

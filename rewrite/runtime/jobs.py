@@ -19,7 +19,7 @@ from mprewrite.ir.graph import XLA_ATTR, Graph, Node
 from mprewrite.ir.model import Model, Program, Variable
 from mprewrite.ir.reachability import closure
 from mprewrite.ir.signatures import registered_signature
-from mprewrite.ir.tensorflow_internals import AssetFileDef, GraphDef
+from mprewrite.ir.tensorflow_internals import GraphDef
 from mprewrite.ir.to_proto import to_graph_def
 from mprewrite.runtime.safety import refuse_unsafe
 from mprewrite.runtime.sessions import Job, Run, Stored
@@ -53,17 +53,8 @@ def initializers(program: Program) -> list[Node]:
 
 
 def assets(program: Program, folder: Path | None) -> dict[str, str]:
-    """Each asset's tensor and path. A name that leads out of the folder is no asset."""
-    listed = list(program.meta.asset_file_def)
-    if "saved_model_assets" in program.meta.collection_def:
-        packed = program.meta.collection_def["saved_model_assets"].any_list.value
-        listed += [AssetFileDef.FromString(item.value) for item in packed]
-    return {
-        value.name: str(folder / "assets" / asset.filename)
-        for asset in listed
-        if folder and not Path(asset.filename).is_absolute() and ".." not in Path(asset.filename).parts
-        if (value := program.main.find(asset.tensor_info.name))
-    }
+    """Each asset's tensor and path."""
+    return {tensor: str(folder / "assets" / name) for tensor, name in program.assets().items() if folder}
 
 
 class JobMaker:

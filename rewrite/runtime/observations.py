@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from mprewrite.analysis.endpoints import Endpoint
@@ -71,15 +71,18 @@ def judge_endpoints(
     NaN.
     """
     found: dict[Endpoint, Judged] = {}
+    judges: dict[Endpoint, Judge] = {}
     for endpoint, on_samples, seen in _windows(results, met_nan):
-        judge = Judge(endpoint.name, tolerance(on_samples), metrics, endpoint.ranked)
+        judges[endpoint] = judge = Judge(
+            endpoint.name, tolerance(on_samples), metrics, endpoint.ranked, endpoint.has_tails
+        )
         updates = [judge.updates(seen)] if any(each.expected.changes for each in seen) else []
         outputs = judge.outputs(seen)
         if earlier := found.get(endpoint):
             outputs = [combined(*pair) for pair in zip(earlier.outputs, outputs, strict=True)]
             updates = [*earlier.updates, *updates]
         found[endpoint] = Judged(endpoint, on_samples, outputs, [reduce(combined, updates)] if updates else [])
-    return list(found.values())
+    return [replace(each, outputs=[*map(judges[e].with_rare_labels, each.outputs)]) for e, each in found.items()]
 
 
 def _windows(
@@ -93,7 +96,7 @@ def _windows(
         endpoint, seen = trial.endpoint, waiting[trial.endpoint]
         on_samples[endpoint] = trial.is_sample
         with_nan = {name: array for name, array in trial.batch.items() if non_finite(array)}  # No others matter.
-        seen.append(Observation(with_nan, expected, actual, trial.key in met_nan, trial.group))
+        seen.append(Observation(with_nan, expected, actual, trial.key in met_nan, trial.group, trial.examples))
         sizes[endpoint] += _size(seen[-1])
         # Half stays behind, so that the last window has enough rows to show each column's spread.
         if len(seen) > 1 and _fills_two_windows(seen, sizes[endpoint]):

@@ -82,11 +82,11 @@ class Outcome(Results):
 
 
 @contextmanager
-def failures() -> Iterator[None]:
-    """Turn TensorFlow's errors into RunFailed or NoKernel, with a one-line cause."""
+def failures(*others: type[Exception]) -> Iterator[None]:
+    """Turn TensorFlow's errors, and those of these other types, into RunFailed or NoKernel with a one-line cause."""
     try:
         yield
-    except (tf.errors.OpError, ValueError, TypeError, KeyError, MemoryError) as error:
+    except (tf.errors.OpError, ValueError, TypeError, KeyError, MemoryError, *others) as error:
         print(error, file=sys.stderr)
         text = re.sub(r"\{\{function_node [^}]*\}\} *", "", str(getattr(error, "message", error)))
         nodes = re.findall(r"\{\{node ([^}]+)\}\}|Detected at node '?([^' ]+)", text)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count, islice
@@ -47,6 +47,12 @@ class Trial:
         """What tells a trial from others, also when its batch is read anew."""
         return self.endpoint, self.number
 
+    @property
+    def examples(self) -> int | None:
+        """The batch size, if the inputs that have a first axis agree on it."""
+        sizes = {len(array) for array in self.batch.values() if array.ndim}
+        return sizes.pop() or None if len(sizes) == 1 else None
+
 
 TrialKey = tuple[Endpoint, int | None]
 Runner = Callable[[Trial], Outcome]
@@ -71,21 +77,35 @@ class Trials:
         self.drawn: dict[int, dict[str, Array]] = defaultdict(dict)
         self.trials: list[Trial] = []
         self.skipped: dict[str, str] = {}  # Endpoints that are not run, with the reason.
-        maker, self.feeds = JobMaker(training.flow.model, folder), Feeds(samples, training.flow.model, endpoints)
+        maker, self.feeds = JobMaker(training.flow.model, folder), _feeds(samples, training.flow.model, endpoints)
         self._held_keys: set[int] = set()
         self._first_not_kept: dict[Endpoint, int] = {}
         self.without_kernel: list[Trial] = []  # Given up only because of what this machine lacks.
-        prober = Prober(training.flow, training.use)
+        self._prober = Prober(training.flow, training.use)
         for endpoint in endpoints:
             try:
                 maker.check(endpoint)
                 if endpoint in self.feeds.endpoints:
                     self._keep_first_samples(endpoint)
                 else:
-                    first, *others = prober.batches(endpoint)
-                    self.trials.append(Trial(endpoint, first, False, others))
+                    self.trials.append(self._probe(endpoint))
             except CannotRun as reason:
                 self.skipped[endpoint.name] = str(reason)
+
+    def _probe(self, endpoint: Endpoint) -> Trial:
+        first, *others = self._prober.batches(endpoint)
+        return Trial(endpoint, first, False, others)
+
+    def _probe_instead(self, method: Endpoint) -> list[Trial]:
+        """Replace the samples of a method that they were not meant for. Return its new trials."""
+        place = next(i for i, trial in enumerate(self.trials) if trial.endpoint is method)
+        self.trials = [trial for trial in self.trials if trial.endpoint is not method]
+        self._first_not_kept.pop(method, None)
+        try:
+            self.trials.insert(place, self._probe(method))
+        except CannotRun as reason:
+            self.skipped[method.name] = str(reason)
+        return [trial for trial in self.trials if trial.endpoint is method]
 
     def _samples(self, endpoint: Endpoint) -> Iterator[Trial]:
         for number, (group, batch) in enumerate(self.feeds.batches(endpoint)):
@@ -143,7 +163,7 @@ class Trials:
                     outcome = run(trial)
                     return _with_noise(outcome, run_nudged(trial)) if outcome.changes else outcome
                 except RunFailed as failure:
-                    raise _refusal(failure) from None
+                    raise _refusal(trial, failure) from None
 
             yield expected
 
@@ -208,8 +228,11 @@ class Trials:
                     if not trial.is_sample:
                         self.skipped.pop(name, None)
                     continue
+                if trial.is_sample and trial.endpoint.is_method:
+                    retried += self._probe_instead(trial.endpoint) if trial in self.trials else []
+                    continue
                 if trial.is_sample:
-                    raise _refusal(outcome)
+                    raise _refusal(trial, outcome)
                 if isinstance(outcome, Outcome):
                     self.skipped[name] = "float32 itself is not finite on made-up inputs"
                 else:
@@ -236,8 +259,19 @@ def _with_noise(outcome: Outcome, repeat: Outcome) -> Outcome:
     return replace(outcome, changes={n: c.given(repeat.changes.get(n, c)) for n, c in outcome.changes.items()})
 
 
-def _refusal(failure: object) -> UsageError:
-    return UsageError(f"The float32 model fails on the samples: {failure}. Give inputs that it accepts.")
+def _feeds(samples: Samples, model: Model, endpoints: list[Endpoint]) -> Feeds:
+    """Match the samples to the endpoints. They have to fit a signature, and go to the methods too if they can."""
+    signatures = [endpoint for endpoint in endpoints if not endpoint.is_method]
+    if 0 < len(signatures) < len(endpoints):
+        with suppress(UsageError):
+            if not (feeds := Feeds(samples, model, endpoints)).endpoints.isdisjoint(signatures):
+                return feeds
+    return Feeds(samples, model, signatures or endpoints)
+
+
+def _refusal(trial: Trial, failure: object) -> UsageError:
+    cure = f"Give inputs that {trial.endpoint.name} accepts, or name another with --signature"
+    return UsageError(f"The float32 model fails on the samples: {failure}. {cure}.")
 
 
 def _seconds(job: Job, model: Model, trials: list[Trial]) -> float:

@@ -12,6 +12,8 @@ from mprewrite.judging.judge import Judgement
 from mprewrite.passes.context import Context
 from mprewrite.passes.precision.plan import Evidence
 from mprewrite.runtime.observations import Judged
+from mprewrite.runtime.sessions import Outcome
+from mprewrite.runtime.trials import Trial
 from mprewrite.runtime.worker import RunFailed
 
 
@@ -24,6 +26,7 @@ class Candidate:
     judged: list[Judged] = field(default_factory=list)
     failure: tuple[str, RunFailed] | None = None  # The endpoint that TensorFlow could not run, and its error.
     stalled: tuple[str, ...] = ()  # Training steps that float32 takes and this rewrite skips.
+    first_outcomes: dict[Trial, Outcome] = field(default_factory=dict)  # Of each endpoint's first trial.
 
     @property
     def faults(self) -> list[Judgement]:

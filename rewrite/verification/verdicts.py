@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 
 from mprewrite import ops
+from mprewrite.analysis.endpoints import Endpoint
 from mprewrite.analysis.work import is_half, is_heavy
+from mprewrite.edit.methods import uncallable_methods
 from mprewrite.ir.model import Model
 from mprewrite.judging.judge import Judgement, allowances
 from mprewrite.ops import CALLERS
 from mprewrite.options import Options
 from mprewrite.passes.context import Context
 from mprewrite.passes.precision.plan import Plan
-from mprewrite.report import Finding
+from mprewrite.report import VERDICTS, Finding
+from mprewrite.runtime.observations import Judged
 from mprewrite.runtime.trials import Trials
 from mprewrite.verification.candidates import Candidate
 from mprewrite.verification.measuring import Calibration
-from mprewrite.wording import counted
+from mprewrite.wording import counted, first_few
 
 _STAGE = "verify"
 _MOST_NAMED = 5
@@ -29,15 +33,19 @@ def _warning(subject: str, detail: str) -> Finding:
 class Verdict:
     """Writes verification's conclusion, findings and warnings into a report."""
 
-    def __init__(self, options: Options, trials: Trials) -> None:
+    def __init__(self, options: Options, trials: Trials, endpoints: list[Endpoint]) -> None:
         self._options, self._trials = options, trials
+        self._signatures = [endpoint for endpoint in endpoints if not endpoint.is_method]
         self._searches: list[Finding] = []
         self._given_up_share = 0.0
         self._baseline = "float32"
+        self._ops_before: dict[Endpoint, Counter[object]] = {}
         self.device = ""
 
-    def name_baseline(self, model: Model, is_widened: bool) -> None:
-        """Choose the words for the model that results are compared with."""
+    def note_baseline(self, model: Model, is_widened: bool) -> None:
+        """Note the ops of the model that results are compared with, and choose the words for it."""
+        if len(self._signatures) > 1:  # A single one has the report's verdict, changed or not.
+            self._ops_before = {endpoint: _ops(endpoint, model) for endpoint in self._signatures}
         if any(is_heavy(node) and is_half(node) for node in model.nodes()):
             self._baseline = "the mixed input"
         elif is_widened:
@@ -84,6 +92,10 @@ class Verdict:
         report.errors, report.ranges, report.device = result.errors, calibration.ranges, self.device
         report.given_up_share = self._given_up_share
         report.verdict, report.verdict_detail = self._conclusion(result)
+        report.signatures = self._by_signature(result)
+        if weaker := report.weaker_than(report.verdict):
+            others = [f"{name} was {'only ' if own == 'probed' else ''}{own}" for name, own in weaker.items()]
+            report.verdict_detail += f"; {first_few(others, _MOST_NAMED)}"
         report.findings += [
             *dict.fromkeys(_range_findings(result.context.plan, calibration)),
             *self._searches,
@@ -94,25 +106,44 @@ class Verdict:
         if self._trials.emulates_gpu:
             report.findings.append(Finding(_STAGE, "emulated", "a GPU's kernels", "were emulated on the CPU"))
 
+    def _by_signature(self, result: Candidate) -> dict[str, str]:
+        """Return the verdict on each signature that the rewrite changed. Of two with one name, the weaker counts."""
+        judged, verdicts = {each.endpoint: each for each in result.judged}, dict[str, str]()
+        for endpoint in self._signatures:
+            if not self._ops_before or self._ops_before[endpoint] != _ops(endpoint, result.context.model):
+                own = self._verdict_on(judged.get(endpoint))
+                verdicts[endpoint.name] = min(own, verdicts.get(endpoint.name, own), key=VERDICTS.index)
+        return verdicts
+
+    def _verdict_on(self, judged: Judged | None) -> str:
+        if judged is None or (judged.lacks_evidence and not all(each.is_ignored for each in judged.judgements)):
+            return "not checked"
+        # Without inputs there is nothing to make up, so that run is the real one.
+        is_exact = not judged.endpoint.inputs and all(j.error <= self._options.tolerance for j in judged.judgements)
+        return "verified" if judged.on_samples or (is_exact and self._options.samples is not None) else "probed"
+
     def _conclusion(self, result: Candidate) -> tuple[str, str]:
         sampled = [each for each in result.judged if each.on_samples]
-        if verified := [each for each in sampled if not each.lacks_evidence]:
+        verified = [each for each in sampled if not each.lacks_evidence]
+        if any(not each.endpoint.is_method for each in verified):
             names = list(dict.fromkeys(each.endpoint.name for each in verified))
-            listed = ", ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED} more" * (
-                len(names) > _MOST_NAMED
-            )
+            listed = first_few(names, _MOST_NAMED)
             has_metric = {judgement.metric is not None for each in verified for judgement in each.judgements}
             bounds = {False: f"{self._options.tolerance:g}", True: "the given metrics"}
             within = " or ".join(bounds[kind] for kind in sorted(has_metric))
             return "verified", f"{listed} within {within} of {self._baseline} on the samples"
-        if sampled or all(each.lacks_evidence and each.judgements for each in result.judged):
-            return "not checked", (sampled or result.judged)[0].lacks_evidence
-        cure = "pass --samples for that" if self._options.samples is None else "the samples were not run"
+        void = [each for each in sampled if each.lacks_evidence]
+        if void or all(each.lacks_evidence and each.judgements for each in result.judged):
+            return "not checked", (void or result.judged)[0].lacks_evidence
+        cure = "pass --samples for that" if self._options.samples is None else "no signature ran on the samples"
         return "probed", f"outputs are finite on made-up inputs, which prove no accuracy; {cure}"
 
     def _warnings(self, result: Candidate, calibration: Calibration) -> Iterator[Finding]:
         trials = self._trials
-        for name, reason in trials.skipped.items():
+        uncallable = (
+            [] if self._options.signature or self._options.outputs else uncallable_methods(result.context.model)
+        )
+        for name, reason in (*trials.skipped.items(), *uncallable):
             yield _warning(name, f"was not checked: {reason}")
         if self._options.samples is not None and not any(each.on_samples for each in result.judged):
             yield _warning("the samples", "were not run, as no signature that takes them could be")
@@ -136,6 +167,12 @@ class Verdict:
         if result.context.model.checkpoint is None and any(trials.drawn.values()):
             detail = "have no stored values, so the check ran on freshly initialized ones and says little of yours"
             yield _warning("the variables", detail)
+
+
+def _ops(endpoint: Endpoint, model: Model) -> Counter[object]:
+    """Count the ops that the endpoint runs in this model, by kind and dtype."""
+    nodes = endpoint.nodes(model.programs[endpoint.program])
+    return Counter((node.origin_op, *(value.dtype for value in node.outputs)) for node in nodes)
 
 
 def _range_findings(plan: Plan, calibration: Calibration) -> Iterator[Finding]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from mprewrite.analysis.endpoints import NAME_AN_ENDPOINT
+from mprewrite.analysis.endpoints import NAME_AN_ENDPOINT, Endpoint
 from mprewrite.analysis.work import Work
 from mprewrite.errors import ModelError
 from mprewrite.ir.cloning import clone_model
@@ -31,6 +31,7 @@ from mprewrite.verification.candidates import Candidate
 from mprewrite.verification.measuring import Calibration, Measurer
 from mprewrite.verification.search import Groups, affordable, fewest_pins
 from mprewrite.verification.verdicts import Verdict
+from mprewrite.verification.written import Replay
 
 _SUSPICIOUS = 0.1  # Rounding alone rarely explains such an error, even on made-up inputs.
 _CURED = 0.03  # What rounding alone leaves, even in bfloat16.
@@ -63,7 +64,8 @@ class Verifier:
         self._expected: dict[Trial, Outcome] = {}
         self._streamed_baseline: Model | None = None
         self._readings, self._calibration = Readings(), Calibration()
-        self._verdict = Verdict(self._options, self.trials)
+        self._verdict = Verdict(self._options, self.trials, compiler.endpoints)
+        self.replays: list[Replay] = []  # For the last check, of the written files.
 
     def run(self) -> Context:
         """Return the rewrite to keep, with the verdict in its report. Raise ModelError if none holds."""
@@ -79,6 +81,11 @@ class Verifier:
         best = self._repaired(first) if first.fault else first
         best = self._reassured(best) if best.doubts else best
         self._verdict.checked(best, self._calibration)
+        errors, is_emulated = best.errors, self.trials.emulates_gpu
+        self.replays = [
+            Replay(trial, self._expected[trial], actual, errors, self._tolerance(trial.is_sample), is_emulated)
+            for trial, actual in best.first_outcomes.items()
+        ]
         return best.context
 
     @cached_property
@@ -89,7 +96,7 @@ class Verifier:
         plan = self._compiler.plan(Evidence())
         self._announce("calibrate")
         model = self._baseline()
-        self._verdict.name_baseline(model, self._compiler.is_widened)
+        self._verdict.note_baseline(model, self._compiler.is_widened)
         self._expected = self.trials.with_noise(model, self.trials.run_reference(model))
         if self.trials.has_later:  # Rescaling edits the reference.
             self._streamed_baseline = clone_model(model) if model is self._reference.model else model
@@ -134,12 +141,14 @@ class Verifier:
         scales_itself = any(step.own_scaler for step in self._reference.training.steps)
         stalled: dict[str, None] = {}
         failures: list[tuple[str, RunFailed]] = []
+        firsts: dict[Endpoint, tuple[Trial, Outcome]] = {}
 
         def results() -> Iterator[tuple[Trial, Outcome, Outcome]]:
             for trial, expected, actual in self._outcomes(context.model):
                 if isinstance(actual, RunFailed):
                     failures.append((trial.endpoint.name, actual))
                     return
+                firsts.setdefault(trial.endpoint, (trial, actual))
                 if actual.is_stalled and not any(non_finite(change.sketch) for change in expected.changes.values()):
                     stalled[trial.endpoint.name] = None
                 yield trial, replace(expected, changes={}) if scales_itself else expected, actual
@@ -147,7 +156,7 @@ class Verifier:
         judged = judge_endpoints(results(), self._tolerance, self._metrics, self._calibration.met_nan)
         if failures:
             return Candidate(context, evidence, failure=failures[0])
-        return Candidate(context, evidence, judged, stalled=tuple(stalled))
+        return Candidate(context, evidence, judged, stalled=tuple(stalled), first_outcomes=dict(firsts.values()))
 
     def _outcomes(self, model: Model) -> Iterator[tuple[Trial, Outcome, Outcome | RunFailed]]:
         """Yield every trial with what the baseline gives, and what the model does."""

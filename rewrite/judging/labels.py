@@ -1,0 +1,80 @@
+"""Counting each label by its own rows, so that a rare one cannot vanish among many rows that agree."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from mprewrite.ir.dtypes import Array
+from mprewrite.judging.distances import Pair
+
+_MOST_LABELS = 100_000  # More distinct values are ids or measurements.
+_FEW_FLAGS = 16  # A longer last axis of an image or a sequence counts places, not flags.
+
+Label = tuple[int | None, object]  # The column, if the output holds flags, and the value.
+
+
+@dataclass
+class LabelCounts:
+    """How many rows float32 gives each label, how many of those lose it, and how many others gain it."""
+
+    rows: Counter[Label] = field(default_factory=Counter)
+    lost: Counter[Label] = field(default_factory=Counter)
+    gained: Counter[Label] = field(default_factory=Counter)
+
+    @classmethod
+    def of(cls, pairs: Sequence[Pair]) -> LabelCounts:
+        counts = cls()
+        for expected, actual in pairs:
+            differs, has_flags = expected != actual, _has_flags(expected)
+            _count(counts.rows, expected, np.ones_like(differs), has_flags)
+            _count(counts.lost, expected, differs, has_flags)
+            _count(counts.gained, actual, differs, has_flags)
+        return counts
+
+    def joined(self, other: LabelCounts) -> LabelCounts | None:
+        """Return the counts of both together, or None if there are too many values for labels."""
+        both = LabelCounts(self.rows + other.rows, self.lost + other.lost, self.gained + other.gained)
+        return both if len(both.rows) + len(both.gained) <= _MOST_LABELS else None
+
+    def worst(self) -> tuple[float, str]:
+        """Return the largest share of a label's rows that changed beyond chance, and words for that."""
+        labels = self.rows.keys() | self.gained.keys()
+        # A near-tie flips a label now and then. The more labels there are, the more flips some label gets by chance.
+        by_chance = 1 + int(math.log10(max(len(labels), 1)))
+        worst = 0.0, ""
+        for label, lost in self.lost.items():
+            is_only_alarm = len(labels) == 2 and lost == self.rows[label] and not self.gained[label]
+            share = (lost - by_chance * (not is_only_alarm)) / self.rows[label]
+            worst = max(worst, (share, f"loses {_words(label)} in {lost} of its {self.rows[label]} rows"))
+        for label, gained in self.gained.items():
+            share = (gained - by_chance) / (self.rows[label] + gained)
+            worst = max(worst, (share, f"gives {_words(label)} to {gained} rows besides its {self.rows[label]}"))
+        return worst
+
+
+def _has_flags(array: Array) -> bool:
+    """Return whether each column of the last axis is a yes or no of its own."""
+    if array.ndim < 2 or array.shape[-1] == 1 or (array.ndim > 2 and array.shape[-1] > _FEW_FLAGS):
+        return False
+    return array.dtype.kind in "biu" and bool(((array == 0) | (array == 1)).all())
+
+
+def _count(counts: Counter[Label], array: Array, where: Array, has_flags: bool) -> None:
+    if has_flags:
+        for value in (0, 1):
+            sums = (where & (array == value)).reshape(-1, array.shape[-1]).sum(0)
+            counts.update({(int(column), value): int(sums[column]) for column in np.flatnonzero(sums)})
+    else:
+        values, sums = np.unique(array[where], return_counts=True)
+        counts.update({(None, value): count for value, count in zip(values.tolist(), sums.tolist(), strict=True)})
+
+
+def _words(label: Label) -> str:
+    column, value = label
+    name = "one label" if isinstance(value, bytes | str) else f"the label {value}"  # Text may come from the samples.
+    return name if column is None else f"{name} of column {column}"

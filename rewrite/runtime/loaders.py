@@ -1,0 +1,104 @@
+"""The worker's side of the last check: loading a model's files as users do, and calling it."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from mprewrite.analysis.endpoints import Endpoint
+from mprewrite.formats import protobufs
+from mprewrite.formats.locating import Kind, Source
+from mprewrite.ir.dtypes import Array
+from mprewrite.ir.tensorflow_internals import MetaGraphDef
+from mprewrite.runtime.sessions import failures
+from mprewrite.runtime.worker import RunFailed
+
+Outputs = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class MethodCall:
+    """Where a saved method lies, and the names of its tensors in the order of its function."""
+
+    path: tuple[str, ...]
+    trace: int
+    inputs: dict[str, float | None]  # With the number that stands in for one that is left out.
+    outputs: list[str]
+
+
+@dataclass(frozen=True)
+class Call:
+    """One batch for a signature, for named tensors, or for a method."""
+
+    endpoint: Endpoint
+    batch: dict[str, Array]
+    method: MethodCall | None = None
+
+
+def in_session(source: Source, tags: list[str], calls: list[Call]) -> list[Outputs | RunFailed]:
+    """Load one meta graph into a session, as Serving does, and return each call's outputs."""
+    config = tf.compat.v1.ConfigProto(allow_soft_placement=True)
+    with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session, failures(Exception):
+        meta = MetaGraphDef()
+        if source.kind is Kind.SAVED_MODEL:
+            tf.compat.v1.saved_model.load(session, tags, str(source.folder))
+        elif source.kind is Kind.GRAPH_DEF:
+            tf.graph_util.import_graph_def(protobufs.read(source.file, meta.graph_def), name="")
+        else:
+            saver = tf.compat.v1.train.import_meta_graph(protobufs.read(source.file, meta), clear_devices=True)
+            if saver and source.checkpoint:
+                saver.restore(session, str(source.checkpoint))
+
+        def run(call: Call) -> Outputs:
+            feeds = {call.endpoint.inputs[name].tensor: array for name, array in call.batch.items()}
+            outputs: Outputs = session.run([call.endpoint.outputs, call.endpoint.targets], feeds)[0]
+            return outputs
+
+        return [_attempt(run, call) for call in calls]
+
+
+def as_object(source: Source, tags: list[str], calls: list[Call]) -> list[Outputs | RunFailed]:
+    """Load one meta graph with tf.saved_model.load, and return each call's outputs."""
+    gc.collect()  # An earlier model's tables and functions must be gone, as this one's may have their names.
+    with failures(Exception):
+        loaded = tf.saved_model.load(str(source.folder), tags)
+    return [_attempt(partial(_call_object, loaded), call) for call in calls]
+
+
+def _attempt(run: Callable[[Call], Outputs], call: Call) -> Outputs | RunFailed:
+    try:
+        with failures(Exception):
+            return {name: np.asarray(value) for name, value in run(call).items()}
+    except RunFailed as failure:
+        return failure
+
+
+def _call_object(loaded: Any, call: Call) -> Outputs:
+    tensors = {name: tf.constant(array, call.endpoint.inputs[name].dtype) for name, array in call.batch.items()}
+    if call.method is None:
+        return dict(loaded.signatures[call.endpoint.name](**tensors))
+    function = reduce(_child, call.method.path, loaded)
+    trace = getattr(function, "concrete_functions", [function])[call.method.trace]
+    given = iter(call.method.inputs.items())
+
+    def argument(spec: Any) -> Any:
+        if not isinstance(spec, tf.TensorSpec):
+            return spec
+        name, default = next(given)
+        return tensors[name] if default is None else tf.constant(default, spec.dtype)
+
+    positional, keywords = tf.nest.map_structure(argument, trace.structured_input_signature)
+    results = filter(tf.is_tensor, tf.nest.flatten(function(*positional, **keywords)))
+    return dict(zip(call.method.outputs, results, strict=False))
+
+
+def _child(parent: Any, name: str) -> Any:
+    if isinstance(parent, list | tuple):
+        return parent[int(name)]
+    return parent[name] if hasattr(parent, "keys") and name in parent else getattr(parent, name)

@@ -1,0 +1,164 @@
+"""The last check: do the files that were written give, through TensorFlow's loaders, what was verified in memory?"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from mprewrite import ops
+from mprewrite.analysis.analyses import Analyses
+from mprewrite.analysis.endpoints import Endpoint
+from mprewrite.analysis.methods import saved_methods
+from mprewrite.edit.methods import exposed_methods
+from mprewrite.errors import ModelError
+from mprewrite.formats.checkpoints import has_wildcard
+from mprewrite.formats.locating import Kind, Source
+from mprewrite.ir.dtypes import Array
+from mprewrite.ir.model import Model, Program
+from mprewrite.judging import distances
+from mprewrite.report import Finding
+from mprewrite.runtime.loaders import Call, MethodCall, Outputs, as_object, in_session
+from mprewrite.runtime.loading_safety import LoadingGuard
+from mprewrite.runtime.sessions import Outcome
+from mprewrite.runtime.trials import SAMPLE_SECONDS, Trial
+from mprewrite.runtime.worker import CannotRun, NoKernel, RunFailed, Worker
+
+_SESSION, _OBJECT = "a session", "tf.saved_model.load"
+# The loaders fuse ops differently, so they round differently.
+_TIMES_TOLERANCE, _TIMES_OWN_ERROR = 2, 3
+_MOST_FLIPS, _FEWEST_LABELS = 0.5, 8
+
+
+@dataclass(frozen=True)
+class Replay:
+    """One batch that verification ran, with what float32 and the result gave."""
+
+    trial: Trial
+    expected: Outcome
+    actual: Outcome
+    errors: Mapping[str, float]  # Of each output that was judged, by its label.
+    tolerance: float
+    is_emulated: bool  # Whether the result is for a GPU that this machine lacks, so that a real run may go wrong.
+
+    def difference(self, known: Outcome, outputs: Outputs) -> str:
+        """Return how a loader's outputs differ from those known by more than rounding, or "" if they do not."""
+        endpoint = self.trial.endpoint
+        for name, array in outputs.items():
+            if (label := f"{endpoint.name}/{name}") in self.errors and name not in endpoint.ranked:
+                limit = max(_TIMES_TOLERANCE * self.tolerance, _TIMES_OWN_ERROR * self.errors[label])
+                if (error := _error(known.outputs[name], array)) > limit:
+                    return f"{label} is off by {error:.2g}"
+        return ""
+
+
+def _error(known: Array, array: Array) -> float:
+    """Return the error of an output. Near-ties may flip labels, and change how many items pass a threshold."""
+    error = distances.error([(distances.widened(known), distances.widened(array))])
+    has_few_flips = not distances.is_float(known) and (error < _MOST_FLIPS or known.size < _FEWEST_LABELS)
+    return 0.0 if has_few_flips or np.shape(known) != np.shape(array) else error
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """What one loader is to do with one meta graph."""
+
+    loader: str
+    tags: list[str]
+    calls: list[tuple[Call, Replay, bool]]  # With whether the call's outputs are repeatable.
+
+
+class WrittenCheck:
+    """Plans the loaders' runs from the result in memory, and makes them once its files are there."""
+
+    def __init__(self, result: Analyses, source: Source, replays: list[Replay], worker: Worker) -> None:
+        self._source, self._worker = source, worker
+        self._plans: list[tuple[int, _Plan]] = []
+        self._findings: list[Finding] = []
+        for index, program in enumerate(result.flow.model.programs):
+            own = [replay for replay in replays if replay.trial.endpoint.program == index]
+            for loader in (_SESSION, _OBJECT) if source.kind is Kind.SAVED_MODEL else (_SESSION,):
+                plan = _Plan(loader, list(program.meta.meta_info_def.tags), list(_calls(loader, program, own)))
+                try:
+                    self._guard(result, index, plan)
+                    self._plans.append((index, plan))
+                except CannotRun as reason:
+                    detail = f"was not tried with {loader}, as {reason}"
+                    self._findings.append(Finding("verify", "not-loaded", "the result", detail))
+
+    def _guard(self, analyses: Analyses, index: int, plan: _Plan) -> None:
+        program = analyses.flow.model.programs[index]
+        guard = LoadingGuard(analyses.flow, analyses.use, program, self._source.folder)
+        if plan.loader == _SESSION:
+            return guard.check_session()
+        paths = {call.method.path if call.method else ("signatures", call.endpoint.name) for call, _, _ in plan.calls}
+        methods = saved_methods(program.meta.object_graph_def)
+        return guard.check_object(method.function for method in methods if method.path in paths)
+
+    def run(self, written: Source, read_input: Callable[[], Model]) -> list[Finding]:
+        """Return a warning for each loader that fails on the input too. Raise ModelError if only the result fails."""
+        if written.checkpoint and has_wildcard(written.checkpoint):
+            detail = "cannot be loaded from this path, as TensorFlow takes [, * and ? for wildcards; rename the folder"
+            return [Finding("verify", "warning", "the result", detail)]
+        for index, plan in self._plans:
+            if not (faults := self._faults(plan, written, lambda replay: replay.actual)):
+                continue
+            try:
+                self._guard(Analyses(read_input()), index, plan)
+                inherited = self._faults(plan, self._source, lambda replay: replay.expected)
+            except CannotRun:
+                inherited = {}
+            new = [fault for name, fault in faults.items() if name not in inherited and None not in inherited]
+            if new and not any(replay.is_emulated for _, replay, _ in plan.calls):
+                raise ModelError(
+                    f"The result was not written, because with {plan.loader} {new[0]}, which the input does not do. "
+                    "Try --weights float32 or --skip simplify, and please report this."
+                )
+            # The other formats leave it to their users to run initializers.
+            if inherited and self._source.kind is Kind.SAVED_MODEL:
+                self._findings.append(_inherited_fault(plan.loader, next(iter(inherited.values()))))
+        return self._findings
+
+    def _faults(self, plan: _Plan, source: Source, known: Callable[[Replay], Outcome]) -> dict[Endpoint | None, str]:
+        """Return what goes wrong at each endpoint, or under None what goes wrong before any is called."""
+        load, calls = in_session if plan.loader == _SESSION else as_object, [call for call, _, _ in plan.calls]
+        try:
+            results = self._worker.call(SAMPLE_SECONDS, load, source, plan.tags, calls)
+        except NoKernel:
+            return {}
+        except CannotRun as reason:
+            return {None: f"loading fails: {reason}"}
+        faults: dict[Endpoint | None, str] = {}
+        for (call, replay, is_repeatable), result in zip(plan.calls, results, strict=True):
+            if not isinstance(result, RunFailed):
+                faults[call.endpoint] = replay.difference(known(replay), result) if is_repeatable else ""
+            elif not isinstance(result, NoKernel):
+                faults[call.endpoint] = f"{call.endpoint.name} fails: {result}"
+        return {endpoint: fault for endpoint, fault in faults.items() if fault}
+
+
+def _inherited_fault(loader: str, fault: str) -> Finding:
+    if "Could not find variable" in fault:
+        fault = f"{fault.partition('. ')[0]}. If it is a Keras 3 model, save it with model.export"
+    return Finding("verify", "warning", "the result", f"goes wrong with {loader}, as the input does: {fault}")
+
+
+def _calls(loader: str, program: Program, replays: list[Replay]) -> Iterator[tuple[Call, Replay, bool]]:
+    """Yield the calls that a loader can make, each with whether its outputs are repeatable."""
+    methods, has_written = exposed_methods(program), False
+    for replay in replays:
+        endpoint, batch = replay.trial.endpoint, replay.trial.batch
+        draws = any(ops.is_random(node.op) for node in endpoint.nodes(program))
+        is_repeatable = not (has_written or draws or endpoint.updated)
+        has_written |= endpoint.writes
+        if (method := methods.get(endpoint.name)) and loader == _OBJECT:
+            inputs, outputs = {t.name: t.default for t in method.inputs}, [t.name for t in method.outputs]
+            yield Call(endpoint, batch, MethodCall(method.path, method.trace, inputs, outputs)), replay, is_repeatable
+        elif not method and (loader == _SESSION or _is_dense_signature(endpoint, program)):
+            yield Call(endpoint, batch), replay, is_repeatable
+
+
+def _is_dense_signature(endpoint: Endpoint, program: Program) -> bool:
+    stated = program.meta.signature_def.get(endpoint.name)
+    return stated is not None and all(info.name for info in (*stated.inputs.values(), *stated.outputs.values()))
