@@ -37,6 +37,15 @@ _EXIT_CODES = """exit codes:
   130  interrupted"""
 
 
+class _Once(argparse.Action):
+    """Stores a flag's value, and refuses a second that differs. argparse would silently drop the first."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        if hasattr(namespace, self.dest) and getattr(namespace, self.dest) != value:
+            raise UsageError(f"{flag} is given twice, as {getattr(namespace, self.dest)} and as {value}. Keep one.")
+        setattr(namespace, self.dest, value)
+
+
 class _Parser(argparse.ArgumentParser):
     """An argument parser that raises UsageError instead of exiting, and omits the flags that were not given."""
 
@@ -51,7 +60,10 @@ class _Parser(argparse.ArgumentParser):
         """Add --config, which may set whatever the flags added so far do."""
         self.set_defaults(settable={action.dest for action in self._actions})
         self.add_argument(
-            "--config", metavar="FILE.toml", help="options under [tool.mprewrite] or at top level; flags win"
+            "--config",
+            action=_Once,
+            metavar="FILE.toml",
+            help="options under [tool.mprewrite] or at top level; flags win",
         )
 
     def add_json(self) -> None:
@@ -60,16 +72,25 @@ class _Parser(argparse.ArgumentParser):
 
 def _add_inputs(group: Any) -> None:
     add = group.add_argument
-    add("--samples", metavar="FILE|DIR", help=_SAMPLES)
-    add("--batch-size", type=int, metavar="N", help="cut the samples into batches of N rows")
-    add("--pixel-range", type=number_pair, metavar="LOW,HIGH", help="black and white in a float image, such as -1,1")
-    add("--signature", metavar="NAME", help="use this signature alone")
+    add("--samples", action="append", metavar="FILE|DIR", help=f"{_SAMPLES}; repeatable")
+    add("--columns", action=_Once, metavar="A,B,C", help="the table's columns, in order, that make a vector input")
+    add("--batch-size", action=_Once, type=int, metavar="N", help="cut the samples into batches of N rows")
+    add(
+        "--pixel-range",
+        action=_Once,
+        type=number_pair,
+        metavar="LOW,HIGH",
+        help="black and white in a float image, such as -1,1",
+    )
+    add("--signature", action=_Once, metavar="NAME", help="use this signature alone")
     add("--input", dest="inputs", action="append", metavar="T", help="a tensor that is fed; repeatable")
     add("--output", dest="outputs", action="append", metavar="T", help="a tensor that is fetched; repeatable")
 
 
 def _add_criteria(group: Any) -> None:
-    group.add_argument("--tolerance", type=float, metavar="E", help="largest error on the samples (default 0.01)")
+    group.add_argument(
+        "--tolerance", action=_Once, type=float, metavar="E", help="largest error on the samples (default 0.01)"
+    )
     group.add_argument(
         "--metric",
         dest="metrics",
@@ -94,7 +115,12 @@ def _rewrite_parser() -> _Parser:
     parser.add_argument("--version", action="version", version=f"mprewrite {metadata.version('mprewrite')}")
     add = parser.add_argument_group("precision").add_argument
     add("--dtype", metavar="float16|bfloat16|float32", help="default float16; float32 makes a mixed model plain again")
-    add("--target", metavar="any|gpu", help="any is tuned for a GPU and runs on a CPU too (default); gpu may need one")
+    add(
+        "--target",
+        action=_Once,
+        metavar="any|gpu",
+        help="any is tuned for a GPU and runs on a CPU too (default); gpu may need one",
+    )
     add("--weights", metavar="auto|half|float32", help="store in half what half ops read (default), all, or nothing")
     add("--keep-float32", action="append", metavar="P", help="an op type or node-name glob to keep; repeatable")
     add("--force-half", action="append", metavar="P", help="an op type or node-name glob to make half; repeatable")
@@ -103,8 +129,14 @@ def _rewrite_parser() -> _Parser:
     _add_criteria(group)
     group.add_argument("--no-verify", dest="verify", action="store_false", help="do not run the model")
     add = parser.add_argument_group("gates: if one is unmet, exit 3 and write nothing").add_argument
-    add("--require", metavar="probed|verified", help="the weakest verdict to accept")
-    add("--min-half-share", type=float, metavar="S", help="the least share of the work in half, from 0 to 1")
+    add("--require", action=_Once, metavar="probed|verified", help="the weakest verdict to accept")
+    add(
+        "--min-half-share",
+        action=_Once,
+        type=float,
+        metavar="S",
+        help="the least share of the work in half, from 0 to 1",
+    )
     add = parser.add_argument_group("loss scaling").add_argument
     add("--loss-scale", metavar="dynamic|none|NUMBER|FILE.json", help="default dynamic; none for bfloat16")
     add("--initial-scale", type=float, metavar="S", help="default 32768")
@@ -130,7 +162,9 @@ def _command_parser(command: str) -> _Parser:
     if command == "compare":
         parser.add_argument("other", metavar="B", help="another such model, or a model.onnx")
         _add_criteria(parser)
-        parser.add_argument("--target", metavar="any|gpu", help="gpu emulates a GPU's kernels if this machine has none")
+        parser.add_argument(
+            "--target", action=_Once, metavar="any|gpu", help="gpu emulates a GPU's kernels if this machine has none"
+        )
     if command == "bench":
         parser.add_argument("other", metavar="B", help="another such model")
         parser.add_argument("--runs", type=int, default=30, metavar="N", help="timed runs of each model (default 30)")

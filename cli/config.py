@@ -16,6 +16,7 @@ from typing import Any
 
 from mprewrite import Options, UsageError
 from mprewrite.cli.config_values import READERS, is_scale_file
+from mprewrite.cli.flag_values import samples_at
 
 _FLAG_SPELLINGS = {"input": "inputs", "output": "outputs", "metric": "metrics", "noverify": "verify"}
 _FIELDS = {item.name.replace("_", ""): item.name for item in fields(Options)} | _FLAG_SPELLINGS
@@ -35,10 +36,15 @@ def read_config(file: str) -> dict[str, Any]:
             keys[name], settings[name] = key, not value if _bare(key) == "noverify" else value
     except UsageError as error:
         raise UsageError(f"--config {file}: {error}") from None
-    for name, value in settings.items():
-        if name == "samples" or (name == "loss_scale" and is_scale_file(value)):
-            settings[name] = os.path.join(os.path.dirname(file), os.path.expanduser(value))
+    if "samples" in settings:
+        settings["samples"] = samples_at([_beside(file, path) for path in settings["samples"]])
+    if is_scale_file(settings.get("loss_scale")):
+        settings["loss_scale"] = _beside(file, settings["loss_scale"])
     return settings
+
+
+def _beside(file: str, path: str) -> str:
+    return os.path.join(os.path.dirname(file), os.path.expanduser(path))
 
 
 def _parse(file: str) -> dict[str, Any]:

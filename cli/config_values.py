@@ -51,6 +51,16 @@ def _texts(key: str, value: Any) -> list[str]:
     return [_text(key, item) for item in (value if isinstance(value, list) else [value])]
 
 
+def _paths(key: str, value: Any) -> list[str]:
+    if value == []:
+        raise _wrong(key, value, "a path, or a list of paths")
+    return _texts(key, value)
+
+
+def _columns(key: str, value: Any) -> str | list[str]:
+    return _texts(key, value) if isinstance(value, list) else _text(key, value)
+
+
 def _pixel_range(key: str, value: Any) -> tuple[float, ...]:
     try:
         if isinstance(value, str):
@@ -94,11 +104,13 @@ def is_scale_file(value: Any) -> bool:
 
 
 READERS: dict[str, Reader] = {
-    **dict.fromkeys(("dtype", "target", "weights", "samples", "require", "signature"), _text),
+    **dict.fromkeys(("dtype", "target", "weights", "require", "signature"), _text),
     **dict.fromkeys(("keep_float32", "force_half", "inputs", "outputs", "skip", "dump_after"), _texts),
     **dict.fromkeys(("tolerance", "min_half_share", "initial_scale", "min_scale"), _number),
     **dict.fromkeys(("batch_size", "growth_steps", "opset"), _whole_number),
     **dict.fromkeys(("verify", "onnx", "dry_run", "overwrite"), _switch),
+    "samples": _paths,
+    "columns": _columns,
     "pixel_range": _pixel_range,
     "metrics": _metrics,
     "loss_scale": _loss_scale,

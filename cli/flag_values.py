@@ -3,6 +3,14 @@
 from __future__ import annotations
 
 from argparse import ArgumentTypeError
+from pathlib import Path
+
+from mprewrite.sample_paths import as_path
+
+
+def samples_at(paths: list[str]) -> str | tuple[Path, ...]:
+    """Return `Options.samples` for these paths. Several become Paths, which cannot be taken for examples of text."""
+    return paths[0] if len(paths) == 1 else tuple(map(as_path, paths))
 
 
 def output_and_metric(text: str) -> tuple[str, str]:

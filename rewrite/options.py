@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import csv
 import math
 import os
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
@@ -12,9 +14,10 @@ from typing import Any
 from mprewrite.errors import UsageError
 from mprewrite.loss_scale import LossScale, parse_loss_scale
 from mprewrite.metric import Check, parse_metric
+from mprewrite.sample_paths import as_path
 
 PathLike = str | os.PathLike[str]
-Samples = PathLike | Mapping[str, Any] | Iterable[Any]
+Samples = PathLike | Sequence[PathLike] | Mapping[str, Any] | Iterable[Any]
 
 PASS_NAMES = (
     "repair-dtypes",
@@ -31,7 +34,7 @@ PASS_NAMES = (
     "insert-casts",
     "store-weights",
 )
-_LISTS = ("keep_float32", "force_half", "inputs", "outputs", "skip", "dump_after")
+_LISTS = ("keep_float32", "force_half", "inputs", "outputs", "columns", "skip", "dump_after")
 _OPSETS = range(13, 24)
 
 
@@ -47,6 +50,7 @@ class Options:
     inputs: Sequence[str] = ()
     outputs: Sequence[str] = ()
     samples: Samples | None = None
+    columns: Sequence[str] = ()
     batch_size: int | None = None
     pixel_range: Sequence[float] | None = None
     tolerance: float = 0.01
@@ -67,6 +71,8 @@ class Options:
     overwrite: bool = False
 
     def __post_init__(self) -> None:
+        if isinstance(self.columns, str):
+            object.__setattr__(self, "columns", _split_columns(self.columns))
         for name in _LISTS:
             given = getattr(self, name)
             items = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
@@ -101,8 +107,12 @@ class Options:
             raise UsageError(f"{flag} needs half precision, and --dtype float32 leaves none. Drop one of them.")
 
     def _check_sample_settings(self) -> None:
-        if isinstance(self.samples, str | os.PathLike) and not os.fspath(self.samples).strip():
-            raise UsageError("--samples is empty, as an unset variable would leave it. Give a file or a folder.")
+        if isinstance(self.samples, str | os.PathLike):
+            as_path(self.samples)
+        for title, count in Counter(map(str.strip, self.columns)).items():
+            if count > 1 or not title:
+                fault = f"names {title} twice" if title else "has an empty name"
+                raise UsageError(f"--columns {fault}. Name each column once, as in --columns A,B,C.")
         size = self.batch_size
         if size is not None and (isinstance(size, bool) or not isinstance(size, Integral) or size < 1):
             raise UsageError(f"--batch-size is {size!r}. Give a whole number, 1 or above.")
@@ -125,6 +135,14 @@ class Options:
         share = self.min_half_share
         if share is not None and not (isinstance(share, int | float) and 0 <= share <= 1):
             raise UsageError(f"--min-half-share is {share!r}. Give a number from 0 to 1.")
+
+
+def _split_columns(text: str) -> list[str]:
+    """Split A,B,C as a table's header, so that a name in quotes may hold a comma."""
+    try:
+        return [title.strip() for title in next(csv.reader([text], skipinitialspace=True, strict=True))] or [""]
+    except csv.Error:
+        raise UsageError(f"--columns is {text[:80]!r}. Give names on one line, as in --columns A,B,C.") from None
 
 
 def _choose(flag: str, value: object, choices: Sequence[object]) -> None:

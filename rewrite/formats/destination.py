@@ -16,6 +16,7 @@ import psutil
 from mprewrite.errors import UsageError
 from mprewrite.formats.locating import REPOSITORY_FOLDERS, SAVED_MODEL_FILES, Source
 from mprewrite.options import Options, PathLike
+from mprewrite.sample_paths import sample_paths
 
 STAGE_PREFIX = ".mprewrite-"
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")  # One slash, because pathlib has merged the two of a Path.
@@ -90,7 +91,7 @@ def _refuse_inputs(out_dir: str, out: Path, source: Source | None, options: Opti
     inside = source and source.own_folder and out.is_relative_to(source.own_folder.resolve())
     if inside or any(path.is_relative_to(out) for path in inputs):
         raise UsageError(f"{out_dir} is, holds or lies inside the input, which is never modified. Give another folder.")
-    for given in (options.samples, options.loss_scale):
+    for given in (*sample_paths(options.samples), options.loss_scale):
         if isinstance(given, str | os.PathLike) and os.path.exists(given) and Path(given).resolve().is_relative_to(out):
             raise UsageError(f"{out_dir} holds {given}, which replacing it would delete. Give another folder.")
 

@@ -6,7 +6,7 @@ from mprewrite.errors import UsageError
 from mprewrite.options import Options
 
 _REASONS = {
-    "makes no trial run": ("samples", "batch_size", "pixel_range", "tolerance", "metrics", "require"),
+    "makes no trial run": ("samples", "columns", "batch_size", "pixel_range", "tolerance", "metrics", "require"),
     "writes no file": ("onnx", "opset", "dry_run"),
     "takes its inputs and outputs from the function": ("signature", "inputs", "outputs"),
 }

@@ -2,6 +2,7 @@
 
 import json
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -119,8 +120,26 @@ def test_what_is_not_read_as_asked_is_said(tmp_path):
     saved_array(tmp_path / "more" / "b.npy")
     FORMS["npy"](tmp_path), FORMS["csv"](tmp_path)
     report = rewritten(dense, verify=True, samples=tmp_path, pixel_range=(0, 1)).report
-    assert [f.detail for f in findings(report, "samples")] == ["leave out more/b.npy, s.csv"]
+    assert [f.detail for f in findings(report, "samples")] == ["leave out 2 other files, including .csv, .npy"]
     assert [f.subject for f in findings(report, "warning")] == ["--pixel-range"]
+
+
+def test_each_file_feeds_the_signatures_that_it_fits(tmp_path):
+    wide = tf.function(lambda x: dense(x), [tf.TensorSpec([None, 8], name="x")], autograph=False)
+    narrow = tf.function(lambda z: dense(tf.tile(z, [1, 4])), [tf.TensorSpec([None, 2], name="z")], autograph=False)
+    tf.saved_model.save(tf.Module(), str(model := tmp_path / "model"), {"wide": wide, "narrow": narrow})
+    files = [saved_array(tmp_path / "s.npy"), written(tmp_path / "s.csv", "a,price,b\n0.5,900,0.25\n")]
+    options = mprewrite.Options(samples=files, columns=["b", "a"])
+    assert sorted(output.name for output in mprewrite.compare(model, model, options).outputs) == [
+        "narrow/output_0",
+        "wide/output_0",
+    ]
+    with pytest.raises(mprewrite.UsageError, match=r"s\.npy has z of shape"):
+        mprewrite.compare(model, model, replace(options, signature="narrow"))
+    with pytest.raises(mprewrite.UsageError, match=r"holds .*b\.npy, which replacing it would delete"):
+        (tmp_path / "out").mkdir()
+        inside = [files[0], saved_array(tmp_path / "out" / "b.npy")]
+        mprewrite.rewrite(model, tmp_path / "out", mprewrite.Options(samples=inside, overwrite=True))
 
 
 def test_request_goes_to_the_signature_that_it_names(tmp_path):

@@ -11,7 +11,7 @@ from mprewrite.runtime.samples.matching import Feeds, Samples
 from support.graphs import v1
 
 
-def batches(samples, inputs, **options):
+def feeds_of(samples, inputs, **options):
     """`inputs` maps each name to a shape, or to a dtype and a shape."""
     with tf.Graph().as_default():
         typed = {name: spec if isinstance(spec, tuple) else ("float32", spec) for name, spec in inputs.items()}
@@ -20,11 +20,16 @@ def batches(samples, inputs, **options):
         meta.signature_def["serving_default"].CopyFrom(v1.saved_model.predict_signature_def(tensors, tensors))
     model = model_of([meta])
     (endpoint,) = find_endpoints(Analyses(model).training, None)
-    feeds = Feeds(Samples(Options(samples=samples, **options)), model, [endpoint])
+    return Feeds(Samples(Options(samples=samples, **options)), model, [endpoint])
+
+
+def batches(samples, inputs, **options):
+    feeds = feeds_of(samples, inputs, **options)
+    (endpoint,) = feeds.endpoints
     return [batch for _, batch in feeds.batches(endpoint)]
 
 
-def columns(samples, inputs, **options):
+def columns(samples, inputs, /, **options):
     """All the values of each input, as lists."""
     found = batches(samples, inputs, **options)
     return {name: np.concatenate([batch[name] for batch in found]).tolist() for name in inputs}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 import zipfile
 import zlib
@@ -18,24 +19,42 @@ from numpy.lib import format as npy
 from mprewrite.analysis.endpoints import Endpoint
 from mprewrite.errors import UsageError
 from mprewrite.ir.dtypes import Array
+from mprewrite.runtime.samples import limits
 from mprewrite.runtime.samples.batching import stated_size
 from mprewrite.runtime.samples.fitting import arrange, typed
 from mprewrite.runtime.samples.names import UNNAMED, check_all_named, keys_for
 from mprewrite.runtime.samples.parts import Part, Piece, Wanted
 
+_LONGEST_HEADER = 2**14  # NumPy refuses one of more than 10,000 bytes, but only after reading it.
+_MOST_EMPTY_ROWS = 2**20
+
 
 class _StoredArray:
     """An array in a stream, whose rows are read as they are asked for. A memory map would keep them all resident."""
 
-    def __init__(self, stream: IO[bytes]) -> None:
-        read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-        self.shape, self._is_by_column, self._dtype = read_header(stream)
+    def __init__(self, stream: IO[bytes], length: int, file: Path) -> None:
+        head = io.BytesIO(stream.read(_LONGEST_HEADER))
+        read_header = npy.read_array_header_1_0 if npy.read_magic(head) == (1, 0) else npy.read_array_header_2_0
+        self.shape, self._is_by_column, self._dtype = read_header(head)
         if self._dtype.hasobject:
             raise ValueError("it holds pickled objects")
-        self._stream, self.size = stream, math.prod(self.shape) * self._dtype.itemsize
+        self._stream, self._file = stream, file
+        size = math.prod(self.shape) * self._dtype.itemsize
+        self.spare_bytes = length - stream.seek(head.tell()) - size
+        is_endless = not size and math.prod(filter(None, self.shape)) > _MOST_EMPTY_ROWS
+        if self.spare_bytes < 0 or is_endless or min(self.shape, default=0) < 0:
+            claim = f"its header claims the shape {list(self.shape)}, which its {length:,} bytes cannot hold"
+            raise ValueError(f"it is truncated or damaged: {claim}")
+        if math.prod(self.shape[1:]) * self._dtype.itemsize > limits.LARGEST_VALUE:
+            fault = f"is larger than the limit of {limits.mebibytes(limits.LARGEST_VALUE)}"
+            raise UsageError(f"One row of {file}, of shape {list(self.shape)}, {fault}. Put one example in each row.")
 
     def _next(self, shape: tuple[int, ...]) -> Array:
         size = math.prod(shape) * self._dtype.itemsize
+        if size > limits.LARGEST_BATCH:
+            cure = "Save it in C order" if self._is_by_column else "Cut it with a --batch-size that stays below that"
+            fault = f"is larger than the limit of {limits.mebibytes(limits.LARGEST_BATCH)}"
+            raise UsageError(f"A batch of {self._file}, of shape {list(shape)}, {fault}. {cure}.")
         if len(content := self._stream.read(size)) < size:
             raise ValueError("it is truncated")
         return np.ndarray(shape, self._dtype, content, order="F" if self._is_by_column else "C")
@@ -63,14 +82,23 @@ class ArrayFile(Part):
             with ExitStack() as stack:
                 stream = stack.enter_context(self._file.open("rb"))
                 if stream.peek(8).startswith(npy.MAGIC_PREFIX):
-                    array = _StoredArray(stream)
-                    if stream.tell() + array.size < self._file.stat().st_size:
+                    array = _StoredArray(stream, self._file.stat().st_size, self._file)
+                    if array.spare_bytes:
                         raise ValueError("more follows its first array, which NumPy would not load")
                     yield {UNNAMED: array}
                 else:
                     archive = stack.enter_context(zipfile.ZipFile(stream))
-                    members = {name: stack.enter_context(archive.open(name)) for name in archive.namelist()}
-                    yield {name.removesuffix(".npy"): _StoredArray(member) for name, member in members.items()}
+                    members = archive.infolist()
+                    limits.check_unpacked(self._file, sum(member.file_size for member in members))
+                    # zipfile unpacks the other methods without a bound, whatever size the archive states.
+                    if any(m.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for m in members):
+                        raise ValueError("it is not compressed as NumPy would")
+                    yield {
+                        member.filename.removesuffix(".npy"): _StoredArray(
+                            stack.enter_context(archive.open(member)), member.file_size, self._file
+                        )
+                        for member in members
+                    }
         except (ValueError, EOFError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error) as error:
             cause = "it is no NumPy file" if "not a zip" in str(error) else error
             raise UsageError(

@@ -5,18 +5,16 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 
 from mprewrite.analysis.endpoints import Endpoint, Input
-from mprewrite.ir.dtypes import STRING
-from mprewrite.runtime.samples.names import plain, position_of
-from mprewrite.runtime.samples.numbers import readings
+from mprewrite.runtime.samples.names import plain, position_of, positions_of
 
 Row = list[str]
 Columns = dict[str, list[int]]
 
 _NUMBERED = re.compile(r"(.*?)(\d{1,9})[\])]?")
 _ONE_NUMBER = re.compile(r"[+-]?[\d.]+(e[+-]?\d+)?")
-_NO_FEATURES = frozenset({"", "unnamed0", "id", "index", "label", "labels", "target"})
 
 
 def width_of(given: Input) -> int | None:
@@ -32,37 +30,47 @@ def named_columns(header: Row, first: Row, endpoint: Endpoint) -> Columns | None
 
     `first` is the row below the header. A column with a single number in it is no vector, whatever its name.
     """
-    columns, series = {}, None
+    columns = _own_columns(header, first, endpoint)
+    used = [position for positions in columns.values() for position in positions]
+    return columns if len(columns) == len(endpoint.inputs) and len(set(used)) == len(used) else None
+
+
+def chosen_columns(header: Row, first: Row, endpoint: Endpoint, titles: Sequence[str]) -> Columns | None:
+    """Return the columns with these titles for the one input that they can be meant for, and the others' own."""
+    positions = [position for position in positions_of(titles, header) if position is not None]
+    if len(positions) < len(titles):
+        return None
+    own = _own_columns(header, first, endpoint)
+    fitting = inputs_as_wide(endpoint, len(titles))
+    meant = [name for name in endpoint.inputs if name not in own]
+    if not meant:  # Then they can only pick or reorder a vector's values.
+        vectors = fitting if len(titles) > 1 else []
+        meant = [name for name in vectors if not set(own[name]).isdisjoint(positions)] or vectors
+    return own | {meant[0]: positions} if len(meant) == 1 and meant[0] in fitting else None
+
+
+def inputs_as_wide(endpoint: Endpoint, count: int) -> list[str]:
+    """Return the inputs that can take this many values for one example."""
+    return [name for name, given in endpoint.inputs.items() if width_of(given) in (count, None)]
+
+
+def _own_columns(header: Row, first: Row, endpoint: Endpoint) -> Columns:
+    columns, series, letters = {}, None, plain(" ".join(header))
     for name, given in endpoint.inputs.items():
+        if plain(name) not in letters and plain(given.tensor) not in letters:
+            continue  # Most rows are data, and a wide one takes long to search cell by cell.
         position = position_of(name, given, header)
         is_single = position is not None and _ONE_NUMBER.fullmatch("".join(first[position : position + 1]))
         if position is not None and not (is_single and (width_of(given) or 0) > 1):
             columns[name] = [position]
             continue
-        series = _series(header) if series is None else series
-        if plain(name) not in series:
-            return None
-        columns[name] = series[plain(name)]
-    used = [position for positions in columns.values() for position in positions]
-    return columns if len(set(used)) == len(used) else None
+        series = numbered_series(header) if series is None else series
+        if plain(name) in series:
+            columns[name] = series[plain(name)]
+    return columns
 
 
-def unnamed_columns(header: Row, rows: list[Row], endpoint: Endpoint) -> Columns | None:
-    """Return the columns for a model's only input, a vector, if just one set of them has the vector's length."""
-    (name, given), *others = endpoint.inputs.items()
-    width = width_of(given) or 0
-    if others or given.dtype == STRING or width < 2:
-        return None
-    numeric = [
-        position
-        for position, title in enumerate(header)
-        if plain(title) not in _NO_FEATURES and any(readings(row[position]) for row in rows if position < len(row))
-    ]
-    fitting = [positions for positions in _series(header).values() if len(positions) == width] or [numeric]
-    return {name: fitting[0]} if len(fitting) == 1 and len(fitting[0]) == width else None
-
-
-def _series(header: Row) -> dict[str, list[int]]:
+def numbered_series(header: Row) -> dict[str, list[int]]:
     """Return the columns that count up from 0 or 1 after one stem, in the order of their numbers, by stem."""
     numbered = defaultdict(list)
     for position, title in enumerate(header):

@@ -15,26 +15,26 @@ from mprewrite.runtime.samples.parts import Part, listing
 from mprewrite.runtime.samples.records import RecordFile, WarmUpFile, compression_of, is_warm_up
 from mprewrite.runtime.samples.requests import JsonFile
 from mprewrite.runtime.samples.tables import Table
+from mprewrite.sample_paths import ARRAY_SUFFIXES, IMAGE_SUFFIXES, JSON_SUFFIXES, RECORD_SUFFIXES, TABLE_SUFFIXES
 
 FORMS = (
     ".npy or .npz, CSV or TSV, JSON or JSON Lines, TFRecord, Serving's warm-up file, or a folder of them or of images"
 )
 Reader = Callable[[Path], Part]
 
-_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".pgm", ".ppm")
 _READERS: dict[Reader, tuple[str, ...]] = {  # In the order in which a folder's files are tried.
-    ArrayFile: (".npz", ".npy"),
+    ArrayFile: ARRAY_SUFFIXES,
     WarmUpFile: (),
-    RecordFile: (".tfrecord", ".tfrecords", ".tfrec"),
-    Table: (".csv", ".tsv", ".tab"),
-    JsonFile: (".json", ".jsonl", ".ndjson"),
+    RecordFile: RECORD_SUFFIXES,
+    Table: TABLE_SUFFIXES,
+    JsonFile: JSON_SUFFIXES,
 }
 _SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini", "lost+found")
 
 
 def part_in_file(path: Path) -> Part:
     """Return the reader of one file of samples."""
-    if path.suffix.lower() in _IMAGE_SUFFIXES:
+    if path.suffix.lower() in IMAGE_SUFFIXES:
         return Images(str(path), [path])
     with path.open("rb") as stream:
         head = stream.read(64)
@@ -69,7 +69,7 @@ def parts_in_folder(folder: Path, found: list[Path]) -> list[list[Part]]:
     files: dict[Reader, list[Path]] = defaultdict(list)
     images = []
     for file in found:
-        if file.suffix.lower() in _IMAGE_SUFFIXES:
+        if file.suffix.lower() in IMAGE_SUFFIXES:
             images.append(file)  # Datasets keep one folder for each class.
         elif file.parent == folder and (reader := _reader_of(file)):
             files[reader].append(file)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +13,15 @@ from PIL import Image, ImageOps
 from mprewrite.errors import UsageError
 from mprewrite.ir.dtypes import BYTES, FLOATS, INTEGERS, STRING, Array, numpy_dtype
 from mprewrite.ir.graph import Shape
+from mprewrite.runtime.samples import limits
+from mprewrite.runtime.samples.deep_images import deep_image, resized
 from mprewrite.runtime.samples.fitting import fit
 from mprewrite.runtime.samples.parts import Misfit, Part, Piece, Wanted
 
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # By the number of channels.
-_WHITE, _WHITE_OF_16_BITS = 255, 65535
+_WHITE = 255
+_DAMAGE = (OSError, ValueError, SyntaxError, OverflowError)
 
 
 class Images(Part):
@@ -31,7 +36,7 @@ class Images(Part):
             raise Misfit("holds images", "Images feed a model with one input; give an .npz file instead")
         name, given = wanted.lone_input
         if given.dtype == STRING:
-            yield from (fit({name: [f.read_bytes()]}, wanted.endpoint, True, is_flat=True) for f in self.files)
+            yield from (fit({name: [_encoded(f)]}, wanted.endpoint, True, is_flat=True) for f in self.files)
             return
         axes = _axes(given.shape)
         if axes is None or given.dtype not in FLOATS | INTEGERS:
@@ -42,8 +47,11 @@ class Images(Part):
         sizes = dict(zip(axes, (given.shape or (-1,) * 3)[-len(axes) :], strict=True))
         for file in self.files:
             pixels, own_white = _decoded(file, sizes)
-            black, white = wanted.pixel_range or (0, _WHITE if given.dtype in BYTES else own_white)
-            pixels = black + pixels * ((white - black) / own_white)
+            if ends := wanted.pixel_range or ((0, _WHITE) if given.dtype in BYTES else None):
+                if own_white is None:
+                    cure = "Save it with 16 unsigned bits, or give an .npy file"
+                    raise UsageError(f"The image {file} has signed or 32-bit pixels, whose white is unknown. {cure}.")
+                pixels = ends[0] + pixels * ((ends[1] - ends[0]) / own_white)
             pixels = pixels.astype(numpy_dtype(given.dtype)) if given.dtype in FLOATS else pixels.round()
             yield fit({name: np.einsum(f"hwc->{axes}", pixels)}, wanted.endpoint, is_example=True)
 
@@ -63,21 +71,34 @@ def _axes(shape: Shape | None) -> str | None:
     return "chw" if shape[0] == 3 else "hw"
 
 
-def _decoded(file: Path, sizes: dict[str, int]) -> tuple[Array, int]:
+def _opened(file: Path) -> Image.Image:
+    """Return an image of which only the header is read. Raise UsageError if it is past a limit."""
+    if file.stat().st_size > limits.LARGEST_VALUE:
+        limit = limits.mebibytes(limits.LARGEST_VALUE)
+        raise UsageError(f"The image {file} is larger than the limit of {limit}. Remove it, or scale it down.")
+    with suppress(Image.DecompressionBombError), warnings.catch_warnings():
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # Our limit is lower than Pillow's.
+        image = Image.open(file, formats=_FORMATS)
+        if image.width * image.height <= limits.MOST_PIXELS:
+            return image
+        image.close()
+    limit = f"{limits.MOST_PIXELS:,}"
+    raise UsageError(f"The image {file} has more pixels than the limit of {limit}. Remove it, or scale it down.")
+
+
+def _encoded(file: Path) -> bytes:
+    with suppress(*_DAMAGE):  # The model's own decoder judges those.
+        _opened(file).close()
+    return file.read_bytes()
+
+
+def _decoded(file: Path, sizes: dict[str, int]) -> tuple[Array, int | None]:
     """Return an image upright, with the given height, width and channels where they are known, and its white."""
     mode = _MODES.get(sizes.get("c", 1), "RGB")
     try:
-        with Image.open(file, formats=_FORMATS) as stored:
-            image = ImageOps.exif_transpose(stored)
-        is_deep = image.mode.startswith("I")  # Converting such an image to 8 bits would clip it.
-        if image.mode == "F" or (is_deep and np.asarray(image).max() > _WHITE_OF_16_BITS):
-            raise ValueError("its pixels have no known range")
-        image = Image.fromarray(np.asarray(image, np.float32)) if is_deep else image.convert(mode)
-        size = [stated if stated > 0 else own for stated, own in zip((sizes["w"], sizes["h"]), image.size, strict=True)]
-        pixels = np.atleast_3d(np.asarray(image.resize((size[0], size[1]), Image.Resampling.BILINEAR)))
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UsageError(f"Cannot read the image {file}: {error}. Remove it, or save it again.") from error
-    if not is_deep:
-        return pixels, _WHITE
-    opaque = np.full_like(pixels, _WHITE_OF_16_BITS)
-    return np.dstack([pixels, pixels, pixels, opaque][: len(mode)]), _WHITE_OF_16_BITS
+        with _opened(file) as stored:
+            if deep := deep_image(file, stored):
+                return deep.fitted(len(mode), sizes["w"], sizes["h"]), deep.white
+            return np.atleast_3d(resized(ImageOps.exif_transpose(stored).convert(mode), sizes["w"], sizes["h"])), _WHITE
+    except _DAMAGE as error:
+        raise UsageError(f"Cannot read the image {file}: {error}. Remove it, or save it again as PNG.") from error

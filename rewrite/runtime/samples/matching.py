@@ -6,6 +6,8 @@ import os
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 
 from mprewrite import ops
@@ -18,10 +20,14 @@ from mprewrite.options import Options
 from mprewrite.report import Finding
 from mprewrite.runtime.jobs import Batch
 from mprewrite.runtime.samples.batching import batches_of
+from mprewrite.runtime.samples.columns import width_of
 from mprewrite.runtime.samples.finding import FORMS, files_below, part_in_file, parts_in_folder
 from mprewrite.runtime.samples.images import Images
 from mprewrite.runtime.samples.objects import parts_of_object
 from mprewrite.runtime.samples.parts import Misfit, Part, Piece, Wanted, listing
+from mprewrite.runtime.samples.tables import Table
+from mprewrite.sample_paths import SUFFIXES, as_path, is_string_list, sample_paths
+from mprewrite.wording import counted
 
 _IMAGE_DECODERS = ops.tagged(Tag.IMAGE_DECODER)
 
@@ -35,60 +41,83 @@ def _reading(name: object) -> Iterator[None]:
         raise UsageError(f"Cannot read the samples in {name}: {cause}. Check the file, or save it again.") from error
 
 
+@dataclass(frozen=True)
+class _Given:
+    """One file, folder or object that the user gave. Of its kinds of samples, the first that fits is read."""
+
+    kinds: list[Iterable[Part]]
+    folder_files: list[Path] = field(default_factory=list)
+
+
+def _given_at(text: str, may_be_example: bool) -> _Given:
+    if not os.path.lexists(path := as_path(text)):
+        otherwise = ", or give examples of text as a NumPy array" if may_be_example else ""
+        raise UsageError(f"The samples {text} do not exist. Check the path that --samples gives{otherwise}.")
+    with _reading(path):
+        if not path.is_dir():
+            return _Given([[part_in_file(path)]])
+        files = list(files_below(path))
+        return _Given([*parts_in_folder(path, files)], files)
+
+
 class Samples:
     """What `options.samples` names. Nothing is read from a file until a model's inputs are known."""
 
     def __init__(self, options: Options) -> None:
-        self.options, given = options, options.samples
-        self.kinds: list[Iterable[Part]] = []
-        self.folder: Path | None = None
-        self.files: list[Path] = []  # All that the folder holds.
-        if isinstance(given, str | os.PathLike):
-            if not os.path.lexists(given):
-                raise UsageError(f"The samples {given} do not exist. Check the path that --samples gives.")
-            with _reading(given):
-                if os.path.isdir(given):
-                    self.folder, self.files = Path(given), list(files_below(Path(given)))
-                    self.kinds += parts_in_folder(self.folder, self.files)
-                else:
-                    self.kinds.append([part_in_file(Path(given))])
-        elif given is not None:
-            self.kinds.append(parts_of_object(given))
+        self.options = options
+        self.given = [_given_at(path, is_string_list(options.samples)) for path in sample_paths(options.samples)]
+        if options.samples is not None and not self.given:
+            self.given.append(_Given([parts_of_object(options.samples)]))
+        if options.columns and not self.given:
+            raise UsageError("--columns is not used, as there are no samples. Give a table as --samples, or drop it.")
 
 
 class Feeds:
-    """The samples as one model's endpoints take them. Making one raises UsageError if they feed no endpoint."""
+    """The samples as one model's endpoints take them. Making one raises UsageError if any feed no endpoint."""
 
     def __init__(self, samples: Samples, model: Model, endpoints: list[Endpoint]) -> None:
         self._samples, self._endpoints = samples, endpoints
         stated = (name for program in model.programs for name in program.signatures())
         names = frozenset([*stated, *(endpoint.name for endpoint in endpoints)])
-        self._wanted = {e: _wanted(e, names, model, samples.options) for e in endpoints if e.inputs and samples.kinds}
-        self._parts: Iterable[Part] = []
+        self._wanted = {e: _wanted(e, names, model, samples.options) for e in endpoints if e.inputs and samples.given}
         self.endpoints: set[Endpoint] = set()  # Those that get samples.
-        kinds = samples.kinds
+        self._uses_columns = False
+        self._read = [self._first_fitting(given.kinds) for given in samples.given]
+        if samples.options.columns and not self._uses_columns:
+            fault = f"no table among the samples feeds an input from {listing(samples.options.columns)}"
+            raise UsageError(f"--columns is not used, as {fault}: {self._expected}. Correct it, or drop it.")
+
+    @property
+    def _parts(self) -> Iterator[Part]:
+        return chain.from_iterable(self._read)
+
+    def _first_fitting(self, kinds: list[Iterable[Part]]) -> Iterable[Part]:
         if len(kinds) > 1 and any(wanted.decodes_images for wanted in self._wanted.values()):
             kinds = sorted(kinds, key=lambda parts: not isinstance(next(iter(parts)), Images))
         refusals = []
         for parts in kinds:
+            before = dict(self._wanted), self._uses_columns
             try:
-                self.endpoints, self._parts = self._fed_by(parts), parts
+                self.endpoints |= self._fed_by(parts)
             except UsageError as refusal:
                 refusals.append(str(refusal))
+                self._wanted, self._uses_columns = before
             else:
-                return
-        if refusals:
-            raise UsageError(" ".join(refusals))
+                return parts
+        samples = self._samples.options.samples
+        if is_string_list(samples) and not sample_paths(samples) and samples:
+            refusals.append("The strings were taken as examples, since they name no files or folders that exist.")
+        raise UsageError(" ".join(refusals))
 
     @property
     def findings(self) -> list[Finding]:
-        """What the user should know of how the samples were read."""
+        """What the user should know of how the samples were read. Reports are shipped, so no other file is named."""
         found = [Finding("verify", "samples", Path(p.name).name, note) for p in self._parts for note in p.notes]
         images = [file for part in self._parts if isinstance(part, Images) for file in part.files]
-        if self._samples.folder:
-            read = {*images, *(Path(part.name) for part in self._parts)}
-            if unread := [str(f.relative_to(self._samples.folder)) for f in self._samples.files if f not in read]:
-                found.append(Finding("verify", "samples", "the samples", f"leave out {listing(unread)}"))
+        if held := [file for given in self._samples.given for file in given.folder_files]:
+            read = {os.path.abspath(file) for file in (*images, *(Path(part.name) for part in self._parts))}
+            if unread := set(map(os.path.abspath, held)) - read:
+                found.append(Finding("verify", "samples", "the samples", f"leave out {_by_kind(unread)}"))
         if self._samples.options.pixel_range and self.endpoints and not images:
             detail = "applies to image files alone, so these samples were fed as they are"
             found.append(Finding("verify", "warning", "--pixel-range", detail))
@@ -113,6 +142,8 @@ class Feeds:
     def _fed_by(self, parts: Iterable[Part]) -> set[Endpoint]:
         fed: set[Endpoint] = set()
         for part in parts:
+            with _reading(part.name):
+                part.check_size()
             fitting, misfits = [], {}
             for endpoint, wanted in self._wanted.items():
                 try:
@@ -131,15 +162,35 @@ class Feeds:
                 part.check_all_used(fitting)
             except Misfit as misfit:
                 raise self._refusal(part, misfit) from None
+            if isinstance(part, Table):
+                self._follow(part, fitting)
             fed.update(fitting)
         if not fed:
             raise UsageError(f"--samples holds no batch. Give {FORMS}; or, from Python, dicts of arrays or a dataset.")
         return fed
 
+    def _follow(self, table: Table, fed: list[Endpoint]) -> None:
+        """Have later tables feed each endpoint from the columns that its first table does."""
+        for endpoint in fed:
+            header, wanted = table.headers[endpoint], self._wanted[endpoint]
+            self._uses_columns |= not header.is_by_name
+            if wanted.lone_input and width_of(wanted.lone_input[1]) and not wanted.first_columns:
+                titles = [header.titles[position] for position in header.columns[wanted.lone_input[0]]]
+                self._wanted[endpoint] = replace(wanted, first_columns=titles)
+
+    @property
+    def _expected(self) -> str:
+        return "; ".join(f"{e.name} takes {_describe_inputs(e)}" for e in self._endpoints) or NAME_AN_ENDPOINT
+
     def _refusal(self, part: Part, misfit: Misfit) -> UsageError:
-        expected = "; ".join(f"{e.name} takes {_describe_inputs(e)}" for e in self._endpoints) or NAME_AN_ENDPOINT
         cure = f" {misfit.cure}." if misfit.cure else ""
-        return UsageError(f"{part.name} {misfit}, which does not fit the model: {expected}.{cure}")
+        return UsageError(f"{part.name} {misfit}, which does not fit the model: {self._expected}.{cure}")
+
+
+def _by_kind(files: set[str]) -> str:
+    """Return how many files there are, and which kinds of samples are among them."""
+    kinds = sorted({Path(file.lower().removesuffix(".gz")).suffix for file in files}.intersection(SUFFIXES))
+    return counted(len(files), "other file") + (f", including {listing(kinds)}" if kinds else "")
 
 
 def _wanted(endpoint: Endpoint, names: frozenset[str], model: Model, options: Options) -> Wanted:
@@ -147,7 +198,8 @@ def _wanted(endpoint: Endpoint, names: frozenset[str], model: Model, options: Op
     kinds = {node.op for node in endpoint.nodes(model.programs[endpoint.program])} if takes_strings else set()
     parses_examples = any(op.startswith("Parse") and "Example" in op for op in kinds)
     decodes_images = not kinds.isdisjoint(_IMAGE_DECODERS)
-    return Wanted(endpoint, names, parses_examples, decodes_images, options.batch_size, options.pixel_range)
+    settings = options.batch_size, options.pixel_range, options.columns
+    return Wanted(endpoint, names, parses_examples, decodes_images, *settings)
 
 
 def _describe_inputs(endpoint: Endpoint) -> str:

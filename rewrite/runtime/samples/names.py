@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
@@ -25,10 +26,32 @@ def position_of(name: str, given: Input, found: Sequence[str]) -> int | None:
     for spelling, simplified in (*attempts, (name.casefold(), str.casefold), (plain(name), plain)):
         alike = [i for i, other in enumerate(found) if simplified(other) == spelling]
         if len(alike) > 1:
-            raise Misfit(f"has {name} more than once ({listing([found[i] for i in alike])})", "Rename all but one")
+            raise _repeated(name, [found[i] for i in alike])
         if alike:
             return alike[0]
     return None
+
+
+def positions_of(names: Sequence[str], found: Sequence[str]) -> list[int | None]:
+    """Return which of the found names stands for each name, or None. Raise Misfit if several do equally well."""
+    positions: list[int | None] = [None] * len(names)
+    spellings: tuple[Callable[[str], str], ...] = (str, str.casefold, plain)
+    for simplified in spellings:
+        missing = [i for i, position in enumerate(positions) if position is None]
+        places, taken = defaultdict(list), set(positions)
+        for position, other in enumerate(found if missing else ()):
+            if position not in taken and (spelling := simplified(other)):
+                places[spelling].append(position)
+        for i in missing:
+            alike = places.pop(simplified(names[i]), [])
+            if len(alike) > 1:
+                raise _repeated(names[i], [found[position] for position in alike])
+            positions[i] = alike[0] if alike else None
+    return positions
+
+
+def _repeated(name: str, spellings: list[str]) -> Misfit:
+    return Misfit(f"has {name} more than once ({listing(spellings)})", "Rename all but one")
 
 
 @lru_cache(maxsize=64)  # Every row of a file asks the same.

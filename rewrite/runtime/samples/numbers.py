@@ -18,11 +18,23 @@ _SPELLINGS = {
     for mark, other in (".,", ",.")
 }
 _ENOUGH_EVIDENCE = 1000
+_LONGEST = 400  # The largest float64 has 309 digits.
+
+
+def is_number(cell: str) -> bool:
+    """Whether a cell is a number under either decimal mark."""
+    text = _normalized(cell)
+    return text in _WORDS or bool(_SPELLINGS["."].fullmatch(text) or _SPELLINGS[","].fullmatch(text))
+
+
+def _normalized(cell: str) -> str:
+    cell = cell.strip()
+    return unicodedata.normalize("NFKC", cell).lower().replace("\u2212", "-") if len(cell) <= _LONGEST else ""
 
 
 def readings(cell: str) -> dict[str, Decimal]:
     """Return what the cell means under each decimal mark that makes a number of it."""
-    text = unicodedata.normalize("NFKC", cell).strip().lower().replace("\u2212", "-")
+    text = _normalized(cell)
     if text in _WORDS:
         return dict.fromkeys(_SPELLINGS, Decimal(_WORDS[text]))
     found = {mark: match for mark, spelling in _SPELLINGS.items() if (match := spelling.fullmatch(text))}

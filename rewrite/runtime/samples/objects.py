@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import tempfile
 import weakref
@@ -125,6 +126,8 @@ def _inputs_of(element: Any) -> Batch:
 
 
 def _as_batch(item: Any) -> Batch:
+    if isinstance(item, os.PathLike):
+        raise UsageError(f"The sample {item} is a path. Give paths in a list or a tuple that holds nothing else.")
     try:
         named = item if isinstance(item, Mapping) else {UNNAMED: item}
         arrays = {str(name): np.asarray(values) for name, values in named.items()}

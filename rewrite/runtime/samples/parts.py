@@ -39,6 +39,8 @@ class Wanted:
     decodes_images: bool
     batch_size: int | None
     pixel_range: Sequence[float] | None
+    columns: Sequence[str]  # What --columns names.
+    first_columns: Sequence[str] = ()  # Those from which an earlier table fed its only input.
 
     @property
     def lone_input(self) -> tuple[str, Input] | None:
@@ -78,6 +80,9 @@ class Part(ABC):
     @abstractmethod
     def pieces(self, wanted: Wanted) -> Iterator[Piece]:
         """Yield its content as inputs of the endpoint. Raise Misfit if it is no such input."""
+
+    def check_size(self) -> None:  # noqa: B027  # Most limits are checked while reading.
+        """Raise UsageError if it is past a limit that takes a pass of its own to check. Called once, before reading."""
 
     def check_all_used(self, endpoints: list[Endpoint]) -> None:  # noqa: B027  # Most forms may hold extras.
         """Raise Misfit if it holds something that none of these endpoints takes, and that may not be ignored."""

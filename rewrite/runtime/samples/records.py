@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,14 @@ from google.protobuf.message import DecodeError
 
 from mprewrite.errors import UsageError
 from mprewrite.ir.tensorflow_internals import RecordIterator
+from mprewrite.runtime.samples import limits
 from mprewrite.runtime.samples.fitting import fit
 from mprewrite.runtime.samples.names import UNNAMED
 from mprewrite.runtime.samples.parts import Misfit, Part, Piece, Wanted, for_others
+from mprewrite.runtime.samples.record_sizes import check_sizes, claimed_sizes
 
 WARM_UP_FILE = "tf_serving_warmup_requests"
+_COMPRESSIONS = ("", "GZIP", "ZLIB")
 
 
 def _records(file: Path, compression: str) -> Iterator[bytes]:
@@ -27,11 +31,12 @@ def _records(file: Path, compression: str) -> Iterator[bytes]:
 
 def compression_of(file: Path) -> str | None:
     """Return how a TFRecord file is compressed, or None if it is none. Checksums make a wrong guess fail."""
-    for compression in ("", "GZIP", "ZLIB"):
+    for compression in _COMPRESSIONS:
         try:
-            if next(_records(file, compression), None) is not None:
+            is_small = next(claimed_sizes(file, compression), math.inf) <= limits.LARGEST_VALUE
+            if is_small and next(_records(file, compression), None) is not None:
                 return compression
-        except UsageError:
+        except (UsageError, OSError):
             continue
     return None
 
@@ -41,10 +46,15 @@ class RecordFile(Part):
 
     def __init__(self, file: Path) -> None:
         super().__init__(str(file))
-        self._file, self._compression = file, compression_of(file) or ""
+        self._file, self._compression = file, compression_of(file)
+
+    def check_size(self) -> None:
+        # A first record that is past the limit leaves the compression unknown.
+        for compression in _COMPRESSIONS if self._compression is None else [self._compression]:
+            check_sizes(self._file, compression)
 
     def pieces(self, wanted: Wanted) -> Iterator[Piece]:
-        for number, record in enumerate(_records(self._file, self._compression), 1):
+        for number, record in enumerate(_records(self._file, self._compression or ""), 1):
             features = {} if wanted.takes_one_string and wanted.parses_examples else _features(record)
             try:
                 if not (features or wanted.takes_one_string):
@@ -98,6 +108,9 @@ class WarmUpFile(Part):
             raise UsageError(f"{file} is a Serving warm-up file, which needs Serving's messages. {cure}.") from error
         self._parse = PredictionLog.FromString
 
+    def check_size(self) -> None:
+        check_sizes(self._file, "")
+
     def pieces(self, wanted: Wanted) -> Iterator[Piece]:
         named: dict[str, None] = {}
         for number, record in enumerate(_records(self._file, ""), 1):
@@ -116,12 +129,19 @@ class WarmUpFile(Part):
             raise for_others(named)
 
 
+def _array(tensor: Any) -> Any:
+    """Return a TensorProto's values. One value can stand for a tensor of any shape, so its size is checked first."""
+    if math.prod(axis.size for axis in tensor.tensor_shape.dim) * tf.as_dtype(tensor.dtype).size > limits.LARGEST_VALUE:
+        raise ValueError(f"a tensor is larger than the limit of {limits.mebibytes(limits.LARGEST_VALUE)}")
+    return tf.make_ndarray(tensor)
+
+
 def _requests(log: Any) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield the signature and the inputs of each request in a log."""
     kind = log.WhichOneof("log_type")
     if kind == "predict_log":
         request = log.predict_log.request
-        yield request.model_spec.signature_name, {n: tf.make_ndarray(request.inputs[n]) for n in sorted(request.inputs)}
+        yield request.model_spec.signature_name, {n: _array(request.inputs[n]) for n in sorted(request.inputs)}
     elif kind in ("classify_log", "regress_log", "multi_inference_log"):
         request = getattr(log, kind).request
         shared = request.input.example_list_with_context

@@ -10,11 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from mprewrite.errors import UsageError
+from mprewrite.runtime.samples import limits
 from mprewrite.runtime.samples.fitting import fit
 from mprewrite.runtime.samples.names import UNNAMED, keys_for, plain
 from mprewrite.runtime.samples.parts import Misfit, Part, Piece, Wanted, for_others
 from mprewrite.runtime.samples.records import serialized
-from mprewrite.runtime.samples.text_files import checked_text, is_undecoded, open_text
+from mprewrite.runtime.samples.text_files import check_unpacked_text, checked_text, is_undecoded, lines_of, open_text
+
+_URL_SAFE = str.maketrans("-_", "+/")
 
 
 class JsonFile(Part):
@@ -23,6 +26,9 @@ class JsonFile(Part):
     def __init__(self, file: Path) -> None:
         super().__init__(str(file))
         self._file = file
+
+    def check_size(self) -> None:
+        check_unpacked_text(self._file)
 
     def pieces(self, wanted: Wanted) -> Iterator[Piece]:
         elsewhere: dict[str, None] = {}
@@ -54,14 +60,21 @@ class JsonFile(Part):
 
     def _values(self) -> Iterator[tuple[int | None, Any]]:
         """Yield each value with the number of its line, or with None if it is the whole file."""
+        is_json = self._file.name.lower().removesuffix(".gz").endswith(".json")  # It may all be on one line.
         with open_text(self._file) as stream:
-            lines = ((number, text) for number, text in enumerate(stream, 1) if text.strip())
+            texts = lines_of(stream, self.name, limits.LARGEST_VALUE if is_json else limits.LONGEST_LINE)
+            lines = ((number, text) for number, text in enumerate(texts, 1) if not text.isspace())
             first, second = next(lines, None), next(lines, None)
             if first is None:
                 return
             if second is None or not _is_complete(first[1]):
                 stream.seek(0)
-                yield None, self._parsed(stream.read(), 1)
+                if len(whole := stream.read(limits.LARGEST_VALUE + 1)) > limits.LARGEST_VALUE:
+                    fault = (
+                        f"is not JSON Lines, and is larger than the limit of {limits.mebibytes(limits.LARGEST_VALUE)}"
+                    )
+                    raise UsageError(f"{self.name} {fault}. Put one example on each line.")
+                yield None, self._parsed(whole, 1)
                 return
             for some in ((first, second), lines):
                 yield from ((number, self._parsed(text, number)) for number, text in some)
@@ -93,8 +106,14 @@ def _object(pairs: list[tuple[str, Any]]) -> Any:
     if len(content) < len(pairs):
         raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]} is given twice")
     if len(pairs) == 1 and plain(pairs[0][0]) == "b64" and isinstance(pairs[0][1], str):
-        return base64.b64decode("".join(pairs[0][1].split()), altchars=b"-_", validate=True)
+        return _from_base64(pairs[0][1])
     return content
+
+
+def _from_base64(text: str) -> bytes:
+    """Decode either alphabet. As in Serving, white space is ignored, and padding is optional and may be dots."""
+    digits = "".join(text.split()).rstrip("=.").translate(_URL_SAFE)
+    return base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
 
 
 def _unpacked(value: Any, wanted: Wanted, is_alone: bool) -> tuple[str | None, list[tuple[Any, bool]]]:

@@ -14,17 +14,17 @@ from typing import Any
 from mprewrite.analysis.endpoints import Endpoint, Input
 from mprewrite.errors import UsageError
 from mprewrite.ir.dtypes import FLOATS, STRING
-from mprewrite.runtime.samples.columns import Row, width_of
+from mprewrite.runtime.samples import limits
+from mprewrite.runtime.samples.columns import width_of
 from mprewrite.runtime.samples.fitting import fit
 from mprewrite.runtime.samples.headers import Header, find_header
 from mprewrite.runtime.samples.names import plain
 from mprewrite.runtime.samples.numbers import decimal_marks, number
 from mprewrite.runtime.samples.parts import Misfit, Part, Piece, Wanted, listing
-from mprewrite.runtime.samples.text_files import checked_text, open_text
+from mprewrite.runtime.samples.rows import TableRow, split_rows
+from mprewrite.runtime.samples.text_files import check_unpacked_text, checked_text, lines_of, open_text
 from mprewrite.wording import counted
 
-_LINES_SEARCHED = 50
-_LONGEST_CELL = 2**26
 _TOTALS = ("total", "totals", "grandtotal", "sum")
 
 
@@ -34,26 +34,33 @@ class Table(Part):
     def __init__(self, file: Path) -> None:
         super().__init__(str(file))
         self._file = file
-        csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-        self._settled: dict[Endpoint, tuple[Header, str | None]] = {}
+        csv.field_size_limit(max(csv.field_size_limit(), limits.LONGEST_LINE))
+        self.headers: dict[Endpoint, Header] = {}  # For the endpoints that it was read for.
+        self._marks: dict[Endpoint, str | None] = {}
+
+    def check_size(self) -> None:
+        check_unpacked_text(self._file)
 
     def pieces(self, wanted: Wanted) -> Iterator[Piece]:
         endpoint = wanted.endpoint
-        if endpoint not in self._settled:
-            header = self._header(endpoint)
-            self._settled[endpoint] = header, self._decimal_mark(header, endpoint)
-        header, mark = self._settled[endpoint]
-        for line, row in self._examples(header):
-            values = {n: self._values(header, n, given, mark, line, row) for n, given in endpoint.inputs.items()}
+        if endpoint not in self._marks:
+            self.headers[endpoint] = header = self._header(wanted)
+            self._marks[endpoint] = self._decimal_mark(header, endpoint)
+        header, mark = self.headers[endpoint], self._marks[endpoint]
+        for row in self._examples(header, endpoint):
+            values = {name: self._values(header, name, given, mark, row) for name, given in endpoint.inputs.items()}
             try:
                 yield fit(values, endpoint, is_example=True, is_flat=True)
             except Misfit as misfit:
-                raise misfit.at(f" on line {line}") from None
+                raise misfit.at(f" on line {row.line}") from None
 
-    def _header(self, endpoint: Endpoint) -> Header:
+    def _lines(self) -> Iterator[str]:
+        with open_text(self._file) as stream:
+            yield from lines_of(stream, self.name, limits.LONGEST_LINE)
+
+    def _header(self, wanted: Wanted) -> Header:
         try:
-            with open_text(self._file) as stream:
-                header = find_header(list(islice(stream, _LINES_SEARCHED)), endpoint)
+            header = find_header(self._lines(), wanted, self.name)
         except csv.Error as error:
             raise UsageError(f"{self.name} is no table ({error}). Save it as CSV.") from error
         for name, positions in header.columns.items() if not header.is_by_name else ():
@@ -62,38 +69,34 @@ class Table(Part):
             self.notes[f"has its header on line {header.line}, and the rows above were left out"] = None
         return header
 
-    def _examples(self, header: Header) -> Iterator[tuple[int, Row]]:
+    def _examples(self, header: Header, endpoint: Endpoint) -> Iterator[TableRow]:
         """Yield the rows, without a last one that a spreadsheet has summed the others in."""
-        for (line, row), following in pairwise(chain(self._rows(header), [(0, [])])):
-            if not following[0] and len(row) > 1 and plain(next(filter(str.strip, row))) in _TOTALS:
-                self.notes[f"has totals on line {line}, which were left out"] = None
+        texts = _text_columns(header, endpoint)
+        for row, following in pairwise(chain(self._rows(header, endpoint), [None])):
+            assert row is not None
+            if following is None and _is_totals(row, texts):
+                self.notes[f"has totals on line {row.line}, which were left out"] = None
             else:
-                yield line, row
+                yield row
 
-    def _rows(self, header: Header) -> Iterator[tuple[int, Row]]:
-        """Yield the rows below the header with their line numbers, without blank ones and repeats of the header."""
+    def _rows(self, header: Header, endpoint: Endpoint) -> Iterator[TableRow]:
+        """Yield the rows below the header, without blank ones and repeats of the header."""
         width = max(position for position, title in enumerate(header.titles) if title) + 1
-        with open_text(self._file) as stream:
-            lines = islice(stream, header.line, None)
-            reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=True, strict=True)
-            line = header.line + 1
-            try:
-                for row in reader:
-                    if "".join(row).strip() and (width == 1 or [cell.strip() for cell in row] != header.titles):
-                        if len(row) < width or "".join(row[len(header.titles) :]).strip():
-                            cure = f"Drop the line, or put quotes round each cell that holds {header.separator!r}"
-                            fault = f"does not have the header's {counted(width, 'cell')}, but {len(row)}"
-                            raise UsageError(f"Line {line} of {self.name} {fault}. {cure}.")
-                        # Most programs write TSV without quoting, so two stray quotes can join the lines between.
-                        if header.separator == "\t" and header.line + reader.line_num > line:
-                            if any("\t" in cell for cell in row):
-                                raise csv.Error("a quote joins several rows")
-                            self.notes["has quoted cells that span several lines, each of which is one value"] = None
-                        yield line, row
-                    line = header.line + reader.line_num + 1
-            except csv.Error as error:
-                cure = "Put quotes round each cell that holds one, and double those inside"
-                raise UsageError(f"Cannot read line {line} of {self.name}: {error}. {cure}.") from error
+        takes_only_text = all(given.dtype == STRING for given in endpoint.inputs.values())
+        texts = _text_columns(header, endpoint) if takes_only_text else []
+        for row in split_rows(islice(self._lines(), header.line, None), header.separator, header.line + 1, self.name):
+            cells = row.cells
+            if not any(map(str.strip, cells)) and row.quoted.isdisjoint(texts):  # Blank text in quotes is an example.
+                continue
+            if width > 1 and [cell.strip() for cell in cells] == header.titles:
+                continue
+            if len(cells) < width or any(map(str.strip, cells[len(header.titles) :])):
+                cure = f"Drop the line, or put quotes round each cell that holds {header.separator!r}"
+                fault = f"does not have the header's {counted(width, 'cell')}, but {len(cells)}"
+                raise UsageError(f"Line {row.line} of {self.name} {fault}. {cure}.")
+            if header.separator == "\t" and len(row.lines) > 1:
+                self.notes["has quoted cells that span several lines, each of which is one value"] = None
+            yield row
 
     def _decimal_mark(self, header: Header, endpoint: Endpoint) -> str | None:
         """Return the mark that the table's numbers prove, or else the one that goes without saying. None if neither."""
@@ -106,20 +109,21 @@ class Table(Part):
 
         def cells() -> Iterator[str]:
             nonlocal has_commas
-            for _, row in self._rows(header) if used else ():
-                joined = "".join(row[i] for i in used)
+            for row in self._rows(header, endpoint) if used else ():
+                joined = "".join(row.cells[i] for i in used)
                 has_commas |= "," in joined
-                yield from (row[i] for i in used) if "." in joined or "," in joined else ()
+                yield from (row.cells[i] for i in used) if "." in joined or "," in joined else ()
 
         marks = decimal_marks(cells())
         if not marks and not has_commas and header.separator != ";":
             return "."
         return marks.pop() if len(marks) == 1 else None
 
-    def _values(self, header: Header, name: str, given: Input, mark: str | None, line: int, row: Row) -> Any:
-        cells = [row[position] for position in header.columns[name]]
+    def _values(self, header: Header, name: str, given: Input, mark: str | None, row: TableRow) -> Any:
+        line = row.line
         if given.dtype == STRING:
-            return [checked_text(cell.strip(), f"Line {line} of {self.name}") for cell in cells]
+            return [checked_text(row.text(i), f"Line {line} of {self.name}") for i in header.columns[name]]
+        cells = [row.cells[position] for position in header.columns[name]]
         if len(cells) == 1 and cells[0].lstrip().startswith("["):
             with suppress(ValueError, RecursionError):
                 return json.loads(cells[0])
@@ -144,6 +148,16 @@ class Table(Part):
                 raise UsageError(f"On line {line} of {self.name}, {title} {error}.") from None
             values.append(kind(exact) if exact.is_finite() and exact == exact.to_integral_value() else float(exact))
         return values
+
+
+def _text_columns(header: Header, endpoint: Endpoint) -> list[int]:
+    return [i for name, given in endpoint.inputs.items() if given.dtype == STRING for i in header.columns[name]]
+
+
+def _is_totals(row: TableRow, texts: list[int]) -> bool:
+    """Whether a row is marked as a sum. One with text that the model reads is an example, whatever it says."""
+    mark = next(filter(str.strip, row.cells), "")
+    return len(row.cells) > 1 and plain(mark) in _TOTALS and not any(map(row.text, texts))
 
 
 def _listed(cell: str, given: Input) -> list[str]:

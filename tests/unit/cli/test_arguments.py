@@ -1,9 +1,13 @@
 """What reaches the API from the command line."""
 
+from pathlib import Path
+
 import pytest
 
 import mprewrite
+from mprewrite.cli.arguments import parse
 from mprewrite.cli.main import main
+from mprewrite.cli.settings import options_of
 
 
 @pytest.fixture
@@ -46,3 +50,31 @@ def test_mistake_is_named(calls, capsys, arguments, saying):
 def test_model_that_is_named_like_a_command_converts(calls, tmp_path, file):
     (tmp_path / file).touch()
     assert main(["convert", "out"]) == 0 and calls[0][:2] == ("convert", "out")
+
+
+@pytest.mark.parametrize("command", ["m.pb out", "compare a b", "bench a b"])
+def test_every_command_takes_several_samples_and_columns(command):
+    options = options_of(parse(f"{command} --samples a --columns p,q --samples b".split())[1])
+    assert (options.samples, options.columns) == ((Path("a"), Path("b")), ("p", "q"))
+
+
+@pytest.mark.parametrize(
+    ("flag", "first", "second"),
+    [
+        ("--signature", "a", "b"),
+        ("--require", "verified", "probed"),
+        ("--tolerance", "0.01", "1"),
+        ("--min-half-share", "0.9", "0"),
+        ("--metric", "y=top1", "y=ignore"),
+        ("--columns", "a,b", "c,d"),
+        ("--config", "a.toml", "b.toml"),
+    ],
+)
+def test_repeated_flag_drops_nothing(calls, capsys, tmp_path, flag, first, second):
+    (tmp_path / "a.toml").touch()
+    assert main(["m.pb", "out", flag, first, flag, second]) == 2 and "given twice" in capsys.readouterr().err
+    assert main(["m.pb", "out", flag, first, flag, first]) == 0
+
+
+def test_one_empty_path_among_the_samples_is_refused(calls, capsys):
+    assert main(["m.pb", "out", "--samples", "", "--samples", "a"]) == 2 and "is empty" in capsys.readouterr().err

@@ -118,3 +118,10 @@ def test_paths_are_relative_to_the_file(read, tmp_path):
 def test_other_commands_take_what_applies_to_them(read):
     assert read(CLEAN, "compare a b") == Options(inputs=["x"], pixel_range=(-1, 1), metrics={"y": "top1:0.99"})
     assert read(CLEAN, "bench a b") == Options(inputs=["x"], pixel_range=(-1, 1))
+
+
+@pytest.mark.parametrize("columns", ["['p', 'q']", "'p, q'"])
+def test_several_samples_and_columns(read, tmp_path, columns):
+    stored = f"samples = ['a.csv', 'more']\ncolumns = {columns}"
+    assert read(stored, "bench a b") == Options(samples=(tmp_path / "a.csv", tmp_path / "more"), columns=["p", "q"])
+    assert read(stored, "m.pb out --no-verify") == Options(verify=False)

@@ -65,3 +65,9 @@ def test_rows_of_other_lengths_are_not_padded(tmp_path):
 def test_what_is_wrong_is_named(tmp_path, content, saying):
     with pytest.raises(UsageError, match=saying):
         columns(written(tmp_path / "s.json", content), INPUTS)
+
+
+@pytest.mark.parametrize("text", ["+/+/YQ==", "+/+/YQ", "-_-_YQ", "-_-_YQ..", "+/+/\nYQ= ="])
+def test_base64_is_read_as_serving_reads_it(tmp_path, text):
+    file = written(tmp_path / "s.json", json.dumps({"instances": [{"b64": text}]}))
+    assert columns(file, {"x": ("string", [None])}) == {"x": [b"\xfb\xff\xbfa"]}

@@ -120,3 +120,22 @@ def test_list_of_open_length_is_not_read_as_one_number(tmp_path):
     with pytest.raises(UsageError, match="a number or a list"):
         columns(file, {"x": [None, None]})
     assert columns(written(file, "x\n" + "0.125 " * 30_000), {"x": [None, None]}) == {"x": [[0.125] * 30_000]}
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ('n,x\n"a ""b"", c", " Private "\n"", bare \n1,"007"\n', [" Private ", "bare", "007"]),
+        ('x;n\r\n"a\r\n\r\nb\r\n";1\r\nsay "hi" ;2\r\n', ["a\r\n\r\nb\r\n", 'say "hi"']),
+        ('x\n""\n\n" "\n  \n"x"\n', ["", " ", "x"]),
+        ("x,kind\nMilk,item\nTotal,footer\n", ["Milk", "Total"]),
+        ("kind,x\nitem,Milk\ntotal,5 euros\n", ["Milk", "5 euros"]),
+        ("kind,x,n\nitem,Milk,5\nTotal,,5\n", ["Milk"]),
+    ],
+)
+def test_text_that_the_model_reads_is_kept(tmp_path, content, expected):
+    assert columns(written(tmp_path / "s.csv", content), {"x": ("string", [None])}) == {"x": expected}
+
+
+def test_total_in_a_column_of_numbers_is_left_out(tmp_path):
+    assert columns(written(tmp_path / "s.csv", "a,b\n1,2\nTotal,2\n"), {"x": [None, 2]}) == {"x": [[1, 2]]}
