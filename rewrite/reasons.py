@@ -73,6 +73,7 @@ class Rule(enum.Enum):
     WEIGHTS_FLOAT32 = "--weights float32 keeps it"
     MEASURED_RANGE = "{}"
     MEASURED_ERROR = "with it in half, {}"
+    UNCHECKED = "only {} runs it, which could not be checked"
     KEPT_EARLIER = "an earlier rewrite kept it"
     FLOAT32_IN_INPUT = "it was float32 in the mixed input"
 

@@ -19,8 +19,9 @@ from mprewrite.ir.frames import topological_order
 from mprewrite.ir.graph import Graph, Node, Value
 from mprewrite.ir.model import Model, Variable
 from mprewrite.ir.reachability import closure
+from mprewrite.ops.schema import Tag
 
-_COPIES = frozenset({"Identity", "IdentityN", "Cast", "ReadVariableOp", "StopGradient"})
+_COPIES = ops.tagged(Tag.ALIAS) | {"Cast", "ReadVariableOp"}
 _CONSTANT_BYTES = 256  # Enough of a constant to tell it from others.
 
 
@@ -74,19 +75,20 @@ class Computations:
 
     def of_outputs(self, graph: Graph, outputs: Sequence[Value]) -> Computation:
         """Return what fetching these top-level tensors computes."""
-        needed = closure((value.node for value in outputs), Node.predecessors)
-        return self._walk(sorted(needed, key=self._places(graph).__getitem__), {}, outputs)
+        return self._walk(graph, {}, outputs)
 
-    def _places(self, graph: Graph) -> dict[Node, int]:
+    def _needed(self, graph: Graph, results: Sequence[Value]) -> list[Node]:
+        """Return the nodes that run for these results, producers first."""
         if graph not in self._orders:
             self._orders[graph] = defaultdict(int, ((node, i) for i, node in enumerate(topological_order(graph))))
-        return self._orders[graph]
+        needed = closure([*(value.node for value in results), *graph.effects], Node.predecessors)
+        return sorted(needed, key=self._orders[graph].__getitem__)
 
     def _of_call(self, function: Graph, arguments: tuple[_Origin, ...]) -> Computation:
         if (function, arguments) not in self._known:
             origins = {node.output: origin for node, origin in zip(function.arguments, arguments, strict=False)}
             results = [node.inputs[0] for node in function.results]
-            self._known[function, arguments] = self._walk(topological_order(function), origins, results)
+            self._known[function, arguments] = self._walk(function, origins, results)
         return self._known[function, arguments]
 
     def _stored(self, node: Node) -> _Origin:
@@ -96,9 +98,9 @@ class Computations:
         content = tensor.tensor_content[:_CONSTANT_BYTES] or repr([*tensor.float_val[:8], *tensor.int_val[:8]]).encode()
         return bytes(content)
 
-    def _walk(self, nodes: list[Node], origins: dict[Value, _Origin], results: Sequence[Value]) -> Computation:
+    def _walk(self, graph: Graph, origins: dict[Value, _Origin], results: Sequence[Value]) -> Computation:
         found = Computation()
-        for node in nodes:
+        for node in self._needed(graph, results):
             if node.outputs and node.output in origins:
                 continue
             operands = [origins.get(value) for value in node.inputs]

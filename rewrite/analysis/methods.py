@@ -45,9 +45,8 @@ def has_traces(objects: Any) -> bool:
 
 def saved_methods(objects: Any) -> list[Method]:
     """Return every trace of every method, public ones first, and of those the nearest to the root."""
-    return sorted(
-        (method for path, item in _attributes(objects) for method in _methods(path, item, objects)), key=_rank
-    )
+    methods = (method for path, item in _attributes(objects) for method in _methods(path, item, objects))
+    return sorted(methods, key=_rank)
 
 
 def main_methods(methods: list[Method]) -> list[Method]:
@@ -72,9 +71,10 @@ def functions_run_on_loading(objects: Any) -> list[str]:
     return [name for i in ids if 0 <= i < len(objects.nodes) for name in _traces(objects.nodes[i])]
 
 
-def keras_layer_paths(objects: Any) -> set[tuple[str, ...]]:
-    """Return the paths of the Keras 2 layers below the root. Keras traces the `__call__` of each by itself."""
-    return {path for path, item in _attributes(objects) if item.user_object.identifier.startswith("_tf_keras")}
+def traced_by_keras(objects: Any) -> set[tuple[str, ...]]:
+    """Return the paths of the methods that Keras 2 saves unasked, for each layer below the root."""
+    layers = (path for path, item in _attributes(objects) if item.user_object.identifier.startswith("_tf_keras"))
+    return {(*path, name) for path in layers for name in ("__call__", "_default_save_signature")}
 
 
 def _attributes(objects: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
@@ -86,7 +86,7 @@ def _attributes(objects: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
             i = link.node_id
             if i not in paths and 0 <= i < len(objects.nodes) and link.local_name not in _NO_METHODS:
                 paths[i] = (*paths[parent], link.local_name)
-                pending.append(i)
+                pending += [] if _traces(objects.nodes[i]) else [i]  # Keras 2 hangs a method's traces on it again.
                 yield paths[i], objects.nodes[i]
 
 

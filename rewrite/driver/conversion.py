@@ -36,6 +36,7 @@ from mprewrite.reporting.local_paths import remove_local_paths
 from mprewrite.runtime.observations import metrics_of
 from mprewrite.runtime.samples.matching import Samples
 from mprewrite.runtime.worker import Worker
+from mprewrite.sample_paths import sample_paths
 from mprewrite.verification.verifier import Incurable, Verifier
 from mprewrite.verification.written import Replay, WrittenCheck
 
@@ -91,9 +92,7 @@ def convert_files(opened: Opened, out_dir: Path | None, options: Options, worker
     compiler = Compiler(lambda: read_model(source), options, announce)
     context, replays = _convert(compiler, worker, source.folder, samples, announce)
     model, report = context.model, context.report
-    own_files = companions(
-        source, model.asset_names(), [Path(options.samples)] if isinstance(options.samples, str | Path) else []
-    )
+    own_files = companions(source, model.asset_names(), list(map(Path, sample_paths(options.samples))))
     _describe_input(report, opened, own_files, model, options)
     if options.dry_run and model.checkpoint:
         check_integrity(model.checkpoint)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterator
 
 from mprewrite.analysis.computations import Computation, Computations
-from mprewrite.analysis.methods import OTHER_METHOD, Method, Tensor, keras_layer_paths, main_methods, saved_methods
+from mprewrite.analysis.methods import OTHER_METHOD, Method, Tensor, main_methods, saved_methods, traced_by_keras
 from mprewrite.edit.builder import Builder
 from mprewrite.ir.calls import callees
 from mprewrite.ir.dtypes import BOOL, RESOURCE, VARIANT
@@ -38,7 +38,7 @@ def expose_methods(model: Model, wanted: Container[str] = ()) -> None:
             if _is_callable(method, program, tensors):
                 _add_signature(program, method, tensors, scopes[method.name], OTHER_METHOD)
             elif novel.get(method.name):
-                program.uncallable_methods.append(method.name)
+                program.uncallable_methods[method.name] = method.function
 
 
 def exposed_methods(program: Program) -> dict[str, Method]:
@@ -80,12 +80,12 @@ def _novel_methods(
     others = [method for method in methods if method.function in program.functions and method.function not in served]
     if not others:
         return
-    computations, layers = Computations(model), keras_layer_paths(program.meta.object_graph_def)
+    computations, by_keras = Computations(model), traced_by_keras(program.meta.object_graph_def)
     covered = [computations.of_outputs(main, values) for values in fetched]
     for method in others:
         captured = [tensors.get(i) for i in method.captured]
         computed = computations.of_function(program.functions[method.function], captured)
-        is_routine = method.is_for_training or (method.path[:-1] in layers and method.path[-1] == "__call__")
+        is_routine = method.is_for_training or method.path in by_keras
         may_be_half = computed.matmuls or (method.inputs and method.outputs and computed.weights)
         if may_be_half and not _is_covered(computed, covered, is_routine, is_on_root=len(method.path) == 1):
             covered.append(computed)

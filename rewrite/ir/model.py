@@ -25,7 +25,8 @@ class Program:
         self.custom_ops: dict[str, Signature] = {}
         self.fed: list[str] = []  # Tensors that the user names, besides those of the signatures.
         self.fetched: list[str] = []
-        self.uncallable_methods: list[str] = []  # Saved methods that a check should run, but no signature can call.
+        # The function of each saved method that a check should run, but that no signature can call.
+        self.uncallable_methods: dict[str, str] = {}
 
     def graphs(self) -> list[Graph]:
         return [self.main, *self.functions.values()]

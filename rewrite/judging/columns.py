@@ -40,14 +40,16 @@ class _View(NamedTuple):
         return f"[{', '.join(str(index.get(axis, ':')) for axis in range(self.rank))}]"
 
 
+def _batch_axis(shape: tuple[int, ...], examples: int | None) -> int | None:
+    if examples in shape:
+        return shape.index(examples)
+    return None if examples and shape[0] % examples else 0  # Each example may give several rows.
+
+
 def _views(shape: tuple[int, ...], examples: int | None) -> Iterator[_View]:
     """Yield the last axis, each other short one that does not count examples, and those together if they are small."""
     rank = len(shape)
-    if examples in shape:
-        batch_axis = shape.index(examples)
-    else:  # Each example may give several rows.
-        batch_axis = None if examples and shape[0] % examples else 0
-    inner = tuple(axis for axis in range(rank) if axis != batch_axis and shape[axis] > 1)
+    inner = tuple(axis for axis in range(rank) if axis != _batch_axis(shape, examples) and shape[axis] > 1)
     choices = [(rank - 1,) if rank > 1 else (), *((axis,) for axis in inner), *[inner] * (len(inner) > 1)]
     for number, axes in enumerate(dict.fromkeys(choices)):
         sizes = tuple(shape[axis] for axis in axes)

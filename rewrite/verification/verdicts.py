@@ -140,9 +140,8 @@ class Verdict:
 
     def _warnings(self, result: Candidate, calibration: Calibration) -> Iterator[Finding]:
         trials = self._trials
-        uncallable = (
-            [] if self._options.signature or self._options.outputs else uncallable_methods(result.context.model)
-        )
+        is_narrowed = self._options.signature or self._options.outputs
+        uncallable = [] if is_narrowed else uncallable_methods(result.context.model)
         for name, reason in (*trials.skipped.items(), *uncallable):
             yield _warning(name, f"was not checked: {reason}")
         if self._options.samples is not None and not any(each.on_samples for each in result.judged):

@@ -20,7 +20,7 @@ from mprewrite.passes.compiler import Compiler
 from mprewrite.passes.context import Context
 from mprewrite.passes.precision.plan import Evidence
 from mprewrite.passes.simplify.rescale import Rescale
-from mprewrite.reasons import Rule
+from mprewrite.reasons import Reason, Rule
 from mprewrite.runtime.observations import judge_endpoints, metrics_of
 from mprewrite.runtime.samples.matching import Samples
 from mprewrite.runtime.sessions import Outcome
@@ -30,6 +30,7 @@ from mprewrite.verification.calibration import Readings
 from mprewrite.verification.candidates import Candidate
 from mprewrite.verification.measuring import Calibration, Measurer
 from mprewrite.verification.search import Groups, affordable, fewest_pins
+from mprewrite.verification.unchecked import unchecked_pins
 from mprewrite.verification.verdicts import Verdict
 from mprewrite.verification.written import Replay
 
@@ -106,10 +107,17 @@ class Verifier:
             reasons = list(self.trials.skipped.values())
             raise CannotRun(reasons[0] if reasons else f"it has no signature and no clear outputs; {NAME_AN_ENDPOINT}")
         self._verdict.device = self.trials.device()
-        first = self._try(self._calibration.evidence)
+        first = self._try(self._calibration.evidence.with_pins(self._unchecked_pins()))
         if first.failure and isinstance(first.failure[1], NoKernel) and self._options.force_half:
             raise CannotRun(f"this machine cannot run what --force-half asks for: {first.fault}")
         return first
+
+    def _unchecked_pins(self) -> dict[NodeKey, Reason]:
+        """Only a verdict on the whole model needs them: one with samples, and without a choice of what to check."""
+        if self._options.samples is None or self._options.signature or self._options.outputs:
+            return {}
+        ran = {trial.endpoint for trial in self._expected}
+        return unchecked_pins(self._reference.training, self._compiler.endpoints, ran)
 
     def _baseline(self) -> Model:
         """Return the model to compare with: the one nearest to the input that this machine has the kernels for."""

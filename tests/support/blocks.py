@@ -213,7 +213,7 @@ def simplified_graph(graph_def):
 
 def simplified_folder(folder):
     source, out = locate(folder), Path(tempfile.mkdtemp(dir=folder.parent))
-    write_model(_simplified(read_model(source)), source, out, True)
+    write_model(_simplified(read_model(source)), source, [], out, True)
     return out
 
 
