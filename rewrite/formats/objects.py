@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +26,11 @@ def save_object(given: Any, folder: Path) -> str:
     name, is_keras = type(given).__name__, is_keras_model(given)
     _refuse_other_types(given, is_keras)
     try:
-        if is_keras:
-            save_keras_model(given, folder)
-        else:
-            tf.saved_model.save(given, str(folder))
+        with _removing_generated_code():
+            if is_keras:
+                save_keras_model(given, folder)
+            else:
+                tf.saved_model.save(given, str(folder))
     except (MprewriteError, OSError):
         raise
     except Exception as error:  # Tracing runs the user's own code, which may raise anything.
@@ -43,6 +47,21 @@ def save_object(given: Any, folder: Path) -> str:
             "call it once."
         )
     return "tf.Module"
+
+
+@contextmanager
+def _removing_generated_code() -> Iterator[None]:
+    """Remove the files that AutoGraph writes to TMPDIR meanwhile. It would keep their caches even after exit."""
+    known = set(sys.modules)
+    try:
+        yield
+    finally:
+        for name in [name for name in set(sys.modules) - known if name.startswith("__autograph_generated_file")]:
+            module = sys.modules[name]
+            with suppress(OSError):  # There may be no cache, or other files in its folder.
+                Path(str(module.__file__)).unlink()
+                Path(module.__cached__).unlink()
+                Path(module.__cached__).parent.rmdir()
 
 
 def warnings_about(given: Any) -> list[Finding]:

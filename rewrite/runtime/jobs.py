@@ -21,7 +21,7 @@ from mprewrite.ir.reachability import closure
 from mprewrite.ir.signatures import registered_signature
 from mprewrite.ir.tensorflow_internals import AssetFileDef, GraphDef
 from mprewrite.ir.to_proto import to_graph_def
-from mprewrite.runtime.safety import refuse_unsafe
+from mprewrite.runtime.safety import refuse_unsafe, stub_outward
 from mprewrite.runtime.sessions import Job, Run, Stored
 from mprewrite.runtime.worker import CannotRun
 
@@ -130,6 +130,7 @@ class JobMaker:
         # What lies behind a fed tensor never runs, but it has to be there.
         present = executed([*nodes, *(node for each in fed.values() for node in each)])
         graph = to_graph_def(program, present, self._functions(present, mode))
+        stub_outward(graph, (node for node in present if node not in nodes))
         _adapt(graph, mode, keeps_xla=mode is Mode.TIMED or (mode is Mode.SERVED and not _compiles_draws(present)))
         is_independent = {
             e: self._is_independent(e, fed[e], needed[e]) for e in needed if len(needed) > _MOST_RUN_APART

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Container, Iterable
+from itertools import chain
 
 from mprewrite import ops
 from mprewrite.analysis.flow import Flow
+from mprewrite.analysis.outward import reaches_outside
 from mprewrite.analysis.variables.use import VariableUse, is_write
+from mprewrite.ir.calls import reachable_functions, referenced_functions
 from mprewrite.ir.graph import Node, Value
 from mprewrite.ir.reachability import closure
+from mprewrite.ir.tensorflow_internals import GraphDef, NodeDef
 from mprewrite.ops.schema import Tag
 from mprewrite.runtime.worker import CannotRun
 
@@ -17,17 +21,8 @@ from mprewrite.runtime.worker import CannotRun
 _CONTAINED = ops.tagged(Tag.IN_MEMORY)
 _CONTAINED_KINDS = re.compile(
     r"Random|Rng|TruncatedNormal|CandidateSampler$|^Stateful(Uniform|StandardNormal)|^SampleDistorted"
-    r"|HashTable|^LookupTable|^Cudnn|^TensorArray|^BoostedTrees"
+    r"|HashTable|^LookupTable|^Cudnn|^TensorArray|^BoostedTrees|^PrintV2$"
 )
-# These reach outside although TensorFlow calls some of them stateless.
-_OUTWARD = re.compile(
-    r"File|PyFunc|Dataset|Iterator|Queue|Reader|Rpc|^Debug(?!Gradient)|^ImmutableConst|^Abort|^Save|^Restore|^Load"
-    r"|Checkpoint|Vocab|Send|Recv|Collective|Nccl|Remote|Host|XlaCustomCall|TPU"
-)
-# A compiled module only computes, unless it talks to the host or calls code of its own.
-_OUTWARD_IN_MODULE = re.compile(rb"(infeed|outfeed|send|recv)_v\d|hlo\.(infeed|outfeed|send|recv)")
-_OUTWARD_CALL = re.compile(rb"(?i)(tf|[cg]pu_|python_?|host_?)callback|__gpu\$|triton|mosaic|ptx")
-_BYTECODE = b"ML\xefR"
 _ASSET_READERS = {"ReadFile": 0, "InitializeTableFromTextFile": 1, "InitializeTableFromTextFileV2": 1}
 
 
@@ -38,20 +33,32 @@ def refuse_unsafe(nodes: Iterable[Node], flow: Flow, use: VariableUse, assets: C
             continue
         if node.op in _ASSET_READERS and _is_asset(node.inputs[_ASSET_READERS[node.op]], flow, use, assets):
             continue
-        if node.op == "PrintV2" and b"file:" not in node.attr("output_stream").s:
-            continue
         if not node.is_registered:
             raise CannotRun(f"it needs the custom op {node.op}")
         is_contained = node.op in _CONTAINED or is_write(node) or _CONTAINED_KINDS.search(node.op)
-        is_outward = _OUTWARD.search(node.op) or (node.op == "XlaCallModule" and _reaches_out(node.attr("module").s))
-        if is_outward or (node.is_stateful and not is_contained):
+        if reaches_outside(node) or (node.is_stateful and not is_contained):
             raise CannotRun(f"it reaches {node.op} ({node.origin}), which may touch something outside the model")
 
 
-def _reaches_out(module: bytes) -> bool:
-    may_hide_names = not module.startswith(_BYTECODE) and b"\\" in module
-    calls_out = b"custom_call" in module and _OUTWARD_CALL.search(module)
-    return bool(may_hide_names or calls_out or _OUTWARD_IN_MODULE.search(module))
+def stub_outward(graph: GraphDef, idle: Iterable[Node]) -> None:
+    """In `graph`, put placeholders in the place of the idle top-level nodes that reach outside, or call what does.
+
+    Nodes behind a fed tensor never run, but shape inference and constant folding evaluate those that keep no state.
+    """
+    outward = {
+        node.name: node
+        for node in idle
+        if node.graph.is_top_level and node.outputs and (referenced_functions(node) or not node.is_stateful)
+        if any(map(reaches_outside, chain([node], *reachable_functions(referenced_functions(node)))))
+    }
+    for proto in [proto for proto in graph.node if proto.name in outward]:
+        dtypes = [value.dtype for value in outward[proto.name].outputs]
+        proto.CopyFrom(NodeDef(name=proto.name, op="IdentityN"))
+        proto.attr["T"].list.type.extend(dtypes)
+        for i, dtype in enumerate(dtypes):
+            stub = graph.node.add(name=f"mprewrite/stub/{proto.name}_{i}", op="Placeholder")
+            stub.attr["dtype"].type = dtype
+            proto.input.append(stub.name)
 
 
 def _is_asset(path: Value, flow: Flow, use: VariableUse, assets: Container[str]) -> bool:

@@ -7,22 +7,24 @@ import logging
 import os
 import pickle
 import queue
+import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from typing import IO, Any, Self, TypeVar
+from typing import IO, Any, NoReturn, Self, TypeVar
 
 import psutil
 
+from mprewrite.formats.memory_ceiling import OUT_OF_MEMORY
 from mprewrite.runtime.memory import memory_limit
 
 Result = TypeVar("Result")
 
-_OUT_OF_MEMORY = 86
 _LOG = logging.getLogger("mprewrite")
 _ENVIRONMENT = {
     "TF_CPP_MIN_LOG_LEVEL": "2",
@@ -46,22 +48,29 @@ class NoKernel(RunFailed):
 
 
 class Worker:
-    """A subprocess that runs functions under time and memory limits. After it dies, the next call starts another."""
+    """A subprocess that runs functions under time and memory limits. After it dies, the next call starts another.
+
+    It is killed and never exits, so it gets a temporary folder of its own, which is removed with it.
+    """
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._relay: threading.Thread | None = None
+        self._scratch = ""
 
     def start(self) -> subprocess.Popen[bytes]:
         """Start the subprocess unless it is running. An early call lets it import TensorFlow while we do."""
         if self._process is None:
             is_logged = _LOG.isEnabledFor(logging.DEBUG)
+            with suppress(OSError):  # Most models run without a temporary folder.
+                self._scratch = self._scratch or tempfile.mkdtemp(prefix="mprewrite-worker-")
+            paths = {"TMPDIR": self._scratch, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-X", "faulthandler", "-m", __name__, str(memory_limit())],
+                [sys.executable, "-P", "-X", "faulthandler", "-m", __name__, str(memory_limit()), self._scratch],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE if is_logged else subprocess.DEVNULL,
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), **_ENVIRONMENT},
+                env={**os.environ, **paths, **_ENVIRONMENT},
             )
             if is_logged:
                 self._relay = threading.Thread(target=_log_lines, args=(self._process.stderr,), daemon=True)
@@ -89,7 +98,7 @@ class Worker:
             raise CannotRun(f"it ran past the limit of {seconds:g} seconds") from None
         if outcome == "died":
             self.stop()
-            if process.returncode == _OUT_OF_MEMORY:
+            if process.returncode == OUT_OF_MEMORY:
                 raise CannotRun("it ran past the memory limit")
             raise CannotRun(f"the process that ran it crashed with status {process.returncode} (--verbose shows more)")
         if outcome == "raised":
@@ -107,6 +116,9 @@ class Worker:
             for stream in filter(None, (process.stdin, process.stdout)):
                 with suppress(OSError):
                     stream.close()
+        if self._scratch:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+            self._scratch = ""
 
     def __enter__(self) -> Self:
         return self
@@ -121,16 +133,22 @@ def _log_lines(stream: IO[bytes]) -> None:
             _LOG.debug("%s", line.decode(errors="replace").rstrip())
 
 
-def _watch(limit: int, parent: int) -> None:
+def _watch(limit: int, parent: int, scratch: str) -> None:
     while os.getppid() == parent and psutil.Process().memory_info().rss <= limit:
         time.sleep(0.05)
-    os._exit(_OUT_OF_MEMORY)
+    _leave(OUT_OF_MEMORY, scratch)
 
 
-def _serve(limit: int) -> None:
+def _leave(status: int, scratch: str) -> NoReturn:
+    """End the subprocess and remove its temporary folder, which a parent that was killed cannot do."""
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(status)
+
+
+def _serve(limit: int, scratch: str) -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What a model prints must not reach the channel.
-    threading.Thread(target=_watch, args=(limit, os.getppid()), daemon=True).start()
+    threading.Thread(target=_watch, args=(limit, os.getppid(), scratch), daemon=True).start()
     gc.disable()  # Imports make many objects, and little garbage.
     from mprewrite.errors import MprewriteError
     from mprewrite.runtime import sessions, worker  # noqa: F401  # Loads TensorFlow ahead of the first request.
@@ -153,4 +171,7 @@ def _serve(limit: int) -> None:
 
 
 if __name__ == "__main__":
-    _serve(int(sys.argv[1]))
+    try:
+        _serve(int(sys.argv[1]), sys.argv[2])
+    except (EOFError, BrokenPipeError):  # The parent is gone.
+        _leave(1, sys.argv[2])

@@ -1,6 +1,5 @@
 """Keras files, live objects, modules without signatures and checkpoints without a stem."""
 
-import json
 import os
 import re
 import shutil
@@ -8,7 +7,6 @@ import sys
 import tempfile
 import zipfile
 
-import h5py
 import keras
 import numpy as np
 import pytest
@@ -20,6 +18,7 @@ from mprewrite import ModelError, Options, UsageError
 from mprewrite.formats.keras.loading import export_file
 from mprewrite.formats.locating import locate
 from support.graphs import findings, normal, v1, v1_graph
+from support.keras_files import edit_config, saved
 from support.saved import DIGITS, digest, meta_graph, serve_object, serve_session, stored
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -33,12 +32,6 @@ def small(library, *more):
     return library.Sequential([library.Input((8,), name="x"), dense, layers.Dropout(0.5), *more])
 
 
-def saved(model, path):
-    path.parent.mkdir(exist_ok=True)
-    model.save(str(path))
-    return path
-
-
 def verified(model, out, samples):
     report = mprewrite.rewrite(model, out, Options(samples=samples))
     assert report.verdict == "verified" and report.half_matmuls == report.matmuls > 0
@@ -47,13 +40,6 @@ def verified(model, out, samples):
 
 def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, atol=0.02)
-
-
-def edit_config(file, edit, **attributes):
-    with h5py.File(file, "r+") as content:
-        config = json.loads(content.attrs["model_config"])
-        edit(config)
-        content.attrs.update(attributes, model_config=json.dumps(config))
 
 
 @both_keras
@@ -151,7 +137,9 @@ def test_code_in_a_file_is_refused_by_name_and_not_run(tmp_path, library, suffix
         ({"class_name": "TFOpLambda", "config": {"function": "make_ndarray"}}, "tf.make_ndarray"),
         ({"class_name": "TensorFlowOpLayer", "config": {"node_def": {"op": "PyFunc"}}}, "PyFunc"),
         ({"class_name": "InstanceProperty", "config": {"attr_name": "__class__"}}, "__class__"),
-        ({"class_name": "Dense", "config": {"units": 3, "name": "hidden"}}, "cannot load"),
+        ({"class_name": "Dense", "config": {"units": 3, "name": "hidden"}}, "lacks the built-in's activation"),
+        ({"class_name": "Flatten", "config": {"trainable": True, "name": "hidden"}}, "cannot load"),
+        ({"class_name": "TFOpLambda", "config": {"function": "io.decode_proto"}}, "tf.io.decode_proto"),
     ],
 )
 def test_config_that_names_more_than_layers(tmp_path, layer, saying):

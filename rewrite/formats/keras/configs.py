@@ -8,6 +8,9 @@ from typing import Any
 
 Entry = dict[str, Any]
 
+MODELS = ("Sequential", "Functional", "Model")
+TRAINING_ONLY = ("_initializer", "_regularizer", "_constraint")  # The ends of settings that inference never reads.
+
 _SAME_IN_KERAS = ("relu", "elu", "selu", "gelu", "swish", "silu", "tanh", "sigmoid", "softplus", "softsign", "softmax")
 
 
@@ -26,6 +29,25 @@ def settings_of(entry: Entry) -> Entry:
     """Return the arguments with which an entry's class is built."""
     settings = entry.get("config")
     return settings if isinstance(settings, dict) else {}
+
+
+def label_of(entry: Entry) -> str:
+    """Return an entry's name in quotes and after a space, or nothing."""
+    name = settings_of(entry).get("name")
+    return f" '{name}'" if name else ""
+
+
+def unwrapped(value: Any) -> Any:
+    """Return the content of a tuple or an array as Keras writes it, and any other value as it is."""
+    if isinstance(value, dict) and value.get("class_name") in ("__tuple__", "__numpy__", "__tensor__"):
+        return settings_of(value).get("value", value.get("items", value.get("config", value)))
+    return value
+
+
+def axes_of(axis: Any) -> list[Any]:
+    """Return an `axis` setting as a list."""
+    axis = unwrapped(axis)
+    return axis if isinstance(axis, list) else [axis]
 
 
 def for_inference(config: Entry) -> Entry:

@@ -7,27 +7,35 @@ import io
 import json
 import os
 import shutil
+import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import h5py
 
 from mprewrite.errors import ModelError
 from mprewrite.formats.keras.causes import cause_of
+from mprewrite.formats.keras.containment import own_datasets, refuse_escaping_links, refuse_escaping_names
+from mprewrite.formats.keras.sizes import Stored, check_config_size, check_weights_size, parse_json, stored_in
 from mprewrite.formats.locating import HDF5_START
 
 _CONFIG, _METADATA = "config.json", "metadata.json"
-_WEIGHTS = ("model.weights.h5", "model.weights.npz")
+_WEIGHTS, _PICKLED_WEIGHTS = "model.weights.h5", "model.weights.npz"
 _WEIGHT_GROUPS = frozenset({"model_weights", "layers", "vars", "_layer_checkpoint_dependencies"})
 
 _NOT_THE_FILES_FAULT = (errno.EACCES, errno.ENOSPC, errno.EDQUOT)
 
-Members = dict[str, Callable[[], IO[bytes]]]
+
+class _Member(NamedTuple):
+    """One file of an archive, or of its unzipped form."""
+
+    size: int
+    open: Callable[[], IO[bytes]]
 
 
 @dataclass(frozen=True)
@@ -37,20 +45,16 @@ class KerasFile:
     path: Path
     is_hdf5: bool
     config: Any
+    config_size: int
+    stored: Stored
     version: str  # Of the Keras that wrote it, or empty.
     backend: str = ""
 
 
 def read_keras_file(path: Path) -> KerasFile:
+    """Read a file's config. Refuse a file whose data lie elsewhere, are pickled, or unpack to more than the limit."""
     with _blaming(path):
-        if path.is_file() and _is_hdf5(path):
-            return _read_hdf5(path)
-        with _members(path) as members:
-            weights = [name for name in _WEIGHTS if name in members]
-            if _CONFIG not in members or not weights:
-                raise ValueError(f"it has no {_CONFIG if _CONFIG not in members else _WEIGHTS[0]}")
-            metadata = _json_in(members, _METADATA) if _METADATA in members else {}
-            return KerasFile(path, False, _model(_json_in(members, _CONFIG)), str(metadata.get("keras_version", "")))
+        return _read_hdf5(path) if path.is_file() and _is_hdf5(path) else _read_archive(path)
 
 
 def copy_with_config(file: KerasFile, config: Any, folder: Path) -> Path:
@@ -65,8 +69,8 @@ def copy_with_config(file: KerasFile, config: Any, folder: Path) -> Path:
         with _members(file.path) as members, zipfile.ZipFile(copy, "w") as archive:
             archive.writestr(_CONFIG, json.dumps(config))
             archive.writestr(_METADATA, json.dumps({"keras_version": file.version}))
-            for name in (name for name in members if name in _WEIGHTS or name.startswith("assets/")):
-                with members[name]() as original, archive.open(name, "w", force_zip64=True) as written:
+            for name in (name for name in members if _is_weights(name)):
+                with members[name].open() as original, archive.open(name, "w", force_zip64=True) as written:
                     shutil.copyfileobj(original, written)
         return copy
 
@@ -97,13 +101,41 @@ def _read_hdf5(path: Path) -> KerasFile:
     with h5py.File(path, "r", locking=False) as content:
         if "model_config" in content.attrs:
             config, version, backend = (_text(content, key) for key in ("model_config", "keras_version", "backend"))
-            return KerasFile(path, True, _model(json.loads(config)), version, backend)
+            size = path.stat().st_size
+            check_config_size(path, "config", len(config), size)
+            stored = stored_in(path, own_datasets(path, content), size)
+            return KerasFile(path, True, _model(parse_json(path, config)), len(config), stored, version, backend)
         if "layer_names" in content.attrs or "layer_names0" in content.attrs or _WEIGHT_GROUPS & content.keys():
             raise ModelError(
                 f"{path} holds weights only, without the model. Build the model, call its load_weights, and then "
                 'pass it to mprewrite.rewrite or save it whole with model.save("model.keras").'
             )
     raise ModelError(f"{path} is an HDF5 file that holds no Keras model. Give a file that model.save wrote.")
+
+
+def _read_archive(path: Path) -> KerasFile:
+    with _members(path) as members:
+        if _PICKLED_WEIGHTS in members:
+            raise ModelError(
+                f"{path} holds its weights pickled, in {_PICKLED_WEIGHTS}, and mprewrite never runs a file's Python "
+                'code. If you trust it, load it yourself, and save it with model.save("model.keras").'
+            )
+        if missing := [name for name in (_CONFIG, _WEIGHTS) if name not in members]:
+            raise ValueError(f"it has no {missing[0]}")
+        size = sum(member.size for member in members.values()) if path.is_dir() else path.stat().st_size
+        check_weights_size(path, sum(member.size for name, member in members.items() if _is_weights(name)), size)
+        metadata = _json_in(path, _METADATA, members[_METADATA], size) if _METADATA in members else {}
+        config = _json_in(path, _CONFIG, members[_CONFIG], size)
+        with tempfile.TemporaryFile() as weights, members[_WEIGHTS].open() as packed:
+            shutil.copyfileobj(packed, weights)  # Each seek within a zip would unpack it from the start.
+            with h5py.File(weights, "r") as content:
+                stored = stored_in(path, own_datasets(path, content), size)
+        version = str(metadata.get("keras_version", ""))
+        return KerasFile(path, False, _model(config), members[_CONFIG].size, stored, version)
+
+
+def _is_weights(name: str) -> bool:
+    return name == _WEIGHTS or name.startswith("assets/")
 
 
 def _text(content: Any, key: str) -> str:
@@ -118,16 +150,27 @@ def _model(config: Any) -> Any:
 
 
 @contextmanager
-def _members(path: Path) -> Iterator[Members]:
-    """Yield a way to open each file of an archive, or of its unzipped form."""
+def _members(path: Path) -> Iterator[dict[str, _Member]]:
+    """Yield the files of an archive, or of its unzipped form, by their names."""
     if path.is_dir():
-        files = sorted(file for file in (*path.iterdir(), *path.glob("assets/**/*")) if file.is_file())
-        yield {file.relative_to(path).as_posix(): partial(io.FileIO, file) for file in files}
-    else:
-        with zipfile.ZipFile(path) as archive:
-            yield {item.filename: partial(archive.open, item) for item in archive.infolist() if not item.is_dir()}
+        named = [path / name for name in (_CONFIG, _METADATA, _WEIGHTS, _PICKLED_WEIGHTS)]
+        files = sorted(file for file in (*named, *path.glob("assets/**/*")) if file.is_file())
+        refuse_escaping_links(path, files, path / _CONFIG)
+        members = {f.relative_to(path).as_posix(): _Member(f.stat().st_size, partial(io.FileIO, f)) for f in files}
+        refuse_escaping_names(path, list(members))
+        yield members
+        return
+    with zipfile.ZipFile(path) as archive:
+        refuse_escaping_names(path, archive.namelist())
+        items = [item for item in archive.infolist() if not item.is_dir()]
+        if any(item.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for item in items):
+            # zipfile would unpack those in one piece, whatever size they state.
+            raise ModelError(f"{path} is compressed by another method than deflate. Unzip it, and give the folder.")
+        yield {item.filename: _Member(item.file_size, partial(archive.open, item)) for item in items}
 
 
-def _json_in(members: Members, name: str) -> Any:
-    with members[name]() as stream:
-        return json.load(stream)
+def _json_in(path: Path, name: str, member: _Member, file_size: int) -> Any:
+    check_config_size(path, name, member.size, file_size)
+    with member.open() as stream:
+        content = stream.read(member.size)
+    return parse_json(path, content.decode(json.detect_encoding(content)))

@@ -17,55 +17,104 @@ import tensorflow as tf
 
 from mprewrite.errors import ModelError
 from mprewrite.formats.keras.causes import cause_of
-from mprewrite.formats.keras.configs import Entry, entries, for_inference
+from mprewrite.formats.keras.claims import limited_weights, memory_for_loading, refuse_large_layers, refuse_large_states
+from mprewrite.formats.keras.configs import MODELS, Entry, axes_of, entries, for_inference, label_of, settings_of
+from mprewrite.formats.keras.containment import refuse_paths
 from mprewrite.formats.keras.files import KerasFile, copy_with_config, read_keras_file
 from mprewrite.formats.keras.interface import UnknownInputs
+from mprewrite.formats.keras.releases import Release
+from mprewrite.formats.keras.stand_in import has_other_order, respell_for_keras_3, unproven_part
 from mprewrite.formats.keras.tracing import save_keras_model
 from mprewrite.formats.keras.vetting import foreign_code
+from mprewrite.formats.memory_ceiling import memory_ceiling
 from mprewrite.wording import first_few
 
 _PASS_THE_OBJECT = "Load it yourself, and pass the loaded model to mprewrite.rewrite"
 _MOST_NAMED = 5
-_FOREIGN_TO_ANY_KERAS = ("the Lambda", "the custom activation", "the custom function")
 _RANDOM_FAMILY = re.compile(rb"(?:(?<=lstm_)|(?<=gru_))[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 def export_file(path: Path, folder: Path) -> None:
     """Write the model of a Keras file to an empty folder as a SavedModel. No code that the file holds or names runs."""
     file = read_keras_file(path)
-    config = for_inference(file.config)
     _refuse_outdated(file)
-    keras, is_stand_in = _keras_for(file)
-    if found := foreign_code(config, keras, _is_of_keras_2(file)):
-        if is_stand_in and not any(phrase.startswith(_FOREIGN_TO_ANY_KERAS) for phrase in found):
-            raise _needs_keras_2(file, f"Keras 3 lacks {found[0]}")
-        listing = first_few(found, _MOST_NAMED)
-        raise ModelError(f"{path} holds {listing}, and mprewrite never runs a file's Python code. {_PASS_THE_OBJECT}.")
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        copy = copy_with_config(file, config, Path(scratch))
-        try:
-            save_keras_model(keras.models.load_model(str(copy), compile=False), folder)
-        except UnknownInputs:
-            cure = "Load it, call it once and pass it to mprewrite.rewrite, or save it with a keras.Input first"
-            raise ModelError(f"{path} does not say what inputs its model takes. {cure}.") from None
-        except Exception as error:  # Keras raises all kinds for a file that does not suit it.
-            traceback.print_exc()
-            cause = cause_of(error).replace(str(copy), path.name).replace(str(folder), path.name)
-            if is_stand_in:
-                raise _needs_keras_2(file, f"Keras 3 cannot load it ({cause})") from None
-            if file.is_hdf5 and file.version.startswith("3."):
-                raise ModelError(
-                    f"Keras {keras.__version__} cannot load {path}: {cause}. Keras 3 cannot read back every model "
-                    'that it writes as HDF5, such as one that slices tensors. Save it with model.save("model.keras").'
-                ) from None
-            raise ModelError(
-                f"Keras {keras.__version__} cannot load {path}: {cause}. Copy or save it again if it is damaged; "
-                f"or else load it yourself, and pass the loaded model to mprewrite.rewrite."
-            ) from None
-        finally:
-            keras.backend.clear_session()
-            gc.collect()  # This process goes on to run the model, within a limit on its memory.
+    with memory_ceiling(memory_for_loading(file)):
+        config = for_inference(file.config)
+        keras, is_stand_in = _keras_for(file)
+        _refuse_code(file, config, keras)
+        refuse_paths(path, config)
+        refuse_large_states(file)
+        if is_stand_in:
+            _adapt_to_keras_3(file, config)
+        if file.is_hdf5 and keras.__name__ == "keras":
+            _keep_axes(file, config, keras)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            copy = copy_with_config(file, config, Path(scratch))
+            try:
+                save_keras_model(_load(file, copy, config, keras, is_stand_in), folder)
+            except ModelError:
+                raise
+            except UnknownInputs:
+                cure = "Load it, call it once and pass it to mprewrite.rewrite, or save it with a keras.Input first"
+                raise ModelError(f"{path} does not say what inputs its model takes. {cure}.") from None
+            except Exception as error:  # Keras raises all kinds for a file that does not suit it.
+                traceback.print_exc()
+                cause = cause_of(error).replace(str(copy), path.name).replace(str(folder), path.name)
+                raise _cannot_load(file, cause, keras, is_stand_in) from None
+            finally:
+                keras.backend.clear_session()
+                gc.collect()  # This process goes on to run the model, within a limit on its memory.
     _make_repeatable(folder, config)
+
+
+def _refuse_code(file: KerasFile, config: Entry, keras: Any) -> None:
+    if found := foreign_code(config, keras, Release.of(file.version, _is_of_keras_2(file))):
+        listing, never = first_few(found, _MOST_NAMED), "mprewrite never runs a file's Python code"
+        raise ModelError(f"{file.path} holds {listing}, and {never}. {_PASS_THE_OBJECT}.")
+
+
+def _adapt_to_keras_3(file: KerasFile, config: Entry) -> None:
+    try:
+        if part := unproven_part(config):
+            raise _needs_keras_2(file, f"Keras 3 may compute something else for {part}")
+        respell_for_keras_3(config)
+    except (LookupError, TypeError):
+        raise _needs_keras_2(file, "its config has a form that Keras 3 does not read") from None
+
+
+def _keep_axes(file: KerasFile, config: Entry, keras: Any) -> None:
+    """Make each layer's axis a list of one. Reading HDF5, Keras 3 may drop any other without a word."""
+    models = [settings_of(entry).get("layers") for entry in entries(config) if entry.get("class_name") in MODELS]
+    for layer in (layer for layers in models if isinstance(layers, list) for layer in layers):
+        if isinstance(layer, dict) and "module" not in layer and settings_of(layer).get("axis") is not None:
+            axes = layer["config"]["axis"] = axes_of(layer["config"]["axis"])
+            if len(axes) != 1:
+                cause = f"it would drop the axes of the layer{label_of(layer)}"
+                raise _cannot_load(file, cause, keras, is_stand_in=False)
+
+
+def _load(file: KerasFile, copy: Path, config: Entry, keras: Any, is_stand_in: bool) -> Any:
+    with limited_weights(file, keras):
+        model = keras.models.load_model(str(copy), compile=False)
+    if is_stand_in and has_other_order(model, config):
+        raise _needs_keras_2(file, "Keras 3 would give its layers each other's weights")
+    refuse_large_layers(file, model)
+    return model
+
+
+def _cannot_load(file: KerasFile, cause: str, keras: Any, is_stand_in: bool) -> ModelError:
+    if is_stand_in:
+        return _needs_keras_2(file, f"Keras 3 cannot load it ({cause})")
+    cure = (
+        "Copy or save it again if it is damaged; or else load it yourself, and pass the loaded model to "
+        "mprewrite.rewrite"
+    )
+    if file.is_hdf5 and file.version.startswith("3."):
+        cure = (
+            "Keras 3 cannot read back every model that it writes as HDF5, such as one that slices tensors. "
+            'Save it with model.save("model.keras")'
+        )
+    return ModelError(f"Keras {keras.__version__} cannot load {file.path}: {cause}. {cure}.")
 
 
 def _refuse_outdated(file: KerasFile) -> None:
@@ -77,7 +126,9 @@ def _refuse_outdated(file: KerasFile) -> None:
 
 
 def _is_of_keras_2(file: KerasFile) -> bool:
-    return file.version.startswith("2.") or (file.is_hdf5 and not file.version)
+    if file.version:
+        return file.version.startswith("2.")
+    return file.is_hdf5 or any("batch_input_shape" in entry for entry in entries(file.config))
 
 
 def _keras_for(file: KerasFile) -> tuple[Any, bool]:
@@ -87,8 +138,6 @@ def _keras_for(file: KerasFile) -> tuple[Any, bool]:
     try:
         return importlib.import_module("tf_keras"), False
     except (ImportError, AttributeError):  # The latter if it was made for another TensorFlow.
-        if any("hard_sigmoid" in entry.values() for entry in entries(file.config)):
-            raise _needs_keras_2(file, "Keras 3 gives its hard_sigmoid another slope") from None
         return importlib.import_module("keras"), True
 
 

@@ -9,12 +9,13 @@ from __future__ import annotations
 import copy
 import re
 from collections.abc import Iterator
-from functools import reduce
+from functools import cache, reduce
 from typing import Any
 
 import tensorflow as tf
 
-from mprewrite.formats.keras.configs import Entry, entries, settings_of
+from mprewrite.formats.keras.configs import Entry, entries, label_of, settings_of
+from mprewrite.formats.keras.releases import Release
 from mprewrite.ir.reachability import closure
 from mprewrite.ir.tensorflow_internals import registered_op_def
 
@@ -27,21 +28,51 @@ _PLAIN_DATA = frozenset(
     | {f"__{name}__" for name in ("tuple", "keras_tensor", "tensor", "numpy", "bytes", "ellipsis", "slice")}
 )
 # Keras's own layers that hold code, or load it from elsewhere.
-_CODE_HOLDERS = frozenset({"Lambda", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer", "ModuleWrapper"})
+_CODE_HOLDERS = frozenset(
+    {"Lambda", "TFSMLayer", "ReloadedLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer", "ModuleWrapper"}
+)
 _KERAS_2_ACTIVATIONS = frozenset(
     {"elu", "exponential", "gelu", "hard_sigmoid", "leaky_relu", "linear", "log_softmax", "mish", "relu", "relu6"}
     | {"selu", "sigmoid", "silu", "softmax", "softplus", "softsign", "swish", "tanh"}
 )
-_OUTWARD = re.compile(r"(?i)file|py_?func|numpy_function|print|save|restore|load|summary|vocab|debug(?!ging)|immutable")
+_OUTWARD = re.compile(
+    r"(?i)file|py_?func|numpy_function|print|save|restore|load|summary|vocab|debug(?!ging)|immutable|unigram|code_?proto"
+)
 
 
-def foreign_code(config: Entry, keras: Any, is_of_keras_2: bool) -> list[str]:
+def foreign_code(config: Entry, keras: Any, release: Release) -> list[str]:
     """Return a phrase for each thing in the config that is not part of this Keras, or of the one that wrote it."""
     classes, functions = _own_classes(keras), _own_functions(keras)
-    if is_of_keras_2:  # Keras 3 has more, and would take a custom function for its own of that name.
+    if release.major == 2:  # Keras 3 has more, and would take a custom function for its own of that name.
         functions &= _KERAS_2_ACTIVATIONS
-    found = (phrase for entry in entries(copy.deepcopy(config)) for phrase in _foreign(entry, classes, functions))
+        classes |= release.layers() | {"Policy", "RadialConstraint"}  # Keras 3 lacks some.
+    found: list[str] = []
+    for entry in entries(copy.deepcopy(config)):
+        found += list(_foreign(entry, classes, functions)) or _namesakes(entry, keras, release)
     return list(dict.fromkeys(found))
+
+
+def _namesakes(entry: Entry, keras: Any, release: Release) -> Iterator[str]:
+    """Yield a phrase for each custom layer or activation in the entry that has the name of one of Keras's own."""
+    names = [value for key, value in entry.items() if key.endswith("activation") and isinstance(value, str)]
+    yield from (f"the custom activation {name}" for name in names if release.predates_activation(name))
+    kind, settings = str(entry.get("class_name")), settings_of(entry)
+    # Some ops of Keras 3 have the name of a layer. An HDF5 file does not say which of the two it means.
+    may_be_op = release.major == 3 and "name" in settings and "trainable" not in settings and kind in _own_ops(keras)
+    is_op = ".ops" in str(entry["module"]) if "module" in entry else may_be_op
+    if is_op or "config" not in entry:
+        return
+    sign, built_in = release.unlike_built_in(kind, settings), getattr(keras.layers, kind, None)
+    if isinstance(built_in, type) and kind not in release.layers() and "module" not in entry:
+        is_alias = built_in.__name__ != kind
+        sign = f"{release} wrote no layer under that name" if is_alias or release.major == 2 else sign
+    if sign:
+        yield f"the custom class {kind}{label_of(entry)} ({sign})"
+
+
+@cache
+def _own_ops(keras: Any) -> set[str]:
+    return {kind.__name__ for kind in closure([keras.Operation], type.__subclasses__) if ".ops." in kind.__module__}
 
 
 def _own_classes(keras: Any) -> set[str]:
@@ -66,7 +97,7 @@ def _foreign(entry: Entry, classes: set[str], functions: set[str]) -> Iterator[s
     if "class_name" not in entry:
         return
     kind, settings = str(entry["class_name"]), settings_of(entry)
-    label = f" '{settings['name']}'" if settings.get("name") else ""
+    label = label_of(entry)
     if kind == "function":
         name = str(entry.get("config"))
         if name not in functions or not _is_from(entry, name, _OWN_MODULE, _ACTIVATION_MODULE):

@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 from mprewrite import ops
 from mprewrite.analysis.endpoints import Endpoint
 from mprewrite.analysis.flow import Flow, executed
+from mprewrite.analysis.outward import reaches_outside
 from mprewrite.analysis.variables.use import VariableUse, is_write
 from mprewrite.edit.builder import Builder
 from mprewrite.edit.functions import copy_nodes
 from mprewrite.formats import protobufs
 from mprewrite.formats.checkpoints import read_tensors
+from mprewrite.formats.onnx.cures import cure_for_ops
 from mprewrite.formats.onnx.errors import labelled, refusal
 from mprewrite.formats.onnx.respelling import respelled
 from mprewrite.formats.onnx.shape_ops import respelled_shapes
@@ -76,6 +78,7 @@ def freeze(model: Model, endpoint: Endpoint, drawn: dict[str, Array]) -> Frozen:
     needed = executed([*ends, *(new.node for new in fed.values() if new)])
     for node in needed:  # Only now, without the messages of asserts.
         _refuse_formatting(node)
+        _refuse_outward(node)
     graph = to_graph_def(program, needed, {function for node in needed for function in referenced_functions(node)})
     frozen.graph = protobufs.serialize(graph)
     return frozen
@@ -93,6 +96,13 @@ def _refuse_state(node: Node) -> None:
             flags = " ".join(f"--input {value.name}" for value in node.outputs if value.uses)
             cure = f"Make its data an input with {flags}, and name the results with --output"
         raise refusal(f"{subject} reads from an input pipeline, which an ONNX model cannot hold", cure)
+
+
+def _refuse_outward(node: Node) -> None:
+    """Raise for an op that reaches outside the model. tf2onnx would run it to fold it into a constant."""
+    if reaches_outside(node):
+        subject = labelled(node.op, node.origin)
+        raise refusal(f"there is no ONNX form for {subject}, which reaches outside the model", cure_for_ops([node.op]))
 
 
 def _refuse_formatting(node: Node) -> None:

@@ -20,14 +20,17 @@ from mprewrite.ir.dtypes import FLOAT32, STRING
 from mprewrite.ir.graph import Node, Shape, Value, shape_of
 from mprewrite.ir.tensors import stored_elements
 from mprewrite.ops.schema import Tag
-from mprewrite.runtime.worker import CannotRun
 
 _TEXT = b"the quick brown fox"
 _PARSERS = ops.tagged(Tag.EXAMPLE_PARSER)
 _IMAGE_DECODERS = ops.tagged(Tag.IMAGE_DECODER)
 _LIST_LENGTH = 4
-_MOST_VALUES = 2**22
+_MOST_VALUES = 2**23  # In one tf.Example, where each byte of a string counts as one.
 _AUDIO_RATE = 16_000
+
+
+class TooLarge(Exception):
+    """Making up an input would pass the limit that the message states."""
 
 
 class _Feature(NamedTuple):
@@ -58,16 +61,18 @@ def _readers(value: Value, flow: Flow) -> Iterator[Node]:
 
 
 def _example(parser: Node, flow: Flow, side: int, random: np.random.Generator) -> bytes:
-    example = tf.train.Example()
+    example, room = tf.train.Example(), _MOST_VALUES
     for key, dtype, shape, parsed in _features(parser, flow):
         count = math.prod(_LIST_LENGTH if size < 0 else size for size in shape)
-        if count > _MOST_VALUES:
-            raise CannotRun("its inputs are too large to make up")
+        text = made_up_string(parsed, flow, side, random) if dtype == STRING else b""
+        room -= count * max(len(text), 1)
+        if room < 0:
+            raise TooLarge(f"{_MOST_VALUES:,} values or bytes of text in a tf.Example")
         feature = example.features.feature[key.decode(errors="replace")]
         if dtype == FLOAT32:
             feature.float_list.value.extend(random.uniform(1e-3, 1 - 1e-3, count))
         elif dtype == STRING:
-            feature.bytes_list.value.extend([made_up_string(parsed, flow, side, random)] * count)
+            feature.bytes_list.value.extend([text] * count)
         else:
             feature.int64_list.value.extend([1] * count)  # Serves as an id, a mask and a length.
     return bytes(example.SerializeToString(deterministic=True))

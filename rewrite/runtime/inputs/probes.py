@@ -18,14 +18,16 @@ from mprewrite.ir.reachability import closure
 from mprewrite.ir.tensors import constant_array
 from mprewrite.ops import BRANCHES, SWITCHES
 from mprewrite.ops.schema import Tag
-from mprewrite.runtime.inputs.encodings import made_up_string
+from mprewrite.runtime.inputs.encodings import TooLarge, made_up_string
 from mprewrite.runtime.jobs import Batch
 from mprewrite.runtime.worker import CannotRun
 
 _MOST_IDS, _IDS_TRIED, _MOST_BATCHES = 1000, 256, 8
 # Batch size, other unknown sizes and the bound on integers. A later guess serves if the model refuses an earlier one.
 _GUESSES = ((2, 32, _MOST_IDS), (1, 224, 2), (1, 1, 1))
-_MOST_ELEMENTS = 2**26
+# In values, where each byte of a string counts as one: for one batch, and for all the batches of a model.
+_MOST_VALUES, _MOST_VALUES_IN_ALL = 2**26, 2**28
+_HIGHEST_RANK = 32  # NumPy's, before version 2.
 _WEIGHTED = ops.tagged(Tag.WEIGHTED)
 _COPIES = ("Identity", "Cast", "ReadVariableOp")
 _KEEPS_CHANNELS = ops.ARITHMETIC | ops.tagged(Tag.KEEPS_CHANNELS, Tag.ALIAS)
@@ -37,21 +39,61 @@ class Prober:
     def __init__(self, flow: Flow, use: VariableUse) -> None:
         self._flow, self._use = flow, use
         self._made: dict[tuple[Value | None, str, Shape, int], Array] = {}
+        self._room = _MOST_VALUES_IN_ALL
 
     def batches(self, endpoint: Endpoint) -> list[Batch]:
         """Batches to try in turn, until the model takes one."""
         main, random = self._flow.model.programs[endpoint.program].main, np.random.default_rng(0)
         values = {name: main.find(given.tensor) for name, given in endpoint.inputs.items()}
         batches: list[Batch] = []
+        limit, has_text = "", any(given.dtype == STRING for given in endpoint.inputs.values())
         for guess in range(len(_GUESSES) if endpoint.inputs else 1):
+            if guess == len(_GUESSES) - 1 and has_text and limit and not batches:
+                break  # Its empty strings would fail for another reason, and hide this one.
             for shapes in self._shapes(endpoint, values, guess):
-                if all(math.prod(shape) <= _MOST_ELEMENTS for shape in shapes.values()):
-                    batches.append(
-                        {n: self._input(n, endpoint.inputs[n], values[n], shapes[n], guess, random) for n in shapes}
-                    )
+                try:
+                    batches.append(self._batch(endpoint, values, shapes, guess, random))
+                except TooLarge as error:
+                    limit = str(error)
         if not batches:
-            raise CannotRun("its inputs are too large to make up")
+            raise CannotRun(f"its inputs are too large to make up, past the limit of {limit}; give --samples")
         return batches
+
+    def _batch(
+        self,
+        endpoint: Endpoint,
+        values: dict[str, Value | None],
+        shapes: dict[str, Shape],
+        guess: int,
+        random: np.random.Generator,
+    ) -> Batch:
+        """Make one batch, or raise TooLarge before it would pass a limit."""
+        _, length, bound = _GUESSES[guess]
+        if any(len(shape) > _HIGHEST_RANK for shape in shapes.values()):
+            raise TooLarge(f"{_HIGHEST_RANK} axes")
+        counts = {name: math.prod(max(size, 1) for size in shape) for name, shape in shapes.items()}
+        room, batch = _MOST_VALUES - sum(counts.values()), {}
+        for name, shape in shapes.items():
+            given, value = endpoint.inputs[name], values[name]
+            key = value, name if value is None else "", shape, guess
+            if room < 0:
+                break
+            if key not in self._made and counts[name] > self._room:
+                raise TooLarge(f"{_MOST_VALUES_IN_ALL:,} values for all signatures together")
+            if key not in self._made and given.dtype == STRING:
+                content = made_up_string(value, self._flow, length, random) if value and bound > 1 else b""
+                self._made[key] = np.full(shape, np.array(content, object), object)
+                self._room -= counts[name] + len(content)
+            elif key not in self._made:
+                rows = _table_rows(value, self._flow, self._use) if value and given.dtype not in FLOATS else None
+                self._made[key] = _make(name, given, shape, min(bound, rows or 2), random)
+                self._room -= counts[name]
+            batch[name] = self._made[key]
+            if given.dtype == STRING and batch[name].size:
+                room -= counts[name] * len(batch[name].flat[0])
+        if room < 0:
+            raise TooLarge(f"{_MOST_VALUES:,} values or bytes of text")
+        return batch
 
     def _shapes(self, endpoint: Endpoint, values: dict[str, Value | None], guess: int) -> Iterator[dict[str, Shape]]:
         """Yield the input shapes to try.
@@ -85,19 +127,6 @@ class Prober:
         uses = (use for copy in copies if copy.dtype == BOOL for use in copy.uses)
         return any((node.op in BRANCHES and i == 0) or (node.op in SWITCHES and i == 1) for node, i in uses)
 
-    def _input(
-        self, name: str, given: Input, value: Value | None, shape: Shape, guess: int, random: np.random.Generator
-    ) -> Array:
-        _, length, bound = _GUESSES[guess]
-        key = value, name if value is None else "", shape, guess
-        if key not in self._made and given.dtype == STRING:
-            content = made_up_string(value, self._flow, length, random) if value and bound > 1 else b""
-            self._made[key] = np.full(shape, np.array(content, object), object)
-        elif key not in self._made:
-            rows = _table_rows(value, self._flow, self._use) if value and given.dtype not in FLOATS else None
-            self._made[key] = _make(name, given, shape, min(bound, rows or 2), random)
-        return self._made[key]
-
 
 def _is_mask(name: str, given: Input) -> bool:
     return given.dtype == BOOL or "mask" in name.lower()
@@ -125,10 +154,10 @@ def _make(name: str, given: Input, shape: Shape, bound: int, random: np.random.G
         raise CannotRun(f"no value can be made up for its input {name}")
     dtype = numpy_dtype(given.dtype)
     if shape and _is_mask(name, given):
-        mask = np.ones(shape)
+        mask = np.ones(shape, dtype)
         if len(shape) > 1:  # The last row ends in padding.
             mask[-1:, ..., shape[-1] - shape[-1] // 8 :] = 0
-        return mask.astype(dtype)
+        return mask
     if given.dtype in FLOATS or np.dtype(dtype).kind == "c":
         return np.asarray(random.uniform(1e-3, 1 - 1e-3, shape)).astype(dtype)
     if not shape:
@@ -136,7 +165,10 @@ def _make(name: str, given: Input, shape: Shape, bound: int, random: np.random.G
     if dtype == np.uint8 and bound > 1 and len(shape) > 2:
         return random.integers(0, 256, shape, dtype)
     # As in text, low ids are the most frequent. They hold the special tokens, which give the largest activations.
-    return np.floor((bound + 1) ** random.uniform(0, 1, shape) - 1).astype(dtype)
+    ids = random.uniform(0, 1, shape)
+    np.power(bound + 1, ids, out=ids)
+    ids -= 1
+    return ids.astype(np.int16).astype(dtype)
 
 
 def _known_shape(value: Value, use: VariableUse) -> Shape | None:

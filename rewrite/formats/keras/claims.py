@@ -1,0 +1,103 @@
+"""Refusing a config whose layers are far larger than the weights in its file can account for."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+from unittest import mock
+
+import tensorflow as tf
+
+from mprewrite.formats.keras.configs import entries, label_of, settings_of, unwrapped
+from mprewrite.formats.keras.files import KerasFile
+from mprewrite.formats.keras.interface import layers_of
+from mprewrite.formats.keras.sizes import MIB, past_limit
+
+# A quantized layer packs its weights, and one with LoRA has more than it saves.
+_WEIGHTS_PER_STORED, _ANY_WEIGHTS = 4, 2**22
+_ANY_STATE, _LONGEST_UNROLLED = 2**26, 10_000
+_ANY_OUTPUT, _OUTPUT_PER_INPUT, _OUTPUT_PER_STORED = 2**28, 1024, 16
+_ANY_LOADING, _LOADING_PER_BYTE = 3072 * MIB, 16
+
+
+def memory_for_loading(file: KerasFile) -> int:
+    """Return by how many bytes loading and tracing the model may grow the process."""
+    return _ANY_LOADING + _LOADING_PER_BYTE * (file.stored.size + file.config_size)
+
+
+def refuse_large_states(file: KerasFile) -> None:
+    """Raise if stateful layers would fill memory with zeros. Their states are as large as the config says."""
+    keys = ("batch_shape", "batch_input_shape", "input_shape")  # The last is what a layer was built for.
+    shapes = [shape for entry in entries(file.config) for key in keys if (shape := _sizes(entry.get(key)))]
+    rows, total = max((shape[0] for shape in shapes), default=1), 0
+    area = max((math.prod(shape[2:-1]) for shape in shapes), default=1)
+    for entry in (entry for entry in entries(file.config) if settings_of(entry).get("stateful")):
+        widths = ((each.get("units"), each.get("filters")) for each in entries(entry))
+        total += rows * sum(_known(units, 0) + _known(filters, 0) * area for units, filters in widths)
+        if total > _ANY_STATE:
+            what = f"claims {total:,} values of state up to its layer{label_of(entry)}"
+            raise past_limit(file.path, what, f"{_ANY_STATE:,}")
+
+
+def _sizes(shape: Any) -> list[int]:
+    shape = unwrapped(shape)
+    return [_known(size, 1) for size in shape] if isinstance(shape, list | tuple) else []
+
+
+def _known(size: Any, default: int) -> int:
+    return int(size) if isinstance(size, int | float) and 0 < size < math.inf else default
+
+
+@contextmanager
+def limited_weights(file: KerasFile, keras: Any) -> Iterator[None]:
+    """Meanwhile, refuse to make weights once they are far more than the file holds, before they take any memory."""
+    add_weight, claimed = keras.layers.Layer.add_weight, 0
+    limit, signature = _WEIGHTS_PER_STORED * file.stored.values + _ANY_WEIGHTS, inspect.signature(add_weight)
+    refusals: list[Exception] = []
+
+    def counting(layer: Any, *arguments: Any, **keywords: Any) -> Any:
+        nonlocal claimed
+        shape = signature.bind(layer, *arguments, **keywords).arguments.get("shape")
+        claimed += math.prod(_sizes(() if shape is None else tuple(shape)))
+        if claimed > limit:
+            what = f"claims {claimed:,} weights up to its layer '{layer.name}', but holds {file.stored.values:,}"
+            bound = f"{_WEIGHTS_PER_STORED} times as many and {_ANY_WEIGHTS:,} more"
+            refusals.append(past_limit(file.path, what, bound))
+            raise refusals[0]
+        return add_weight(layer, *arguments, **keywords)
+
+    try:
+        with mock.patch.object(keras.layers.Layer, "add_weight", counting):
+            yield
+    finally:
+        if refusals:  # Keras wraps some errors, and swallows others.
+            raise refusals[0] from None
+
+
+def refuse_large_layers(file: KerasFile, model: Any) -> None:
+    """Raise if a layer gives far more for one example than the inputs and weights explain, or is unrolled too far."""
+    layers = layers_of(model)
+    given = max((math.prod(shape[1:]) for layer in layers if _is_input(layer) for shape in _shapes(layer)), default=1)
+    limit = max(_ANY_OUTPUT, _OUTPUT_PER_INPUT * given, _OUTPUT_PER_STORED * file.stored.values)
+    for layer in layers[::-1]:
+        if (size := max((math.prod(shape[1:]) for shape in _shapes(layer)), default=0)) > limit:
+            what = f"claims {size:,} values for each example in its layer '{layer.name}'"
+            raise past_limit(file.path, what, f"{limit:,}")
+        is_unrolled = any(vars(each).get("unroll") for each in (layer, getattr(layer, "forward_layer", layer)))
+        if is_unrolled and any(shape[1:2] > [_LONGEST_UNROLLED] for shape in _shapes(layer, "input")):
+            raise past_limit(file.path, f"unrolls its layer '{layer.name}' too far", f"{_LONGEST_UNROLLED:,} steps")
+
+
+def _is_input(layer: Any) -> bool:
+    return type(layer).__name__ == "InputLayer"
+
+
+def _shapes(layer: Any, side: str = "output") -> list[list[int]]:
+    """Return the shapes of a layer's dense inputs or outputs, with 1 for an unknown size."""
+    with suppress(AttributeError, ValueError, TypeError):  # It is in no graph of layers, or a rank is unknown.
+        tensors = tf.nest.flatten(getattr(layer, side))
+        return [_sizes(tuple(each.shape)) for each in tensors if not vars(layer).get("sparse")]
+    return []
