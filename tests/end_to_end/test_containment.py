@@ -123,7 +123,9 @@ def example_probe(folder, count, dtype):
     def build(x):
         features = {"a": tf.io.FixedLenFeature([count], dtype)}
         (part,) = tf.io.parse_example(v1.placeholder(tf.string, [1], "examples"), features).values()
-        return dense(x) + tf.cast(tf.size(tf.io.decode_png(part[0, 0]) if dtype == tf.string else part + 1), tf.float32)
+        return dense(x) + tf.cast(
+            tf.reduce_max(tf.io.decode_png(part[0, 0]) if dtype == tf.string else part), tf.float32
+        )
 
     return converted(folder, build)
 

@@ -243,6 +243,13 @@ def test_layers_of_huge_sizes_without_weights(tmp_path, library):
     layers, settings = library.layers, {"library": library, "suffix": ".h5"}
     file = file_of(tmp_path, layers.SimpleRNN(2, stateful=True), batch_size=1, **settings)
     refused(edit_config(file, grow_batch), "values of state.*limit of 67,108,864")
-    file = file_of(tmp_path, layers.ZeroPadding1D(1, name="pad"), **settings)
-    refused(edit_settings(file, "ZeroPadding1D", padding=[2**26, 0]), "each example in its layer 'pad'")
+    file = file_of(tmp_path, layers.RepeatVector(2, name="copies"), shape=(4,), **settings)
+    refused(edit_settings(file, "RepeatVector", n=2**26 + 1), "each example in its layer 'copies'")
+    file = file_of(tmp_path, layers.UpSampling2D(), shape=(None, None, 3), **settings)
+    refused(edit_settings(file, "UpSampling2D", size=[256, 257]), "65,792 as the size")
     assert exported(file_of(tmp_path, shape=(2**30, 4), **settings))  # A large input is the probe's concern.
+
+
+def test_recurrence_that_is_unrolled_too_far(tmp_path):
+    file = file_of(tmp_path, keras.layers.SimpleRNN(2, unroll=True), suffix=".h5", shape=(10_001, 4))
+    refused(file, "limit of 10,000 steps")

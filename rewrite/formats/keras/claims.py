@@ -19,6 +19,12 @@ from mprewrite.formats.keras.sizes import MIB, past_limit
 # A quantized layer packs its weights, and one with LoRA has more than it saves.
 _WEIGHTS_PER_STORED, _ANY_WEIGHTS = 4, 2**22
 _ANY_STATE, _LONGEST_UNROLLED = 2**26, 10_000
+_LONGEST_AXIS = 2**24
+_LARGEST_SETTINGS = {
+    "size": 2**16,  # The factors of an upsampling, multiplied.
+    **dict.fromkeys(("num_oov_indices", "output_sequence_length", "padding", "fft_length"), _LONGEST_AXIS),
+    "num_mel_bins": 2**16,
+}
 _ANY_OUTPUT, _OUTPUT_PER_INPUT, _OUTPUT_PER_STORED = 2**28, 1024, 16
 _ANY_LOADING, _LOADING_PER_BYTE = 3072 * MIB, 16
 
@@ -26,6 +32,19 @@ _ANY_LOADING, _LOADING_PER_BYTE = 3072 * MIB, 16
 def memory_for_loading(file: KerasFile) -> int:
     """Return by how many bytes loading and tracing the model may grow the process."""
     return _ANY_LOADING + _LOADING_PER_BYTE * (file.stored.size + file.config_size)
+
+
+def refuse_large_settings(file: KerasFile) -> None:
+    """Raise for a size that takes memory while the layer is built, or that an input of unknown shape would hide."""
+    for entry in entries(file.config):
+        settings = settings_of(entry)
+        limits = _LARGEST_SETTINGS | ({"max_tokens": _LONGEST_AXIS} if settings.get("pad_to_max_tokens") else {})
+        for key in sorted(limits.keys() & settings.keys()):
+            numbers = [_known(number, 1) for number in tf.nest.flatten(settings[key])]
+            if (size := math.prod(numbers) if key == "size" else max(numbers, default=1)) > limits[key]:
+                raise past_limit(
+                    file.path, f"claims {size:,} as the {key} of its layer{label_of(entry)}", f"{limits[key]:,}"
+                )
 
 
 def refuse_large_states(file: KerasFile) -> None:

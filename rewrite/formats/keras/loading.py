@@ -17,7 +17,13 @@ import tensorflow as tf
 
 from mprewrite.errors import ModelError
 from mprewrite.formats.keras.causes import cause_of
-from mprewrite.formats.keras.claims import limited_weights, memory_for_loading, refuse_large_layers, refuse_large_states
+from mprewrite.formats.keras.claims import (
+    limited_weights,
+    memory_for_loading,
+    refuse_large_layers,
+    refuse_large_settings,
+    refuse_large_states,
+)
 from mprewrite.formats.keras.configs import MODELS, Entry, axes_of, entries, for_inference, label_of, settings_of
 from mprewrite.formats.keras.containment import refuse_paths
 from mprewrite.formats.keras.files import KerasFile, copy_with_config, read_keras_file
@@ -43,6 +49,7 @@ def export_file(path: Path, folder: Path) -> None:
         keras, is_stand_in = _keras_for(file)
         _refuse_code(file, config, keras)
         refuse_paths(path, config)
+        refuse_large_settings(file)
         refuse_large_states(file)
         if is_stand_in:
             _adapt_to_keras_3(file, config)
