@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mprewrite.analysis.flow import Flow, executed
 from mprewrite.analysis.methods import functions_run_on_loading
+from mprewrite.analysis.outward import reaches_outside
 from mprewrite.analysis.variables.use import VariableUse
 from mprewrite.ir.calls import reachable_functions
 from mprewrite.ir.dtypes import STRING
@@ -29,8 +30,7 @@ class LoadingGuard:
     def check_session(self) -> None:
         """Check what a session's loader runs."""
         main, saver = self._program.main, self._program.meta.saver_def
-        if unknown := next((n for g in self._program.graphs() for n in g if not _is_known(n)), None):
-            raise CannotRun(f"it needs the custom op {unknown.op}")
+        self._check(node for graph in self._program.graphs() for node in graph if _matters_on_import(node))
         restore = main.nodes.get(saver.restore_op_name.partition(":")[0])
         prefix = list(filter(None, [main.find(saver.filename_tensor_name)]))
         restoring = executed(filter(None, [restore]), prefix)
@@ -60,5 +60,8 @@ class LoadingGuard:
         return all(passes_on)
 
 
-def _is_known(node: Node) -> bool:
-    return node.is_registered or node.op in node.graph.program.functions
+def _matters_on_import(node: Node) -> bool:
+    """Whether the node could do harm without being run. Shape inference evaluates those that keep no state."""
+    if not node.is_registered:
+        return True
+    return not node.is_stateful and not node.op.startswith("ShardedFile") and reaches_outside(node)

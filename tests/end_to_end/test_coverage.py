@@ -272,3 +272,15 @@ def test_object_loader_is_not_let_at_a_resource_that_reaches_outside(tmp_path):
     module.table = Table()
     (finding,) = findings(convert(saved(tmp_path, module), verify=True, on_virtual_gpu=False)[1], "not-loaded")
     assert "tf.saved_model.load" in finding.detail and not (tmp_path / "never").exists()
+
+
+def test_loaders_are_not_let_at_a_path_that_shape_inference_could_open(tmp_path):
+    def add_idle_decoder(meta):
+        with tf.Graph().as_default() as graph:
+            tf.io.decode_proto([b""], "M", ["v"], [tf.int32], "local://", name="decoder")
+        meta.graph_def.node.extend(graph.as_graph_def().node)
+        meta.graph_def.node[-1].attr["descriptor_source"].s = bytes(tmp_path / "never")
+
+    edit_meta_graph(model := saved(tmp_path, module_with()), add_idle_decoder)
+    report = convert(model, verify=True, on_virtual_gpu=False)[1]
+    assert report.verdict == "probed" and len(findings(report, "not-loaded")) == 2
