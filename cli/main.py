@@ -6,6 +6,7 @@ import argparse
 import os
 import signal
 import sys
+import time
 import traceback
 from contextlib import suppress
 from typing import NoReturn
@@ -19,6 +20,7 @@ from mprewrite.cli.terminal import open_closed_streams, show, show_json, working
 
 OUR_BUG, REFUSED, GATE_UNMET, INTERRUPTED = 1, 2, 3, 130
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)  # Ctrl-C, a pipeline's timeout, a closed terminal.
+_CLEAN_UP_SECONDS = 10
 
 
 def _rewrite(given: argparse.Namespace) -> int:
@@ -86,18 +88,24 @@ def main(arguments: list[str]) -> int:
     return status
 
 
-def _interrupt(*_: object) -> NoReturn:
-    """Start the clean-up, and let no further signal cut it short. A closing terminal sends two."""
+def _stop_cleanly_on_signals() -> None:
+    """Make each stop signal start the clean-up, which another must not cut short. A closing terminal sends two."""
+    busy_until = 0.0
+
+    def interrupt(*_: object) -> None:
+        nonlocal busy_until
+        if time.monotonic() >= busy_until:
+            busy_until = time.monotonic() + _CLEAN_UP_SECONDS
+            raise KeyboardInterrupt
+
     for number in _STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    raise KeyboardInterrupt
+        if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, interrupt)
 
 
 def run() -> NoReturn:
     """Run the command on the command line, and end the process."""
-    for number in _STOP_SIGNALS:
-        if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
-            signal.signal(number, _interrupt)
+    _stop_cleanly_on_signals()
     open_closed_streams()
     status = main(sys.argv[1:])
     for stream in (sys.stdout, sys.stderr):

@@ -22,7 +22,7 @@ def headline(report: Report) -> Headline:
     text = plain = report.verdict.capitalize()
     if report.weaker_than(report.verdict):
         text += " in part"
-    if report.dtype != "float32" and report.matmuls and report.half_work_share < _MOST:
+    if report.dtype != "float32" and report.half_work_share < _MOST:
         share = f"only {percent(report.half_work_share)}" if report.half_work_share else "none"
         text += f", {'and' if report.verdict == 'not checked' else 'but'} {share} of the work is in half"
     return Headline(text, text != plain)

@@ -43,12 +43,12 @@ class LoadingGuard:
         self.check_session()
         if len(self._assets) < len(program.meta.asset_file_def):
             raise CannotRun("it names an asset outside its folder")
-        for name in (*functions_run_on_loading(objects), *called):
+        texts = {i for i, item in enumerate(objects.nodes) if _is_text(program.main.find(item.constant.operation))}
+        for name in filter(program.functions.__contains__, (*functions_run_on_loading(objects), *called)):
             nodes = [node for graph in reachable_functions([program.functions[name]]) for node in graph]
             # The object binds its own tensors, which need not be the assets that the top-level graph passes.
-            bound = (objects.nodes[i].constant.operation for i in objects.concrete_functions[name].bound_inputs)
-            has_text = any(value.dtype == STRING for value in map(program.main.find, bound) if value)
-            self._check(nodes, () if has_text else self._assets)
+            bound = objects.concrete_functions[name].bound_inputs if name in objects.concrete_functions else ()
+            self._check(nodes, self._assets if texts.isdisjoint(bound) else ())
 
     def _check(self, nodes: Iterable[Node], readable: Container[str] | None = None) -> None:
         refuse_unsafe(nodes, self._flow, self._use, self._assets if readable is None else readable)
@@ -58,6 +58,10 @@ class LoadingGuard:
         behind = self._flow.upstream([value], lambda use: use.node.outputs[:1] != prefix)
         passes_on = (each in self._flow.crossed_from or each.node.op == "Identity" for each in behind.keys() - prefix)
         return all(passes_on)
+
+
+def _is_text(value: Value | None) -> bool:
+    return value is not None and value.dtype == STRING
 
 
 def _matters_on_import(node: Node) -> bool:

@@ -39,6 +39,10 @@ class CannotRun(Exception):
     """The model was not run, or did not finish. The message says why."""
 
 
+class PastLimit(CannotRun):
+    """The run took too much time or memory."""
+
+
 class RunFailed(CannotRun):
     """TensorFlow raised an error."""
 
@@ -95,11 +99,11 @@ class Worker:
             outcome, content = replies.get(timeout=seconds)
         except queue.Empty:
             self.stop()
-            raise CannotRun(f"it ran past the limit of {seconds:g} seconds") from None
+            raise PastLimit(f"it ran past the limit of {seconds:g} seconds") from None
         if outcome == "died":
             self.stop()
             if process.returncode == OUT_OF_MEMORY:
-                raise CannotRun("it ran past the memory limit")
+                raise PastLimit("it ran past the memory limit")
             raise CannotRun(f"the process that ran it crashed with status {process.returncode} (--verbose shows more)")
         if outcome == "raised":
             raise content

@@ -107,16 +107,18 @@ class Verdict:
             report.findings.append(Finding(_STAGE, "emulated", "a GPU's kernels", "were emulated on the CPU"))
 
     def _by_signature(self, result: Candidate) -> dict[str, str]:
-        """Return the verdict on each signature that the rewrite changed. Of two with one name, the weaker counts."""
+        """Return the verdict on each signature that changed and is not ignored. Of two with one name, the weaker counts."""
         judged, verdicts = {each.endpoint: each for each in result.judged}, dict[str, str]()
         for endpoint in self._signatures:
-            if not self._ops_before or self._ops_before[endpoint] != _ops(endpoint, result.context.model):
+            is_ignored = endpoint in judged and all(each.is_ignored for each in judged[endpoint].judgements)
+            is_changed = not self._ops_before or self._ops_before[endpoint] != _ops(endpoint, result.context.model)
+            if is_changed and not is_ignored:
                 own = self._verdict_on(judged.get(endpoint))
                 verdicts[endpoint.name] = min(own, verdicts.get(endpoint.name, own), key=VERDICTS.index)
         return verdicts
 
     def _verdict_on(self, judged: Judged | None) -> str:
-        if judged is None or (judged.lacks_evidence and not all(each.is_ignored for each in judged.judgements)):
+        if judged is None or judged.lacks_evidence:
             return "not checked"
         # Without inputs there is nothing to make up, so that run is the real one.
         is_exact = not judged.endpoint.inputs and all(j.error <= self._options.tolerance for j in judged.judgements)

@@ -84,7 +84,7 @@ class Verifier:
         self._verdict.checked(best, self._calibration)
         errors, is_emulated = best.errors, self.trials.emulates_gpu
         self.replays = [
-            Replay(trial, self._expected[trial], actual, errors, self._tolerance(trial.is_sample), is_emulated)
+            Replay(trial, self._expected[trial], actual, errors, is_emulated)
             for trial, actual in best.first_outcomes.items()
         ]
         return best.context

@@ -22,13 +22,14 @@ from mprewrite.report import Finding
 from mprewrite.runtime.loaders import Call, MethodCall, Outputs, as_object, in_session
 from mprewrite.runtime.loading_safety import LoadingGuard
 from mprewrite.runtime.sessions import Outcome
-from mprewrite.runtime.trials import SAMPLE_SECONDS, Trial
-from mprewrite.runtime.worker import CannotRun, NoKernel, RunFailed, Worker
+from mprewrite.runtime.trials import PROBE_SECONDS, SAMPLE_SECONDS, Trial
+from mprewrite.runtime.worker import CannotRun, NoKernel, PastLimit, RunFailed, Worker
 
 _SESSION, _OBJECT = "a session", "tf.saved_model.load"
 # The loaders fuse ops differently, so they round differently.
-_TIMES_TOLERANCE, _TIMES_OWN_ERROR = 2, 3
+_ROUNDING, _TIMES_OWN_ERROR = 0.02, 3
 _MOST_FLIPS, _FEWEST_LABELS = 0.5, 8
+_LOADING_SECONDS, _SECONDS_PER_NODE, _SECONDS_PER_BYTE = 120, 0.01, 1e-7
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,6 @@ class Replay:
     expected: Outcome
     actual: Outcome
     errors: Mapping[str, float]  # Of each output that was judged, by its label.
-    tolerance: float
     is_emulated: bool  # Whether the result is for a GPU that this machine lacks, so that a real run may go wrong.
 
     def difference(self, known: Outcome, outputs: Outputs) -> str:
@@ -47,7 +47,7 @@ class Replay:
         endpoint = self.trial.endpoint
         for name, array in outputs.items():
             if (label := f"{endpoint.name}/{name}") in self.errors and name not in endpoint.ranked:
-                limit = max(_TIMES_TOLERANCE * self.tolerance, _TIMES_OWN_ERROR * self.errors[label])
+                limit = max(_ROUNDING, _TIMES_OWN_ERROR * self.errors[label])
                 if (error := _error(known.outputs[name], array)) > limit:
                     return f"{label} is off by {error:.2g}"
         return ""
@@ -76,6 +76,10 @@ class WrittenCheck:
         self._source, self._worker = source, worker
         self._plans: list[tuple[int, _Plan]] = []
         self._findings: list[Finding] = []
+        nodes = sum(len(graph.nodes) for graph in result.model.graphs())
+        size = sum(file.stat().st_size for file in source.files())
+        self._seconds: float = _LOADING_SECONDS + round(_SECONDS_PER_NODE * nodes + _SECONDS_PER_BYTE * size)
+        self._seconds += sum(SAMPLE_SECONDS if replay.trial.is_sample else PROBE_SECONDS for replay in replays)
         for index, program in enumerate(result.flow.model.programs):
             own = [replay for replay in replays if replay.trial.endpoint.program == index]
             for loader in (_SESSION, _OBJECT) if source.kind is Kind.SAVED_MODEL else (_SESSION,):
@@ -102,31 +106,41 @@ class WrittenCheck:
             detail = "cannot be loaded from this path, as TensorFlow takes [, * and ? for wildcards; rename the folder"
             return [Finding("verify", "warning", "the result", detail)]
         for index, plan in self._plans:
-            if not (faults := self._faults(plan, written, lambda replay: replay.actual)):
-                continue
             try:
-                self._guard(Analyses(read_input()), index, plan)
-                inherited = self._faults(plan, self._source, lambda replay: replay.expected)
-            except CannotRun:
-                inherited = {}
-            new = [fault for name, fault in faults.items() if name not in inherited and None not in inherited]
-            if new and not any(replay.is_emulated for _, replay, _ in plan.calls):
-                raise ModelError(
-                    f"The result was not written, because with {plan.loader} {new[0]}, which the input does not do. "
-                    "Try --weights float32 or --skip simplify, and please report this."
-                )
-            # The other formats leave it to their users to run initializers.
-            if inherited and self._source.kind is Kind.SAVED_MODEL:
-                self._findings.append(_inherited_fault(plan.loader, next(iter(inherited.values()))))
+                if faults := self._faults(plan, written, lambda replay: replay.actual):
+                    self._blame(faults, index, plan, read_input())
+            except PastLimit as reason:
+                detail = f"was not checked with {plan.loader}: {reason}"
+                self._findings.append(Finding("verify", "warning", "the result", detail))
         return self._findings
+
+    def _blame(self, faults: dict[Endpoint | None, str], index: int, plan: _Plan, original: Model) -> None:
+        """Give the loader the input too. Raise ModelError for a fault that the input does not share."""
+        try:
+            self._guard(Analyses(original), index, plan)
+        except CannotRun:
+            inherited = {}
+        else:
+            inherited = self._faults(plan, self._source, lambda replay: replay.expected)
+        new = [fault for name, fault in faults.items() if name not in inherited and None not in inherited]
+        if new and not any(replay.is_emulated for _, replay, _ in plan.calls):
+            raise ModelError(
+                f"The result was not written, because with {plan.loader} {new[0]}, which the input does not do. "
+                "Try --weights float32 or --skip simplify, and please report this."
+            )
+        # The other formats leave it to their users to run initializers.
+        if inherited and self._source.kind is Kind.SAVED_MODEL:
+            self._findings.append(_inherited_fault(plan.loader, next(iter(inherited.values()))))
 
     def _faults(self, plan: _Plan, source: Source, known: Callable[[Replay], Outcome]) -> dict[Endpoint | None, str]:
         """Return what goes wrong at each endpoint, or under None what goes wrong before any is called."""
         load, calls = in_session if plan.loader == _SESSION else as_object, [call for call, _, _ in plan.calls]
         try:
-            results = self._worker.call(SAMPLE_SECONDS, load, source, plan.tags, calls)
+            results = self._worker.call(self._seconds, load, source, plan.tags, calls)
         except NoKernel:
             return {}
+        except PastLimit:
+            raise
         except CannotRun as reason:
             return {None: f"loading fails: {reason}"}
         faults: dict[Endpoint | None, str] = {}
