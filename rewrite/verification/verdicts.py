@@ -107,7 +107,7 @@ class Verdict:
             report.findings.append(Finding(_STAGE, "emulated", "a GPU's kernels", "were emulated on the CPU"))
 
     def _by_signature(self, result: Candidate) -> dict[str, str]:
-        """Return the verdict on each signature that changed and is not ignored. Of two with one name, the weaker counts."""
+        """Return the verdict on each signature that changed and is not ignored; the weaker, if two share a name."""
         judged, verdicts = {each.endpoint: each for each in result.judged}, dict[str, str]()
         for endpoint in self._signatures:
             is_ignored = endpoint in judged and all(each.is_ignored for each in judged[endpoint].judgements)
