@@ -49,6 +49,7 @@ class Rule(enum.Enum):
     PHASE = "it reaches a periodic function, which needs exact input"
     COORDINATE = "it holds coordinates or counts on their way to rounding, indexing or box suppression"
     SATURATION = "it holds scores that may lie close to their limit, where half would make them tie"
+    VOTE = "it averages boxes or points by their scores, and half would move them"
     OFFSET = "it holds a small signal on a large offset, which half would round away"
     RAW_INPUT = "it handles an input or an integer, whose range is unknown"
     AHEAD_OF_MATMULS = "it does arithmetic ahead of any matmul"

@@ -170,6 +170,27 @@ def test_sum_behind_an_input_of_unknown_rank(pool, kept):
     assert report.matmuls - report.half_matmuls == kept and error(run(before, x=x), run(after, x=x)) < 0.01
 
 
+MASK = np.float32(np.arange(30_000) < 29_000)
+
+
+@pytest.mark.parametrize(
+    ("pool", "kept"),
+    [
+        (lambda h: tf.einsum("btd,t->bd", h, MASK), 2),
+        (lambda h: tf.reshape(MASK, [1, -1]) @ h, 2),
+        (lambda h: tf.ones([1, 30_000]) @ h, 2),
+        (lambda h: tf.nn.conv1d(h, np.ones((30_000, 8, 8), "f"), 1, "VALID"), 2),
+        (lambda h: MASK[None] / 100 @ h, 0),
+        (lambda h: np.eye(2, 30_000, dtype="f") @ h, 0),
+        (lambda h: normal(2, 30_000, scale=0.01) @ h, 0),
+    ],
+)
+def test_sum_by_a_long_mask_of_fixed_length(pool, kept):
+    x = np.abs(normal(1, 30_000, 8))
+    before, after, report = rewrite(lambda x: pool(tf.nn.relu(x @ np.abs(normal(8, 8)))) @ normal(8, 4), {"x": x.shape})
+    assert report.matmuls - report.half_matmuls == kept and error(run(before, x=x), run(after, x=x)) < 0.01
+
+
 @pytest.mark.parametrize(
     ("first", "x"),
     [(lambda x: x @ KERNEL, LARGE["x"]), (lambda x: dense(x, scale=1e-7), normal(4, 8, scale=1e7))],

@@ -140,12 +140,16 @@ def prior_boxes(x):
     return tf.clip_by_value(tf.concat([centres - extents / 2, centres + extents / 2], -1), 0.0, 1.0) * 640
 
 
+def votes(x):
+    return tf.nn.softmax(tf.transpose(shifts(x, 3), [0, 2, 1]) * 4)
+
+
 def stateful(build, kept=0, inputs=STEPS, limit=0.02):
     return Case(build, inputs, kept, limit=limit)
 
 
-def boxes(build, kept=0):
-    return Case(build, CELLS, kept, absolute_error, limit=1.0)
+def boxes(build, kept=0, limit=1.0):
+    return Case(build, CELLS, kept, absolute_error, limit=limit)
 
 
 STATE = {
@@ -261,4 +265,10 @@ BOXES = {
     "corners by a matmul": boxes(
         lambda x: corners(x) @ np.float32([[1, 0, -2, 0], [0, 1, 0, -2], [1, 0, 2, 0], [0, 1, 0, 2]]) * 4, 1
     ),
+    "votes for anchors": boxes(lambda x: votes(x) @ (ANCHORS * STRIDES), 1, 0.1),
+    "votes for boxes": boxes(lambda x: votes(x) @ (corners(x) * 8), 1, 0.1),
+    "soft argmax": boxes(lambda x: tf.einsum("bkn,n->bk", votes(x), tf.linspace(0.0, 1.0, len(ANCHORS))) * 640, 1, 0.1),
+    "votes for a layer's outputs": boxes(lambda x: votes(x) @ shifts(x, 4)),
+    "votes for a wide table": boxes(lambda x: votes(x) @ normal(len(ANCHORS), 16)),
+    "votes that a layer reads": boxes(lambda x: dense(votes(x) @ normal(len(ANCHORS), 4))),
 }

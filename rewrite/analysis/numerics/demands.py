@@ -170,6 +170,9 @@ class Demands:
         if demand & POSITION and self._moves_positions(term, demand):
             self.kept_matmuls[term] = Rule.PHASE if Demand.PHASE in demand else Rule.COORDINATE
             return demand & POSITION
+        if demand & _ORDER and self._ranges.averages_coordinates(term):
+            self.kept_matmuls[term] = Rule.VOTE
+            return demand & _ORDER
         if Demand.RESOLUTION in demand and self._ranges[term].has(Trait.OFFSET):  # It converts boxes.
             self.kept_matmuls[term] = Rule.OFFSET
             return Demand.RESOLUTION

@@ -19,7 +19,7 @@ OPEN = 20.0  # The length of a dimension that the model's input decides.
 _FLOAT16_LARGEST = HALF_FORMATS["float16"].largest
 _LEAST_VARIATION = 0.01
 _MOST_DRIFTING = 100.0
-_FEWEST_ANCHORS = 64
+FEWEST_ANCHORS = 64
 
 
 class Trait(enum.Flag):
@@ -187,7 +187,7 @@ def _differs_by_place(statistics: Statistics) -> bool:
     """Return whether it is a table, a grid, or a long list of numbers none of which is negative."""
     rows, columns = statistics.row_sizes, statistics.column_shares
     is_table = rows is not None and columns is not None and sum(size > 1 for size in (*rows.shape, len(columns))) > 1
-    is_long_list = statistics.tail is not None and len(statistics.tail) >= _FEWEST_ANCHORS and statistics.low >= 0
+    is_long_list = statistics.tail is not None and len(statistics.tail) >= FEWEST_ANCHORS and statistics.low >= 0
     return statistics.high > statistics.low and (is_table or statistics.holds_positions or is_long_list)
 
 

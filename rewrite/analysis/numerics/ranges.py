@@ -16,11 +16,13 @@ from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.numerics import algebra
 from mprewrite.analysis.numerics.algebra import traits_of_any
 from mprewrite.analysis.numerics.estimates import (
+    FEWEST_ANCHORS,
     LONG,
     OPEN,
     ZERO,
     Range,
     Trait,
+    absolute,
     drifting,
     length_of,
     middle,
@@ -139,9 +141,36 @@ class Ranges:
         if carried + OPEN < LONG:  # One operand holds the weights of an average.
             return False
         count = self.extents.contracted(matmul) or 1
-        # A fixed operand that is as long as the input, such as a row of ones, sums it. A fixed filter never is.
-        is_open = count == math.inf and "Conv" not in matmul.node.op
-        return (is_open or all(each.has(Trait.VARIES) for each in operands)) and carried + length_of(count) >= LONG
+        fixed = [operand for operand in matmul.operands if not self[operand].has(Trait.VARIES)]
+        if count == math.inf and fixed and "Conv" in matmul.node.op:
+            return False  # A fixed operand that is as long as the input sums it, but a filter never is.
+        if count < math.inf:
+            count *= math.prod(map(self._mean_weight, fixed))
+        return count >= 1 and carried + length_of(count) >= LONG
+
+    def _mean_weight(self, fixed: Term) -> float:
+        """Return how much each element of a mask counts in a sum, up to 1. A kernel's mixed signs cancel, so 0."""
+        x = self[fixed]
+        while fixed.math in (Math.COPY, Math.CAST) and len(fixed.operands) == 1:
+            fixed = fixed.operands[0]
+        if x.sign and x.is_exact:
+            return min(float(np.mean(absolute(x.center))), 1.0)
+        known = self.statistics(fixed) if x.sign else None
+        return min(known.typical**2 / max(-known.low, known.high), 1.0) if known and known.typical else 0.0
+
+    def averages_coordinates(self, matmul: Term) -> bool:
+        """Return whether it weighs many boxes or points by their scores, as box voting and a soft argmax do."""
+        if len(matmul.operands) != 2:
+            return False
+        scores, points = sorted(matmul.operands, key=lambda operand: self[operand].length)
+        if self[scores].length >= 0 or (self.extents.contracted(matmul) or 0) < FEWEST_ANCHORS:
+            return False
+        if Trait.OFFSET | Trait.ANCHORS in self[points].traits:
+            return True
+        if not self[points].has(Trait.ANCHORS | Trait.POSITIONS | Trait.RAW):
+            return False
+        shape = self.extents.shape(points) or ()
+        return any(0 < size <= MOST_COORDINATES for size in (1, *shape)[-2:])
 
 
 def _keras_layer_traces(program: Program) -> Iterator[Graph]:
