@@ -250,6 +250,11 @@ def test_layers_of_huge_sizes_without_weights(tmp_path, library):
     assert exported(file_of(tmp_path, shape=(2**30, 4), **settings))  # A large input is the probe's concern.
 
 
-def test_recurrence_that_is_unrolled_too_far(tmp_path):
-    file = file_of(tmp_path, keras.layers.SimpleRNN(2, unroll=True), suffix=".h5", shape=(10_001, 4))
-    refused(file, "limit of 10,000 steps")
+@both_keras
+@pytest.mark.parametrize("suffix", [".h5", ".keras"])
+def test_recurrence_that_is_unrolled_too_far(tmp_path, library, suffix):
+    layers, settings = library.layers, {"library": library, "suffix": suffix, "shape": (10_001, 4)}
+    for layer in (layers.SimpleRNN(2), layers.Bidirectional(layers.SimpleRNN(2))):
+        file = file_of(tmp_path, layer, **settings)
+        refused(edit_settings(file, "SimpleRNN", unroll=True), "limit of 10,000 steps")
+    assert exported(file_of(tmp_path, layers.SimpleRNN(2), **settings))

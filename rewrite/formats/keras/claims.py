@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 from unittest import mock
 
 import tensorflow as tf
 
+from mprewrite.errors import ModelError
 from mprewrite.formats.keras.configs import entries, label_of, settings_of, unwrapped
 from mprewrite.formats.keras.files import KerasFile
 from mprewrite.formats.keras.interface import layers_of
@@ -71,25 +73,48 @@ def _known(size: Any, default: int) -> int:
 
 
 @contextmanager
-def limited_weights(file: KerasFile, keras: Any) -> Iterator[None]:
-    """Meanwhile, refuse to make weights once they are far more than the file holds, before they take any memory."""
-    add_weight, claimed = keras.layers.Layer.add_weight, 0
-    limit, signature = _WEIGHTS_PER_STORED * file.stored.values + _ANY_WEIGHTS, inspect.signature(add_weight)
-    refusals: list[Exception] = []
+def limited_building(file: KerasFile, keras: Any) -> Iterator[None]:
+    """Meanwhile, refuse far more weights than the file holds, or too long an unrolling, before it takes memory."""
+    limit, claimed = _WEIGHTS_PER_STORED * file.stored.values + _ANY_WEIGHTS, 0
 
-    def counting(layer: Any, *arguments: Any, **keywords: Any) -> Any:
+    def check_weight(layer: Any, arguments: dict[str, Any]) -> None:
         nonlocal claimed
-        shape = signature.bind(layer, *arguments, **keywords).arguments.get("shape")
+        shape = arguments.get("shape")
         claimed += math.prod(_sizes(() if shape is None else tuple(shape)))
         if claimed > limit:
             what = f"claims {claimed:,} weights up to its layer '{layer.name}', but holds {file.stored.values:,}"
-            bound = f"{_WEIGHTS_PER_STORED} times as many and {_ANY_WEIGHTS:,} more"
-            refusals.append(past_limit(file.path, what, bound))
-            raise refusals[0]
-        return add_weight(layer, *arguments, **keywords)
+            raise past_limit(file.path, what, f"{_WEIGHTS_PER_STORED} times as many and {_ANY_WEIGHTS:,} more")
+
+    def check_steps(layer: Any, arguments: dict[str, Any]) -> None:
+        shape = arguments.get("sequences_shape", arguments.get("input_shape"))
+        while isinstance(shape, list | tuple) and shape and not isinstance(shape[0], int | None):
+            shape = shape[0]  # The states' shapes follow the sequence's.
+        is_unrolled = layer.unroll and isinstance(shape, list | tuple | tf.TensorShape)
+        axis = 0 if getattr(layer, "time_major", False) else 1
+        if is_unrolled and _sizes(tuple(shape))[axis : axis + 1] > [_LONGEST_UNROLLED]:
+            raise past_limit(file.path, f"unrolls its layer '{layer.name}' too far", f"{_LONGEST_UNROLLED:,} steps")
+
+    with _checking(keras.layers.Layer, "add_weight", check_weight), _checking(keras.layers.RNN, "build", check_steps):
+        yield
+
+
+@contextmanager
+def _checking(kind: type, name: str, check: Callable[[Any, dict[str, Any]], None]) -> Iterator[None]:
+    """Meanwhile, give `check` the layer and the named arguments of each call of a method, before it runs."""
+    method, refusals = getattr(kind, name), list[ModelError]()
+    signature = inspect.signature(method)
+
+    @functools.wraps(method)
+    def checked(layer: Any, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            check(layer, signature.bind(layer, *arguments, **keywords).arguments)
+        except ModelError as refusal:
+            refusals.append(refusal)
+            raise
+        return method(layer, *arguments, **keywords)
 
     try:
-        with mock.patch.object(keras.layers.Layer, "add_weight", counting):
+        with mock.patch.object(kind, name, checked):
             yield
     finally:
         if refusals:  # Keras wraps some errors, and swallows others.
@@ -97,7 +122,7 @@ def limited_weights(file: KerasFile, keras: Any) -> Iterator[None]:
 
 
 def refuse_large_layers(file: KerasFile, model: Any) -> None:
-    """Raise if a layer gives far more for one example than the inputs and weights explain, or is unrolled too far."""
+    """Raise if a layer gives far more for one example than the inputs and weights explain."""
     layers = layers_of(model)
     given = max((math.prod(shape[1:]) for layer in layers if _is_input(layer) for shape in _shapes(layer)), default=1)
     limit = max(_ANY_OUTPUT, _OUTPUT_PER_INPUT * given, _OUTPUT_PER_STORED * file.stored.values)
@@ -105,18 +130,15 @@ def refuse_large_layers(file: KerasFile, model: Any) -> None:
         if (size := max((math.prod(shape[1:]) for shape in _shapes(layer)), default=0)) > limit:
             what = f"claims {size:,} values for each example in its layer '{layer.name}'"
             raise past_limit(file.path, what, f"{limit:,}")
-        is_unrolled = any(vars(each).get("unroll") for each in (layer, getattr(layer, "forward_layer", layer)))
-        if is_unrolled and any(shape[1:2] > [_LONGEST_UNROLLED] for shape in _shapes(layer, "input")):
-            raise past_limit(file.path, f"unrolls its layer '{layer.name}' too far", f"{_LONGEST_UNROLLED:,} steps")
 
 
 def _is_input(layer: Any) -> bool:
     return type(layer).__name__ == "InputLayer"
 
 
-def _shapes(layer: Any, side: str = "output") -> list[list[int]]:
-    """Return the shapes of a layer's dense inputs or outputs, with 1 for an unknown size."""
+def _shapes(layer: Any) -> list[list[int]]:
+    """Return the shapes of a layer's dense outputs, with 1 for an unknown size."""
     with suppress(AttributeError, ValueError, TypeError):  # It is in no graph of layers, or a rank is unknown.
-        tensors = tf.nest.flatten(getattr(layer, side))
+        tensors = tf.nest.flatten(layer.output)
         return [_sizes(tuple(each.shape)) for each in tensors if not vars(layer).get("sparse")]
     return []

@@ -18,7 +18,7 @@ import tensorflow as tf
 from mprewrite.errors import ModelError
 from mprewrite.formats.keras.causes import cause_of
 from mprewrite.formats.keras.claims import (
-    limited_weights,
+    limited_building,
     memory_for_loading,
     refuse_large_layers,
     refuse_large_settings,
@@ -101,7 +101,7 @@ def _keep_axes(file: KerasFile, config: Entry, keras: Any) -> None:
 
 
 def _load(file: KerasFile, copy: Path, config: Entry, keras: Any, is_stand_in: bool) -> Any:
-    with limited_weights(file, keras):
+    with limited_building(file, keras):
         model = keras.models.load_model(str(copy), compile=False)
     if is_stand_in and has_other_order(model, config):
         raise _needs_keras_2(file, "Keras 3 would give its layers each other's weights")
