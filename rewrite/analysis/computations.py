@@ -53,6 +53,10 @@ class Computation:
         """Whether it starts where the other does, but returns what that one only passes on."""
         return self.first <= other.first and not set(self.results) <= set(other.results)
 
+    def starts_later_than(self, other: Computation) -> bool:
+        """Whether it gives its input to an op that the other one gives something prepared."""
+        return not self.first <= other.first
+
     def add(self, inner: Computation) -> None:
         self.steps.update(inner.steps)
         self.first |= inner.first

@@ -11,7 +11,8 @@ from mprewrite.ir.graph import Use, Value
 from mprewrite.ir.tensors import stored_elements
 from mprewrite.ops.schema import Math
 
-_FADING = ops.computing(Math.SATURATE, Math.SOFTMAX, Math.LOG_SOFTMAX, Math.EXPONENTIAL)
+_FADING = ops.computing(Math.SATURATE, Math.SOFTMAX, Math.LOG_SOFTMAX)
+_EXPONENTIALS = ops.computing(Math.EXPONENTIAL)
 _RECTIFIERS = ops.computing(Math.MAXIMUM, Math.STEP, Math.CLIP)
 _POOLS = ops.computing(Math.MEAN, Math.SUM, Math.LARGEST)
 _SCALINGS = ops.computing(Math.MULTIPLY, Math.DIVIDE)
@@ -31,7 +32,8 @@ def ranked_values(flow: Flow) -> dict[Value, None]:
 def tails(flow: Flow) -> dict[Value, bool]:
     """Return, for what follows a matmul or an activation, whether its small values are tails that fade to zero.
 
-    Those of a sigmoid, a softmax or a pooled rectifier are. Those of a linear layer are in small units.
+    Those of a sigmoid, a softmax or a pooled rectifier are. Those of a linear layer are in small units. An
+    exponential is left out, as it may give a probability or a quantity.
     """
 
     def results(kinds: frozenset[str]) -> list[Value]:
@@ -44,8 +46,11 @@ def tails(flow: Flow) -> dict[Value, bool]:
         return within_layer(use) and not (use.node.op in _SCALINGS and _changes_units(use, flow))
 
     pooled = [value for value in flow.downstream(results(_RECTIFIERS), within_layer) if value.node.op in _POOLS]
-    fading = flow.downstream([*results(_FADING | ops.RECURRENT_LAYERS), *pooled], keeps_units)
-    return dict.fromkeys(flow.downstream(results(ops.MATMULS), within_layer), False) | dict.fromkeys(fading, True)
+    activations = [*results(_FADING | ops.RECURRENT_LAYERS), *pooled]
+    known = flow.downstream([*results(ops.MATMULS), *activations], within_layer)
+    unclear = flow.downstream(results(_EXPONENTIALS), keeps_units)
+    linear = {value: False for value in known if value not in unclear}
+    return linear | dict.fromkeys(flow.downstream(activations, keeps_units), True)
 
 
 def _changes_units(use: Use, flow: Flow) -> bool:

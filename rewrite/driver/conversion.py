@@ -102,7 +102,9 @@ def convert_files(opened: Opened, out_dir: Path | None, options: Options, worker
         return report
     last_check = WrittenCheck(context.analyses, source, replays, worker) if options.verify else None
     model_file = opened.name if source.kind is Kind.META_GRAPH else source.file.name
-    with staged(out_dir, model_file, options.overwrite) as stage:
+    has_own_folder = source.kind is Kind.SAVED_MODEL and not opened.is_copy
+    folder_mode = common_mode([source.folder] if has_own_folder else [])
+    with staged(out_dir, model_file, options.overwrite, folder_mode) as stage:
         announce("write")
         write_model(model, source, own_files, stage, report.changed)
         report.bytes_after = sum(file.stat().st_size for file in stage.rglob("*") if file.is_file())

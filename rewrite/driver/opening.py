@@ -32,6 +32,11 @@ class Opened:
     findings: list[Finding] = field(default_factory=list)
     given: Source | None = None  # The user's own files, if `source` is a copy of them.
 
+    @property
+    def is_copy(self) -> bool:
+        """Whether `source` lies in a temporary folder."""
+        return bool(self.aliases)
+
     def in_own_words(self, text: str) -> str:
         """Return the text with the user's own model in place of each temporary path."""
         for temporary, own in self.aliases.items():

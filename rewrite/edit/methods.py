@@ -10,7 +10,7 @@ from collections.abc import Container, Iterator
 from mprewrite.analysis.computations import Computation, Computations
 from mprewrite.analysis.methods import OTHER_METHOD, Method, Tensor, main_methods, saved_methods, traced_by_keras
 from mprewrite.edit.builder import Builder
-from mprewrite.ir.calls import callees
+from mprewrite.ir.calls import callees, reachable_functions
 from mprewrite.ir.dtypes import BOOL, RESOURCE, VARIANT
 from mprewrite.ir.graph import Value, shape_of
 from mprewrite.ir.model import Model, Program
@@ -81,25 +81,33 @@ def _novel_methods(
     if not others:
         return
     computations, by_keras = Computations(model), traced_by_keras(program.meta.object_graph_def)
+    called = {function.name for function in reachable_functions(program.functions[name] for name in served)}
     covered = [computations.of_outputs(main, values) for values in fetched]
     for method in others:
         captured = [tensors.get(i) for i in method.captured]
         computed = computations.of_function(program.functions[method.function], captured)
-        is_routine = method.is_for_training or method.path in by_keras
+        is_routine, is_called = method.is_for_training or method.path in by_keras, method.function in called
         may_be_half = computed.matmuls or (method.inputs and method.outputs and computed.weights)
-        if may_be_half and not _is_covered(computed, covered, is_routine, is_on_root=len(method.path) == 1):
+        if may_be_half and not _is_covered(computed, covered, is_routine, len(method.path) == 1, is_called):
             covered.append(computed)
             yield method, bool(computed.matmuls)
 
 
-def _is_covered(computed: Computation, covered: list[Computation], is_routine: bool, is_on_root: bool) -> bool:
+def _is_covered(
+    computed: Computation, covered: list[Computation], is_routine: bool, is_on_root: bool, is_called: bool
+) -> bool:
     """Return whether running the `covered` computations tells all that running this one would.
 
     A routine trace, of one Keras layer or of training mode, differs in small ways. It counts for its weights alone.
+    A method that a signature calls gets its real inputs from there, which the samples may not be.
     """
     if is_routine and covered and computed.weights <= set().union(*(other.weights for other in covered)):
         return True
-    return any(computed.is_part_of(other) and not (is_on_root and computed.stops_short_of(other)) for other in covered)
+
+    def has_other_ends(whole: Computation) -> bool:
+        return computed.stops_short_of(whole) or (not is_called and computed.starts_later_than(whole))
+
+    return any(computed.is_part_of(other) and not (is_on_root and has_other_ends(other)) for other in covered)
 
 
 def _top_level_tensors(model: Model, program: Program) -> dict[int, Value]:

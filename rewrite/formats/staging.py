@@ -21,10 +21,11 @@ _CURRENT_DIRECTORY, _EXCHANGE = -100, 2
 
 
 @contextmanager
-def staged(out_dir: Path, model_file: str, overwrite: bool) -> Iterator[Path]:
+def staged(out_dir: Path, model_file: str, overwrite: bool, mode: int) -> Iterator[Path]:
     """Yield a folder whose content goes to `out_dir` if the block succeeds. It must then hold the JSON report.
 
     An empty `out_dir` is filled where it stands, because it may be a mount point or someone's working directory.
+    A new one gets no permission that `mode` lacks.
     """
     with writing_to(out_dir), ExitStack() as cleanup:
         out = Path(os.path.realpath(out_dir))
@@ -35,7 +36,7 @@ def staged(out_dir: Path, model_file: str, overwrite: bool) -> Iterator[Path]:
         for folder in (inside, beside):
             cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
         stage = inside if out.is_dir() and not contents(out) else beside
-        stage.mkdir(0o700 if out.is_dir() else 0o777, parents=True)
+        stage.mkdir(stat.S_IRWXU | (0 if out.is_dir() else mode), parents=True)
         with _private(stage):
             yield stage
         _flush(stage)

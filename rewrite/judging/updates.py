@@ -17,6 +17,7 @@ _SIGNS = np.random.default_rng(0).choice(np.array([-1, 1], np.int8), 65521)
 _RESOLUTION_MARGIN, _REPEAT_MARGIN = 4, 50
 _STOPPED, _SLOWED, _ALIGNED, _FEWEST_ELEMENTS = 0.1, 0.5, 0.99, 8
 _SIGN_LIKE = 0.9  # Mean size over root mean square. A normal distribution has 0.8, and a uniform one 0.87.
+_FEWEST_FOR_SIGNS = 32
 _FEWEST_FOR_DIRECTION, _FAR, _TIMES_MEDIAN, _MOSTLY_NOISE, _MISSING_PART = 2, 0.4, 5, 2, (0.1, 0.6)
 
 
@@ -79,6 +80,9 @@ def update_error(expected: Mapping[str, Change], actual: Mapping[str, Change]) -
 def stray_variable(expected: Mapping[str, Change], actual: Mapping[str, Change]) -> tuple[str, str] | None:
     """Return the first variable that stops learning, or learns at another rate or another thing, with words for it."""
     usual_error = update_error(expected, actual)
+    # A few elements can be of one size by chance, so the large variables say whether the optimizer takes signs.
+    large = [change for change in expected.values() if np.count_nonzero(change.sketch) >= _FEWEST_FOR_SIGNS]
+    takes_signs = not large or any(change.is_sign_like for change in large)
     for name, (change, other) in comparable(expected, actual).items():
         size, other_size = float(np.linalg.norm(change.sketch)), float(np.linalg.norm(other))
         if size <= change.noise or not math.isfinite(other_size):
@@ -92,7 +96,8 @@ def stray_variable(expected: Mapping[str, Change], actual: Mapping[str, Change])
                 return name, f"changes {factor:.2g} times as much"
             if other_size < _SLOWED * size:
                 return name, "mostly stops learning"
-        shows_direction = elements >= _FEWEST_FOR_DIRECTION and not (change.is_sign_like or actual[name].is_sign_like)
+        is_amplified = takes_signs and (change.is_sign_like or actual[name].is_sign_like)
+        shows_direction = elements >= _FEWEST_FOR_DIRECTION and not is_amplified
         is_outlier = np.linalg.norm(other - change.sketch) > max(_FAR, _TIMES_MEDIAN * usual_error) * size
         if shows_direction and is_outlier and _is_astray(change.sketch, other, factor):
             return name, "moves in another direction"

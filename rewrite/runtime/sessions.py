@@ -93,7 +93,7 @@ def failures(*others: type[Exception]) -> Iterator[None]:
         lines = [
             line.strip() for line in text.splitlines() if line.strip() and not line.startswith(("Graph ex", "Det"))
         ]
-        cause = next((line for line in lines if not line.startswith(("Node:", "File", "[["))), "an error")
+        cause = next((line for line in lines if not line.startswith(("Node:", "File", "[[", "<stack"))), "an error")
         place = f" (at {max(nodes[0])})" if nodes else ""
         if _NO_KERNEL.search(text):
             cause = cause.partition(" used by ")[0]
@@ -279,7 +279,8 @@ def _groups(runs: list[Run]) -> list[list[int]]:
                 break
         else:
             groups.append([i])
-            mergeable += [(groups[-1], dict(run.feeds))] if run.may_merge else []
+            # No run may move ahead of one that writes.
+            mergeable = [*mergeable, (groups[-1], dict(run.feeds))] if run.may_merge else []
     return groups
 
 

@@ -91,6 +91,16 @@ class Trials:
                     self.trials.append(self._probe(endpoint))
             except CannotRun as reason:
                 self.skipped[endpoint.name] = str(reason)
+        self._repeat_after_writes()
+
+    def _repeat_after_writes(self) -> None:
+        """Call each endpoint again after those that store something, as a first call sees only the checkpoint."""
+        firsts = [trial for trial in self.trials if not (trial.number or trial.endpoint.updated)]
+        writers = {trial.endpoint for trial in firsts if trial.is_sample and trial.endpoint.writes}
+        if writers:
+            place = 1 + max(i for i, trial in enumerate(self.trials) if trial.endpoint in writers)
+            real = (t for t in firsts if t.is_sample or not (t.endpoint.inputs or t.endpoint.writes))
+            self.trials[place:place] = map(replace, real)
 
     def _probe(self, endpoint: Endpoint) -> Trial:
         first, *others = self._prober.batches(endpoint)

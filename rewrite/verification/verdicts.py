@@ -93,7 +93,11 @@ class Verdict:
         report.given_up_share = self._given_up_share
         report.verdict, report.verdict_detail = self._conclusion(result)
         report.signatures = self._by_signature(result)
-        if weaker := report.weaker_than(report.verdict):
+        weaker = report.weaker_than(report.verdict)
+        if report.verdict == "verified":
+            probed = (each.endpoint for each in result.judged if self._verdict_on(each) == "probed")
+            weaker |= {endpoint.name: "probed" for endpoint in probed if endpoint.is_method}
+        if weaker:
             others = [f"{name} was {'only ' if own == 'probed' else ''}{own}" for name, own in weaker.items()]
             report.verdict_detail += f"; {first_few(others, _MOST_NAMED)}"
         report.findings += [

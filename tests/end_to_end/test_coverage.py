@@ -77,16 +77,26 @@ def methods_run(model):
 
 def test_only_a_method_that_computes_something_new_is_run(tmp_path):
     module = module_with()
-    module.serve = traced(lambda x: {"y": tf.tanh(tf.nn.relu(x / 255) @ module.w)})
+    module.called = traced(lambda x: tf.tanh(x @ module.w))
+    module.serve = traced(lambda x: {"y": module.called(tf.nn.relu(x / 255))})
     module.again = traced(lambda x: tf.tanh(tf.nn.relu(x / 255) @ module.w))
-    module.after_scaling = traced(lambda x: tf.tanh(x @ module.w))
+    module.unscaled = traced(lambda x: tf.tanh(tf.nn.relu(x) @ module.w))
     module.no_weights = traced(tf.exp)
     module.logits = traced(lambda x: tf.nn.relu(x / 255) @ module.w)
     module.twice = traced(lambda x: tf.tanh(x @ module.w) @ module.w)
     module.twice_again = traced(lambda x: tf.tanh(x @ module.w) @ module.w)
     model = saved(tmp_path, module)
-    assert methods_run(model) == {"logits", "twice"}
+    assert methods_run(model) == {"logits", "twice", "unscaled"}
     assert [each.name for each in mprewrite.inspect(model).signatures] == ["serving_default"]
+
+
+def test_method_without_the_signatures_scaling_is_repaired(tmp_path):
+    module = module_with(normal(8, 8, scale=12))
+    module.serve = traced(lambda x: {"y": growing(x / 255, module.w)})
+    module.unscaled = traced(lambda x: growing(x, module.w))
+    out, report = convert(saved(tmp_path, module), verify=True, samples={"x": X})
+    result = tf.saved_model.load(str(out))
+    assert error(module.unscaled(X).numpy(), result.unscaled(X).numpy()) < 0.01 and report.half_matmuls >= 4
 
 
 def test_traces_that_keras_saves_of_each_layer_are_not_run(tmp_path):
@@ -105,7 +115,7 @@ def test_method_that_refuses_the_samples_is_probed(tmp_path):
 
     module.positive_only = traced(positive_only)
     report = convert(saved(tmp_path, module), verify=True, samples={"x": X}, require="verified")[1]
-    assert "positive_only/output_0" in report.errors and "positive_only" not in report.verdict_detail
+    assert "positive_only/output_0" in report.errors and report.verdict_detail.endswith("positive_only was only probed")
 
 
 def test_method_that_cannot_be_run_stays_float32_under_verified(tmp_path):
@@ -140,6 +150,47 @@ def test_setter_does_not_change_the_weights_that_others_are_checked_on(tmp_path)
     out = convert(model, verify=True, samples={"x": X + 2000})[0]
     result = tf.saved_model.load(str(out)).signatures["predict"](x=X + 2000)["y"]
     assert error((X + 2000) @ CENTRED, result.numpy()) < 0.02
+
+
+@pytest.mark.parametrize("has_own_writer", [True, False])
+@pytest.mark.parametrize("offset", [0, 2000])
+def test_what_one_call_stores_is_checked_in_the_next(tmp_path, has_own_writer, offset):
+    module, x = module_with(CENTRED), X + offset
+    module.stored = tf.Variable(tf.zeros((64, 8)))
+    module.add = traced(lambda x: {"size": tf.size(module.stored.assign(x))}, x=(64, 8))
+
+    def serve(x):
+        y = module.stored @ module.w + tf.sign(x)
+        with tf.control_dependencies([y]):
+            return {"y": y} | ({} if has_own_writer else module.add(x))
+
+    module.serve = traced(serve, x=(64, 8))
+    model = saved(tmp_path, module, **({"add": module.add} if has_own_writer else {}))
+    out, report = convert(model, verify=True, samples={"x": x}, require="verified")
+    result = tf.saved_model.load(str(out))
+    result.add(x)
+    assert error(x @ CENTRED + np.sign(x), result.serve(x)["y"].numpy()) < 0.01
+    assert bool(report.half_matmuls) == (not offset)
+
+
+@pytest.mark.parametrize(
+    ("head", "is_noticed"),
+    [
+        (lambda h: tf.exp(h - [0, 0, 0, 16]), True),
+        (lambda h: tf.sigmoid(h) * [1, 1, 1, 1e-4], True),
+        (lambda h: tf.exp(-tf.abs(h) - [0, 0, 0, 16]), False),
+        (lambda h: 100 * tf.sigmoid(h - [0, 0, 0, 16]), False),
+    ],
+    ids=["quantities", "scaled scores", "similarities", "percentages"],
+)
+def test_graph_tells_tiny_units_from_tiny_probabilities(tmp_path, head, is_noticed):
+    def with_last_bias(bias):
+        module = module_with(W[:, :4])
+        module.serve = traced(lambda x: {"y": head(x @ module.w + [0, 0, 0, bias])})
+        return saved(tmp_path / str(bias), module)
+
+    comparison = mprewrite.compare(with_last_bias(0), with_last_bias(2), mprewrite.Options(samples={"x": X}))
+    assert comparison.passed != is_noticed
 
 
 def test_compare_runs_methods_too(tmp_path):

@@ -92,11 +92,14 @@ def test_no_file_gets_a_wider_mode(tmp_path, open_umask):
     put(model, "assets/private", "assets/public")
     (model / "assets" / "private").chmod(0o600)
     (model / "variables").chmod(0o750)
+    model.chmod(0o755)
     found = modes(out := convert(model, tmp_path / "out")[0])
     assert [found[name] for name in ("assets/private", "assets/public", "variables")] == [0o600, 0o644, 0o750]
     assert found["saved_model.pb"] == 0o644 and stat.S_IMODE(out.stat().st_mode) == 0o755
     next(model.glob("variables/*.data-*")).chmod(0o640)
-    found = modes(convert(model, tmp_path / "closed", onnx=True)[0])
+    model.chmod(0o700)
+    found = modes(out := convert(model, tmp_path / "closed", onnx=True)[0])
+    assert stat.S_IMODE(out.stat().st_mode) == 0o700
     assert found["model.onnx"] == found["saved_model.pb"] == found["mprewrite-report.html"] == 0o640
 
 

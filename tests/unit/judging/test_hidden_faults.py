@@ -32,6 +32,7 @@ def half(array):
         ((ROWS, 3, 40, 40), np.s_[:, 0], np.s_[:, 1], "[:, 1, :, :]"),
         ((ROWS, 20, 3, 30), np.s_[:, :, 0], np.s_[:, :, 1], "[:, :, 1, :]"),
         ((3, ROWS, 300), np.s_[0], np.s_[1], "[1, :, :]"),
+        ((ROWS, 3, 4, 40), np.s_[:, [0, 0, 0, 0, 1, 2], [0, 1, 2, 3, 0, 0]], np.s_[:, 2, 2], "[:, 2, 2, :]"),
         ((1, 6, 500), np.s_[:, :4], np.s_[:, 4], "[:, 4, :]"),
     ],
 )
@@ -47,6 +48,20 @@ def test_ruined_channel_is_noticed_on_any_axis(shape, large, ruined, named):
 def test_one_faint_example_is_no_channel():
     expected = normal(ROWS, 3, 4) * np.float32([1e-3] + [1] * (ROWS - 1))[:, None, None]
     assert not fault(expected, expected + normal(ROWS, 3, 4, seed=1, scale=1e-3))
+
+
+@pytest.mark.parametrize("level", [0.0, 0.01, 1.0], ids=["blank", "faint", "still"])
+def test_place_that_hardly_varies_is_not_held_to_its_own_spread(level):
+    expected = normal(ROWS, 8, 8)
+    expected[:, 0, :3] = level + expected[:, 0, :3] / 1000
+    assert not fault(expected, expected + normal(ROWS, 8, 8, seed=1, scale=3e-3), has_tails=False)
+
+
+@pytest.mark.parametrize(("rows", "values", "is_held"), [(8, 8, True), (ROWS, 12, True), (ROWS, 2, False)])
+def test_small_column_with_few_values_is_held_to_its_own_size_unless_by_chance(rows, values, is_held):
+    expected = np.column_stack([WIDE, 1e-3 * WIDE[:, 0] * (np.arange(ROWS) < values)])[:rows].astype(np.float32)
+    assert not fault(expected, half(expected), False, rows)
+    assert ("column 6" in fault(expected, expected * np.float32([1] * 6 + [0]), False, rows)) == is_held
 
 
 @pytest.mark.parametrize("rows", [4, ROWS])
@@ -119,9 +134,9 @@ GRADIENT = normal(32, 32)
 NOISE = normal(32, 32, seed=1)
 
 
-def update_fault(before, after):
+def update_fault(before, after, others=NOISE):
     """The fault of a step in which one variable changes like this, and two others as they should."""
-    sides = ({"a": NOISE, "b": NOISE, "c": each} for each in (before, after))
+    sides = ({"a": others, "b": others, "c": each} for each in (before, after))
     expected, actual = ({name: Change.between(0 * c, np.float32(c)) for name, c in side.items()} for side in sides)
     return Judge("s", 0.01, {}).updates([Observation({}, Results({}, expected), Results({}, actual))]).fault
 
@@ -133,10 +148,11 @@ def update_fault(before, after):
         (GRADIENT, np.roll(GRADIENT, 1, 0)),
         (GRADIENT, np.concatenate([GRADIENT[7::-1], GRADIENT[8:]])),
         (GRADIENT[0, :12], GRADIENT[1, :12]),
+        (np.ones(4), -np.ones(4)),
         (normal(100, 100), normal(100, 100).T),
         (GRADIENT * (np.arange(32) < 4)[:, None], np.roll(GRADIENT * (np.arange(32) < 4)[:, None], 4, 0)),
     ],
-    ids=["transposed", "shifted", "a few rows", "a bias", "large", "sparse"],
+    ids=["transposed", "shifted", "a few rows", "a bias", "a small bias", "large", "sparse"],
 )
 def test_gradient_in_the_wrong_place_is_noticed(before, after):
     assert "c moves in another direction" in update_fault(before, after)
@@ -145,4 +161,8 @@ def test_gradient_in_the_wrong_place_is_noticed(before, after):
 @pytest.mark.parametrize("noise", [0.1, 1, 30])
 @pytest.mark.parametrize("optimizer", [np.asarray, np.sign], ids=["sgd", "adam"])
 def test_noise_on_a_faint_gradient_is_no_wrong_place(optimizer, noise):
-    assert not update_fault(optimizer(GRADIENT), optimizer(GRADIENT + noise * NOISE))
+    assert not update_fault(optimizer(GRADIENT), optimizer(GRADIENT + noise * NOISE), optimizer(NOISE))
+
+
+def test_adam_may_flip_the_signs_of_a_small_bias():
+    assert not update_fault(np.ones(4), np.float32([1, -1, -1, 1]), np.sign(NOISE))
