@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from mprewrite.analysis.endpoints import Endpoint, Input
+from mprewrite.ir.dtypes import STRING
 from mprewrite.runtime.samples.names import plain, position_of, positions_of
 
 Row = list[str]
@@ -15,6 +16,8 @@ Columns = dict[str, list[int]]
 
 _NUMBERED = re.compile(r"(.*?)(\d{1,9})[\])]?")
 _ONE_NUMBER = re.compile(r"[+-]?[\d.]+(e[+-]?\d+)?")
+_LIST = re.compile(rf"\[|{_ONE_NUMBER.pattern}[,\s]+{_ONE_NUMBER.pattern}", re.IGNORECASE)
+_NEGATIVE = re.compile(r"[-\u2212]\s*\d+[\])]?$")
 
 
 def width_of(given: Input) -> int | None:
@@ -42,11 +45,13 @@ def chosen_columns(header: Row, first: Row, endpoint: Endpoint, titles: Sequence
         return None
     own = _own_columns(header, first, endpoint)
     fitting = inputs_as_wide(endpoint, len(titles))
+    vectors = fitting if len(titles) > 1 else []
+    if len(titles) == 1 and _LIST.match(cell_at(first, positions[0])):
+        vectors = [name for name, given in endpoint.inputs.items() if given.dtype != STRING and width_of(given) != 1]
     meant = [name for name in endpoint.inputs if name not in own]
     if not meant:  # Then they can only pick or reorder a vector's values.
-        vectors = fitting if len(titles) > 1 else []
         meant = [name for name in vectors if not set(own[name]).isdisjoint(positions)] or vectors
-    return own | {meant[0]: positions} if len(meant) == 1 and meant[0] in fitting else None
+    return own | {meant[0]: positions} if len(meant) == 1 and meant[0] in fitting + vectors else None
 
 
 def inputs_as_wide(endpoint: Endpoint, count: int) -> list[str]:
@@ -60,14 +65,24 @@ def _own_columns(header: Row, first: Row, endpoint: Endpoint) -> Columns:
         if plain(name) not in letters and plain(given.tensor) not in letters:
             continue  # Most rows are data, and a wide one takes long to search cell by cell.
         position = position_of(name, given, header)
-        is_single = position is not None and _ONE_NUMBER.fullmatch("".join(first[position : position + 1]))
+        is_single = position is not None and _ONE_NUMBER.fullmatch(cell_at(first, position))
         if position is not None and not (is_single and (width_of(given) or 0) > 1):
             columns[name] = [position]
             continue
         series = numbered_series(header) if series is None else series
-        if plain(name) in series:
-            columns[name] = series[plain(name)]
+        if (positions := series.get(plain(name))) and not _may_be_lags(positions, header):
+            columns[name] = positions
     return columns
+
+
+def cell_at(row: Row, position: int) -> str:
+    """Return a row's cell, which is empty if the row is too short."""
+    return row[position] if position < len(row) else ""
+
+
+def _may_be_lags(positions: list[int], header: Row) -> bool:
+    """Whether a series such as x-3, x-2, x-1 would be in another order if its dashes were minus signs."""
+    return positions != sorted(positions) and any(_NEGATIVE.search(header[position]) for position in positions)
 
 
 def numbered_series(header: Row) -> dict[str, list[int]]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import csv
+import io
+import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,7 +23,7 @@ from mprewrite.runtime.samples.text_files import is_undecoded
 
 _SEPARATORS = ",\t;|"
 _LINES_SEARCHED, _CHARACTERS_SEARCHED = 50, 2**18
-_LONGEST_TITLE = 1000
+_LONGEST_TITLE = _LONGEST_FLAG = 1000
 
 _Rows = dict[int, Row]  # By the number of each one's last line.
 _Matcher = Callable[[Row, Row], Columns | None]  # Takes a row and the one below it.
@@ -37,6 +39,7 @@ class Header:
     columns: Columns
     is_by_name: bool  # Whether the columns are named after the inputs.
     is_doubtful: bool = False  # Whether the rows above it may be data.
+    guess: str = ""  # Why its columns may be the wrong ones, so that it must not be used.
 
 
 def find_header(lines: Iterable[str], wanted: Wanted, name: str) -> Header:
@@ -58,16 +61,14 @@ def find_header(lines: Iterable[str], wanted: Wanted, name: str) -> Header:
     titles = wanted.columns or wanted.first_columns
     if titles and not _follows_own_names(wanted) and (header := best(partial(_by_chosen_titles, wanted))):
         return header
-    header = (
-        best(partial(_by_name, named))
-        or (None if titles else best(partial(_by_width, endpoint)))
-        or best(partial(_by_name_alone, named, endpoint))
-    )
-    if header and not _lacks_some_columns(header.titles, wanted):
+    header = best(partial(_by_name, named)) or (None if titles else best(partial(_by_width, endpoint)))
+    if not header or header.guess:
+        header = best(partial(_by_name_alone, named, endpoint)) or header
+    if header and not header.guess and not _lacks_some_columns(header.titles, wanted):
         return header
     if wide_lines := [line for _, line in split.values() if line]:
         raise too_wide(min(wide_lines), name)
-    raise _misfit(tables, wanted)
+    raise _misfit(tables, wanted, header)
 
 
 def _head(lines: Iterable[str]) -> Iterator[str]:
@@ -142,8 +143,9 @@ def _may_be_data(line: int, rows: _Rows) -> bool:
 
 def _by_width(endpoint: Endpoint, separator: str, rows: _Rows) -> Header | None:
     """Return the last row above the numbers, if its columns fit the model's only input."""
-    lines, width = list(rows), width_of(next(iter(endpoint.inputs.values()))) or 0
-    if len(endpoint.inputs) > 1 or width < 2:
+    (name, given), *others = endpoint.inputs.items()
+    lines, width = list(rows), width_of(given) or 0
+    if others or given.dtype == STRING or width < 2:
         return None
     first = next((i for i, line in enumerate(lines) if _has_numbers(rows[line], width)), None)
     if first is None:
@@ -152,8 +154,10 @@ def _by_width(endpoint: Endpoint, separator: str, rows: _Rows) -> Header | None:
     at = first if counts_up and not (first and len(rows[lines[first - 1]]) >= width) else first - 1  # As pandas writes.
     if at < 0 or (at < first and _has_numbers(rows[lines[at]], 1)) or _may_be_data(lines[at], rows):
         return None
-    columns = unnamed_columns(rows[lines[at]], [rows[line] for line in lines[at + 1 :]], endpoint)
-    return Header(separator, lines[at], rows[lines[at]], columns, is_by_name=False) if columns else None
+    if not (found := unnamed_columns(rows[lines[at]], [rows[line] for line in lines[at + 1 :]], width)):
+        return None
+    positions, guess = found
+    return Header(separator, lines[at], rows[lines[at]], {name: positions}, is_by_name=False, guess=guess)
 
 
 def _has_numbers(row: Row, count: int) -> bool:
@@ -175,22 +179,32 @@ def _lacks_some_columns(header: Row, wanted: Wanted) -> bool:
     return bool(inputs_as_wide(wanted.endpoint, count)) and 0 < len(_missing(wanted.columns, header)) < count
 
 
-def _misfit(tables: dict[str, _Rows], wanted: Wanted) -> Misfit:
+def _misfit(tables: dict[str, _Rows], wanted: Wanted, header: Header | None) -> Misfit:
     rows = [row for table in tables.values() for row in table.values()]
     if not rows:
         return Misfit("is empty")
     # A header has the most words, and splitting it at the wrong separator leaves one.
-    titles = [cell for cell in max(rows, key=_count_words) if cell]
+    titles = [cell for cell in (header.titles if header else max(rows, key=_count_words)) if cell]
     first_rows = [row for table in tables.values() for row in islice(table.values(), 1)]
-    if not _count_words(titles) and any(_has_numbers(row, 2) for row in first_rows):
+    if not (header or _count_words(titles)) and any(_has_numbers(row, 2) for row in first_rows):
         return Misfit("has no header", "Name the columns in the first row, after the inputs or for --columns")
     if any(map(is_undecoded, titles)):
         return Misfit("has a header that is not UTF-8 text", "Save the file as UTF-8")
     cure = _cure(titles, wanted)
+    if header and header.guess:
+        cure = f"{header.guess}. {cure}{_flag_to_paste(header)}"
     named = partial(named_columns, endpoint=wanted.endpoint)
     if not wanted.columns and any(next(_naming(named, separator, table), None) for separator, table in tables.items()):
         cure += "; if this row is a title, put a blank line below it"
     return Misfit(f"has the {'columns' if len(titles) > 1 else 'column'} {listing(titles)}", cure)
+
+
+def _flag_to_paste(header: Header) -> str:
+    """Return a sentence with the --columns that confirms a guess, or nothing if that is too long to read."""
+    (positions,) = header.columns.values()
+    csv.writer(line := io.StringIO(), lineterminator="").writerow(header.titles[position] for position in positions)
+    flag = f"--columns {shlex.quote(line.getvalue())}"
+    return f". Give {flag} to feed those all the same" if len(flag) <= _LONGEST_FLAG else ""
 
 
 def _cure(titles: Row, wanted: Wanted) -> str:

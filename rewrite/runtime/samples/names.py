@@ -12,11 +12,31 @@ from mprewrite.analysis.endpoints import Endpoint, Input
 from mprewrite.runtime.samples.parts import Misfit, listing
 
 UNNAMED = "arr_0"  # What numpy.savez calls an array that has no name.
+_DASHES = str.maketrans(dict.fromkeys("\u2010\u2013\u2014\u2212", "-"))
+_BETWEEN_DIGITS = re.compile(r"(?<=\d)[\s_.,:-]+(?=\d)")
+_PUNCTUATION = re.compile(r'[\s_.,:;?"()\[\]{}\u200b\ufeff]+')
+_INSIDE_WORD = re.compile(r"(?<=[^\W\d])[-'\u2019](?=[^\W\d])")
 
 
 def plain(name: str) -> str:
     """Return a name without what spellings differ in: letter case, spaces, punctuation and a tensor's `:0`."""
-    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).strip().removesuffix(":0").casefold())
+    return re.sub(r"[\W_]+", "", _folded(name))
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).strip().removesuffix(":0").casefold()
+
+
+def _signed(name: str) -> str:
+    """Return a plain name with the marks that carry meaning, so that T-1 is not T+1, and 1.5 is not 15."""
+    parts = _BETWEEN_DIGITS.split(_folded(name).translate(_DASHES))
+    return "_".join(_INSIDE_WORD.sub("", _PUNCTUATION.sub("", part)) for part in parts)
+
+
+def _have_other_signs(name: str, other: str) -> bool:
+    """Whether both names have signs, and differ in them. An input's name often had to drop those of its column."""
+    signs = [re.sub(r"\w+", "", _signed(each)) for each in (name, other)]
+    return all(signs) and signs[0] != signs[1]
 
 
 def position_of(name: str, given: Input, found: Sequence[str]) -> int | None:
@@ -25,6 +45,7 @@ def position_of(name: str, given: Input, found: Sequence[str]) -> int | None:
     attempts: list[tuple[str, Callable[[str], str]]] = [(spelling, str) for spelling in spellings]
     for spelling, simplified in (*attempts, (name.casefold(), str.casefold), (plain(name), plain)):
         alike = [i for i, other in enumerate(found) if simplified(other) == spelling]
+        alike = [i for i in alike if simplified is not plain or not _have_other_signs(name, found[i])]
         if len(alike) > 1:
             raise _repeated(name, [found[i] for i in alike])
         if alike:
@@ -35,7 +56,7 @@ def position_of(name: str, given: Input, found: Sequence[str]) -> int | None:
 def positions_of(names: Sequence[str], found: Sequence[str]) -> list[int | None]:
     """Return which of the found names stands for each name, or None. Raise Misfit if several do equally well."""
     positions: list[int | None] = [None] * len(names)
-    spellings: tuple[Callable[[str], str], ...] = (str, str.casefold, plain)
+    spellings: tuple[Callable[[str], str], ...] = (str, str.casefold, _signed)
     for simplified in spellings:
         missing = [i for i, position in enumerate(positions) if position is None]
         places, taken = defaultdict(list), set(positions)

@@ -3,74 +3,114 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 
-from mprewrite.analysis.endpoints import Endpoint
-from mprewrite.ir.dtypes import STRING
-from mprewrite.runtime.samples.columns import Columns, Row, numbered_series, width_of
+from mprewrite.runtime.samples.columns import Row, numbered_series
 from mprewrite.runtime.samples.names import plain
-from mprewrite.runtime.samples.numbers import is_number
+from mprewrite.runtime.samples.parts import listing
+from mprewrite.runtime.samples.roles import ID_WORDS, LABEL_WORDS, OFTEN_PREDICTED, OUTPUT_WORDS, Column
 
-_LEFT_OUT = re.compile(r"id|index|unnamed0\d*|labels?|target")
-_CLASS_NAMES = frozenset({"class", "category", "species", "variety", "grade"})
-# The next three only ever lead to a refusal, so a feature that has such a name costs its user a flag.
-_DOUBTFUL_WORDS = frozenset({"id", "idx", "date", "timestamp", "label", "labels", "target", "class", "outcome"})
-_OUTPUT_WORDS = frozenset({"y", "out", "output", "pred", "prediction", "prob", "logit", "truth", "result", "response"})
-_PREDICTED_WORDS = _OUTPUT_WORDS | {"price", "cost", "sales", "score", "rating", "quality"}
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_ROWS_THAT_SHOW_COUNTING = 5
+_INDEX = re.compile(r"id|index|unnamed0\d*")
+_LABELS = frozenset({"label", "labels", "target"})
+_CLASS_NAMES = frozenset({"class", "species", "variety"})
+_OTHER_SCALE = 10
+_FEW_VALUES = "The last column, {}, has few values, as a label would"
 
 
-def unnamed_columns(header: Row, rows: list[Row], endpoint: Endpoint) -> Columns | None:
-    """Return the columns for a model's only input, a vector, if the table can be read in no other way."""
-    (name, given), *others = endpoint.inputs.items()
-    width = width_of(given) or 0
-    if others or given.dtype == STRING or width < 2:
+def unnamed_columns(header: Row, rows: list[Row], width: int) -> tuple[list[int], str] | None:
+    """Return the columns that could make a vector, and why that would be a guess, or "" if it is none."""
+    all_titles = frozenset(map(str.lower, header))
+    table = [Column(position, title, rows, all_titles) for position, title in enumerate(header)]
+    if series := [positions for positions in numbered_series(header).values() if len(positions) == width]:
+        chosen, *others = ([table[position] for position in positions] for positions in series)
+        return sorted(series[0]), next(_doubts_of_series(chosen, others, table), "")
+    labels = [column for column in table if plain(column.title) in _LABELS]
+    candidates = [column for column in table if not _is_left_out(column)]
+    numeric = [column for column in candidates if column.is_numeric]
+    if len(numeric) != width or not all(column.title for column in candidates):
         return None
-    candidates = [position for position in range(len(header)) if not _is_left_out(position, header, rows)]
-    series = [(stem, positions) for stem, positions in numbered_series(header).items() if len(positions) == width]
-    if series:
-        stem, positions = series[0]
-        # As many other columns could be the features, and the series a one-hot label.
-        rivals = len(candidates) - width - sum(len(other) for title, other in series[1:] if _names_outputs(title))
-        return None if _names_outputs(stem) or rivals >= width else {name: positions}
-    numeric = [i for i in candidates if any(is_number(row[i]) for row in rows if i < len(row))]
-    if len(numeric) != width or numeric != candidates[:width]:
-        return None
-    # Any other text may be a feature in words, whose place a label among the numbers would take.
-    rest = [plain(header[i]) for i in candidates[width:]]
-    if len(rest) > 1 or not _CLASS_NAMES.issuperset(rest):
-        return None
-    titles = [header[i] for i in numeric]
-    if _may_hold_label_or_id(titles, has_text=bool(rest)) or _counts_rows(numeric[0], rows):
-        return None
-    return {name: numeric}
+    texts = [column for column in candidates if not column.is_numeric]
+    return [column.position for column in numeric], next(_doubts(numeric, texts, labels), "")
 
 
-def _is_left_out(position: int, header: Row, rows: list[Row]) -> bool:
+def _is_left_out(column: Column) -> bool:
     """Whether a column is an index or a label by its name, pandas' unnamed index, or empty and unnamed."""
-    if title := header[position]:
-        return _LEFT_OUT.fullmatch(plain(title)) is not None
-    return position == 0 or not any(row[position] for row in rows if position < len(row))
+    if column.title:
+        return plain(column.title) in _LABELS or _INDEX.fullmatch(plain(column.title)) is not None
+    return column.position == 0 or not any(column.cells)
 
 
-def _words(title: str) -> set[str]:
-    return {word.lower() for word in _WORD.findall(title)}
+def _doubts_of_series(series: list[Column], others: list[list[Column]], table: list[Column]) -> Iterator[str]:
+    """Yield the reasons why a numbered series may not be the features, in the order of its numbers."""
+    name, positions = f"The series {series[0].title} to {series[-1].title}", [column.position for column in series]
+    if positions != sorted(positions):
+        yield f"{name} is numbered in another order than the file's, and either could be meant"
+    if _names_outputs(series):
+        yield f"{name} is named like a label or an id"
+    settled = {*positions, *(column.position for other in others if _names_outputs(other) for column in other)}
+    rivals = [column for column in table if column.position not in settled and _may_be_feature(column, positions[-1])]
+    if len(rivals) >= len(series):
+        yield f"{name} could be the label, and the other columns the features"
+    if rivals and all(column.is_binary for column in series):
+        is_one_hot = sum(sum(column.numbers) for column in series) == len(series[0].numbers)
+        if is_one_hot or rivals[-1].position < positions[0]:
+            yield f"{name} holds only 0 and 1, as a label would"
+    # Bare numbers, as pandas writes them, do not say that the columns are of one kind.
+    *rest, last = series
+    if last.title.isdecimal() and last is table[-1] and last.has_few_values and all(c.has_fractions for c in rest):
+        yield _FEW_VALUES.format(last.title)
 
 
-def _names_outputs(stem: str) -> bool:
-    return stem in _DOUBTFUL_WORDS | _OUTPUT_WORDS
+def _names_outputs(series: list[Column]) -> bool:
+    return plain(series[0].title).rstrip("0123456789") in ID_WORDS | LABEL_WORDS | OUTPUT_WORDS
 
 
-def _may_hold_label_or_id(titles: Row, has_text: bool) -> bool:
-    """Whether a title suggests that its column is no feature. A label comes last, unless text has taken that place."""
-    words = _words(" ".join(titles))
-    ending = words if has_text else _words(titles[-1]) | (_words(titles[0]) & _OUTPUT_WORDS)
-    coordinates = {"y"} if "x" in words else set()
-    return not (all(titles) and words.isdisjoint(_DOUBTFUL_WORDS) and _PREDICTED_WORDS.isdisjoint(ending - coordinates))
+def _may_be_feature(column: Column, end_of_series: int) -> bool:
+    """Whether a column beside a series could be a feature. Behind the series, a label's name is believed."""
+    if _is_left_out(column):
+        return plain(column.title) == "index" and column.has_fractions
+    return column.words.isdisjoint(
+        ID_WORDS | (LABEL_WORDS | OUTPUT_WORDS if column.position > end_of_series else set())
+    )
 
 
-def _counts_rows(position: int, rows: list[Row]) -> bool:
-    """Whether a column goes up by one from row to row, as an index does under any name."""
-    cells = [row[position] for row in rows if position < len(row) and row[position].isdecimal()]
-    numbers = [int(cell) for cell in cells if is_number(cell)]
-    return len(numbers) >= _ROWS_THAT_SHOW_COUNTING and numbers == list(range(numbers[0], numbers[0] + len(numbers)))
+def _doubts(numeric: list[Column], texts: list[Column], labels: list[Column]) -> Iterator[str]:
+    """Yield the reasons why the numeric columns, which just fill the input, may not be its features."""
+    if texts and not _is_class(texts, numeric, labels):
+        titles = listing([column.title for column in texts])
+        yield f"The text in {titles} could be a feature, whose place a label or an id would take"
+    for column in numeric:
+        if column.words & (ID_WORDS | LABEL_WORDS):
+            yield f"The column {column.title} is named like a label, an id or a date"
+        if column.numbers_rows:
+            yield f"The column {column.title} could number the rows"
+        if any(column.encodes(label) for label in (*labels, *texts)):
+            yield f"The column {column.title} could be the label as a number"
+    outputs = OUTPUT_WORDS if labels else OUTPUT_WORDS | OFTEN_PREDICTED
+    for column in numeric:  # A label stands at an end, unless text has taken that place.
+        words = outputs if texts or column is numeric[-1] else OUTPUT_WORDS if column is numeric[0] else set()
+        if column.words & words:
+            yield f"The column {column.title} is named like a label"
+    if not labels:
+        yield from _doubts_of_ends(numeric)
+
+
+def _is_class(texts: list[Column], numeric: list[Column], labels: list[Column]) -> bool:
+    """Whether the only text is a last column that names a class, and the number before it looks like no label."""
+    (text, *more), (*rest, last) = texts, numeric
+    if more or text.position < last.position or plain(text.title) not in _CLASS_NAMES:
+        return False
+    largest = max((abs(value) for column in rest for value in column.numbers), default=0)
+    return bool(labels) or all(abs(value) <= _OTHER_SCALE * largest for value in last.numbers)
+
+
+def _doubts_of_ends(numeric: list[Column]) -> Iterator[str]:
+    """Yield the ways in which the first or last column differs from the rest, as a label would."""
+    first, last = numeric[0], numeric[-1]
+    if last.is_coarser_than(numeric[:-1]) and not last.follows_axis("z", "y"):
+        yield _FEW_VALUES.format(last.title)
+    if set(first.numbers) == {0, 1} and first.is_coarser_than(numeric[1:]):
+        yield f"The first column, {first.title}, holds only 0 and 1, as a label would"
+    for positions in numbered_series([column.title for column in numeric]).values():
+        for end in {0, len(numeric) - 1}.difference(positions) if 1 < len(positions) == len(numeric) - 1 else ():
+            yield f"The column {numeric[end].title} stands alone beside a numbered series, as a label would"

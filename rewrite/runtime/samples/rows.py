@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -51,8 +52,8 @@ def split_rows(lines: Iterable[str], separator: str, first_line: int, name: str)
                 raise csv.Error(
                     f"its quotes make a row longer than the limit of {limits.mebibytes(limits.LONGEST_LINE)}"
                 )
-            taken.append(text)
-            yield text
+            taken.append(_without_padding(text, separator, starts_in_quotes=bool(taken)))
+            yield taken[-1]
 
     try:
         for cells in csv.reader(taking(), delimiter=separator, skipinitialspace=True, strict=True):
@@ -66,6 +67,16 @@ def split_rows(lines: Iterable[str], separator: str, first_line: int, name: str)
     except csv.Error as error:
         cure = "Put quotes round each cell that holds one, and double those inside"
         raise UsageError(f"Cannot read line {line} of {name}: {error}. {cure}.") from error
+
+
+def _without_padding(text: str, separator: str, starts_in_quotes: bool) -> str:
+    """Return a line without the spaces behind its closing quotes, which the csv module refuses or takes as text."""
+    mark = re.escape(separator)
+    padding = rf"[^\S\r\n{mark}]++(?=[\r\n{mark}]|\Z)"
+    if '"' not in text or not re.search(f'"{padding}', text):
+        return text
+    quoted, opening = rf'(?<![^{mark}]) *+"(?:[^"]++|"")*+"?', '"' * starts_in_quotes
+    return re.sub(f"({quoted})(?:{padding})?", r"\1", opening + text).removeprefix(opening)
 
 
 def too_wide(line: int, name: str) -> UsageError:

@@ -19,7 +19,7 @@ from mprewrite.runtime.samples.columns import width_of
 from mprewrite.runtime.samples.fitting import fit
 from mprewrite.runtime.samples.headers import Header, find_header
 from mprewrite.runtime.samples.names import plain
-from mprewrite.runtime.samples.numbers import decimal_marks, number
+from mprewrite.runtime.samples.numbers import decimal_marks, is_number, number
 from mprewrite.runtime.samples.parts import Misfit, Part, Piece, Wanted, listing
 from mprewrite.runtime.samples.rows import TableRow, split_rows
 from mprewrite.runtime.samples.text_files import check_unpacked_text, checked_text, lines_of, open_text
@@ -84,18 +84,24 @@ class Table(Part):
         width = max(position for position, title in enumerate(header.titles) if title) + 1
         takes_only_text = all(given.dtype == STRING for given in endpoint.inputs.values())
         texts = _text_columns(header, endpoint) if takes_only_text else []
+        is_numbered, has_begun = all(map(is_number, header.titles)), False
         for row in split_rows(islice(self._lines(), header.line, None), header.separator, header.line + 1, self.name):
             cells = row.cells
             if not any(map(str.strip, cells)) and row.quoted.isdisjoint(texts):  # Blank text in quotes is an example.
                 continue
             if width > 1 and [cell.strip() for cell in cells] == header.titles:
-                continue
+                if not is_numbered:
+                    continue
+                if has_begun:  # Joining files repeats a header, but never right below itself.
+                    self.notes["has rows with the same numbers as its header, which were left out as repeats"] = None
+                    continue
             if len(cells) < width or any(map(str.strip, cells[len(header.titles) :])):
                 cure = f"Drop the line, or put quotes round each cell that holds {header.separator!r}"
                 fault = f"does not have the header's {counted(width, 'cell')}, but {len(cells)}"
                 raise UsageError(f"Line {row.line} of {self.name} {fault}. {cure}.")
             if header.separator == "\t" and len(row.lines) > 1:
                 self.notes["has quoted cells that span several lines, each of which is one value"] = None
+            has_begun = True
             yield row
 
     def _decimal_mark(self, header: Header, endpoint: Endpoint) -> str | None:

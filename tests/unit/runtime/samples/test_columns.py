@@ -1,5 +1,7 @@
 """Which of a table's columns make a vector."""
 
+import shlex
+
 import pytest
 
 from mprewrite import Options, UsageError
@@ -60,6 +62,111 @@ def test_position_is_not_guessed(read, content):
 )
 def test_position_is_used_where_it_is_clear(read, content):
     assert read(content) == {"x": [[1, 2, 3]]}
+
+
+def table(header, *values):
+    """`values` are the columns."""
+    return "".join(",".join(map(str, row)) + "\n" for row in [[header], *zip(*values, strict=True)])
+
+
+A, B, AGES = [1.5, 4.5, 0.5, 2.5, 8.5, 3.5], [2.5, 5.5, 7.5, 0.25, 1.5, 6.5], [41, 35, 62, 19, 50, 28]
+FLAGS, CODES, WORDS = [1, 0, 1, 1, 0, 0], [2, 0, 1, 2, 4, 3], ["u", "v", "u", "u", "v", "v"]
+ONE_HOT = [1, 0, 0, 1, 0, 0], [0, 1, 0, 0, 0, 1], [0, 0, 1, 0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("content", "saying"),
+    [
+        (table("a,b,margin,category", A, B, A, WORDS), "text in category"),
+        (table("a,b,mass,species", A, B, [100 * age for age in AGES], WORDS), "text in species"),
+        (table("a,b,passed,class", A, B, FLAGS[::-1], WORDS), "passed, has few values"),
+        (table("a,b,churn", A, B, FLAGS), "churn, has few values"),
+        (table("a,b,churn", A, B, map(bool, FLAGS)), "churn, has few values"),
+        (table("a,b,kind", A, B, map(float, CODES)), "kind, has few values"),
+        (table("a,b,status", A, B, [200 + 204 * flag for flag in FLAGS]), "status, has few values"),
+        (table("deck,kin,lived", CODES, CODES[::-1], FLAGS), "lived, has few values"),
+        (table("0,1,2", A, B, FLAGS), "2, has few values"),
+        (table("lived,a,b", FLAGS, A, B), "lived, holds only 0 and 1"),
+        (table("a,code,b,label", A, FLAGS, B, WORDS), "code could be the label"),
+        (table("f1,f2,medv", A, B, A), "medv stands alone"),
+        (table("u,x_max,y", A, B, A), "y is named like"),
+        (table("a,b,prediction,label", A, B, A, FLAGS), "prediction is named like"),
+        (table("RowNumber,a,b", AGES, A, B), "RowNumber could number"),
+        (table("a,userid,b", A, AGES, B), "userid could number"),
+        (table("a,n,b", A, [13, 11, 16, 12, 15, 14], B), "n could number"),
+        (table("n,a,b", sorted(AGES), A, B), "n could number"),
+        (table("n,a,b", [i * 7 % 61 for i in range(42)], A * 7, B * 7), "n could number"),
+        (table("a,k0,k1,k2", A, *ONE_HOT), "k0 to k2 holds only 0 and 1"),
+        (table("k0,k1,k2,a", *ONE_HOT, A), "k0 to k2 holds only 0 and 1"),
+        (table("a,k0,k1,k2", A, FLAGS, FLAGS, FLAGS), "k0 to k2 holds only 0 and 1"),
+        (table("a,b,index,k0,k1,k2", A, B, A, A, B, A), "k0 to k2 could be the label"),
+        (table("t-3,t-2,t-1,target", A, B, A, B), "another order"),
+        (table("lag_3,lag_2,lag_1", A, B, A), "another order"),
+        (table("x-3,x-2,x-1", A, B, A), "another order"),
+    ],
+)
+def test_refusal_names_what_would_be_a_guess(read, content, saying):
+    with pytest.raises(UsageError, match=f"{saying}.* --columns"):
+        read(content)
+
+
+@pytest.mark.parametrize(
+    ("header", "features", "others"),
+    [
+        ("bmi,pressure,age", (A, B, AGES), ()),
+        ("age,smoker,bmi", (AGES, FLAGS, A), ()),
+        ("rooms,a,b", ([2, 1, 3, 2, 4, 3], A, B), ()),
+        ("cough,fever,rash", ONE_HOT, ()),
+        ("acc_x,acc_y,acc_z", (A, B, FLAGS), ()),
+        ("a,b,smoker,label", (A, B, FLAGS), (FLAGS,)),
+        ("a,b,smoker,label", (A, B, FLAGS), (WORDS[::-1],)),
+        ("age,income,credit_score,label", (AGES, A, B), (FLAGS,)),
+        ("a,b,c,species", (A, B, A), (WORDS,)),
+        ("f0,f1,f2,patient_id,fold,y", (A, B, FLAGS), (AGES, CODES, FLAGS)),
+        ("k0,k1,k2,id,label", ONE_HOT, (AGES, FLAGS)),
+        ("bit0,bit1,bit2,active", (FLAGS, FLAGS, FLAGS), (FLAGS,)),
+        ("0,1,2", (AGES, CODES, FLAGS), ()),
+        ("t-1,t-2,t-3", (A, B, AGES), ()),
+        ("x-0,x-1,x-2", (A, B, AGES), ()),
+    ],
+)
+def test_plain_features_need_no_flag(read, header, features, others):
+    assert read(table(header, *features, *others)) == {"x": [list(row) for row in zip(*features, strict=True)]}
+
+
+@pytest.mark.parametrize("header", ["t-3,t-2,t-1", 'a,"b, kg",it\'s a score'])
+def test_refusal_has_the_flag_to_paste(read, header):
+    with pytest.raises(UsageError) as refusal:
+        read(f"{header}\n1,2,3\n")
+    flag, given, *_ = shlex.split(str(refusal.value).rpartition("Give ")[2])
+    assert flag == "--columns" and read(f"{header}\n1,2,3\n", columns=given) == {"x": [[1, 2, 3]]}
+
+
+@pytest.mark.parametrize(
+    ("name", "other"),
+    [("T-1", "T+1"), ("T-1", "T1"), ("dx-", "dx+"), ("p%", "p$"), ("p/q", "p*q"), ("v", "v'"), ("d1.5", "d15")],
+)
+def test_signs_tell_columns_apart(read, name, other):
+    with pytest.raises(UsageError, match="which it lacks"):
+        read(f"a,{other},b\n1,2,3\n", columns=["a", name, "b"])
+    with pytest.raises(UsageError, match="an earlier table"):
+        read(f"a,{name},b\n1,2,3\n", f"a,{other},b\n1,2,3\n")
+
+
+def test_signs_allow_other_spellings(read):
+    content = "t + 1,Unit-Price,t \u2212 1,PM2.5 (%)\n1,2,3,4\n"
+    assert read(content, columns="T-1,unit_price,pm2_5%") == {"x": [[3, 2, 4]]}
+    assert read(content, inputs={"T-1": [None], "pm25": [None]}) == {"T-1": [3], "pm25": [4]}
+    with pytest.raises(UsageError, match="does not fit"):
+        read("T+1\n1\n", inputs={"T-1": [None]})
+
+
+@pytest.mark.parametrize("cell", ['"[1, 2, 3]"', "1 2 3", '"1.0,2.0,3.0"'])
+def test_columns_may_name_a_column_of_lists(read, cell):
+    assert read(f"emb,label\n{cell},1\n", columns="emb") == {"x": [[1, 2, 3]]}
+    assert read(f"x,emb\n7 8 9,{cell}\n", columns="emb") == {"x": [[1, 2, 3]]}
+    with pytest.raises(UsageError, match="one column for each value"):
+        read(f"emb,label\n{cell},1\n", columns="label")
 
 
 def test_feature_with_an_empty_first_cell_is_not_replaced(read):

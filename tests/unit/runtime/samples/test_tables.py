@@ -3,7 +3,7 @@ import gzip
 import pytest
 
 from mprewrite import UsageError
-from support.feeds import columns, written
+from support.feeds import columns, feeds_of, written
 
 INPUTS = {"unit_price": [None, 1], "count": ("int64", [None]), "town": ("string", [None])}
 EXPECTED = {"unit_price": [[1234.5], [-0.25]], "count": [1200, 7], "town": ["Köln", "a, b"]}
@@ -50,6 +50,7 @@ def test_gzipped_table_and_exact_ids(tmp_path):
         (CLEAN + "1_0,3,a\n", "no number"),
         (CLEAN + "1,3.5,a\n", "count that int64 cannot hold on line 4"),
         (CLEAN + '1,3,"a\n2,4,b\n', "line 4 .* unexpected end"),
+        (CLEAN + '1,3,"a" b\n', "line 4 .* expected after"),
         (CLEAN.encode("cp1252"), "Line 2 .* is not UTF-8"),
         ("unit_price,count,count,town\n1,2,3,a\n", "count more than once"),
         ("Title\nprice;count;town\n1;2;a\n", r"columns price, count, town.* unit_price float32\[\?, 1\]"),
@@ -81,7 +82,7 @@ def test_one_column_may_hold_commas(tmp_path):
         "0,1,2\n1,2,3\n",
         "Unnamed: 0,a,b,c\n0,1,2,3\n",
         "x,y,z\n1,2,3\n",
-        "a,b,c,grade\n1,2,3,X\n",
+        "a,b,c,variety\n1,2,3,X\n",
         'x\n"1,2,3"\n',
         'x\n"[1., 2, 3]"\n',
     ],
@@ -128,6 +129,9 @@ def test_list_of_open_length_is_not_read_as_one_number(tmp_path):
         ('n,x\n"a ""b"", c", " Private "\n"", bare \n1,"007"\n', [" Private ", "bare", "007"]),
         ('x;n\r\n"a\r\n\r\nb\r\n";1\r\nsay "hi" ;2\r\n', ["a\r\n\r\nb\r\n", 'say "hi"']),
         ('x\n""\n\n" "\n  \n"x"\n', ["", " ", "x"]),
+        ('x,n\n"a, b" ,0\n " c "\t ,"1" \n', ["a, b", " c "]),
+        ('n\tx\r\n"1" \t"a"" \r\n"" ,b" \r\n', ['a" \r\n" ,b']),
+        ('n,x\n5" ,"say ""a"" , b"\n"1" ," "  ', ['say "a" , b', " "]),
         ("x,kind\nMilk,item\nTotal,footer\n", ["Milk", "Total"]),
         ("kind,x\nitem,Milk\ntotal,5 euros\n", ["Milk", "5 euros"]),
         ("kind,x,n\nitem,Milk,5\nTotal,,5\n", ["Milk"]),
@@ -135,6 +139,21 @@ def test_list_of_open_length_is_not_read_as_one_number(tmp_path):
 )
 def test_text_that_the_model_reads_is_kept(tmp_path, content, expected):
     assert columns(written(tmp_path / "s.csv", content), {"x": ("string", [None])}) == {"x": expected}
+
+
+@pytest.mark.parametrize(
+    ("content", "expected", "is_noted"),
+    [
+        ("0,1,2\n0,1,2\n4,5,6\n", [[0, 1, 2], [4, 5, 6]], False),
+        ("0,1,2\n4,5,6\n0,1,2\n7,8,9\n", [[4, 5, 6], [7, 8, 9]], True),
+        (",0,1,2\n0,4,5,6\n,0,1,2\n0,0,1,2\n", [[4, 5, 6], [0, 1, 2]], False),
+    ],
+)
+def test_row_like_a_header_of_numbers_is_not_lost_in_silence(tmp_path, content, expected, is_noted):
+    feeds = feeds_of(written(tmp_path / "s.csv", content), {"x": [None, 3]})
+    ((_, batch),) = feeds.batches(*feeds.endpoints)
+    assert batch["x"].tolist() == expected
+    assert any("same numbers as its header" in finding.detail for finding in feeds.findings) == is_noted
 
 
 def test_total_in_a_column_of_numbers_is_left_out(tmp_path):
