@@ -196,6 +196,19 @@ def test_layers_that_keras_3_would_put_in_another_order(tmp_path):
         loaded_by_keras_3(file)
 
 
+@pytest.mark.parametrize("part", ["forward_layer", "cell"])
+def test_frozen_part_that_the_config_does_not_record(tmp_path, part):
+    first = layers.SimpleRNN(4, return_sequences=True, unroll=True)
+    first = layers.Bidirectional(first, "sum") if part == "forward_layer" else first
+    inner = tf_keras.Sequential([first, layers.SimpleRNN(4, unroll=True)], name="inner")
+    model = with_random_weights(tf_keras.Sequential([tf_keras.Input((5, 4)), inner]))
+    assert_same(saved(model, tmp_path / "model.h5"), model, normal(2, 5, 4))
+    getattr(first, part).trainable = False
+    assert_same(saved(model, tmp_path / "model.keras"), model, normal(2, 5, 4))
+    with pytest.raises(ModelError, match=f"'inner' in another order.*{INSTALL}"):
+        loaded_by_keras_3(saved(model, tmp_path / "model.h5"))
+
+
 def test_archive_that_states_no_version_is_known_for_one_of_keras_2(tmp_path):
     model = with_random_weights(tf_keras.Sequential([layers.Dense(4, input_shape=(3,)), layers.BatchNormalization()]))
     file = edit_config(saved(model, tmp_path / "model.keras"), lambda config: None, keras_version="")

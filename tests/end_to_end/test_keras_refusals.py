@@ -119,17 +119,28 @@ def test_settings_that_came_later_may_be_missing(tmp_path):
 
 @both_forms
 def test_ops_with_the_names_of_layers_are_not_custom(tmp_path, suffix):
-    if suffix == ".h5" and "name" not in keras.src.ops.nn.Softmax().get_config():
-        pytest.skip("this Keras writes an op as it would a custom layer")
     x = keras.Input((4,))
     y = keras.ops.reshape(keras.ops.softmax(x + keras.layers.Add()([x, x])), (-1, 2))
     assert not custom_parts(saved(keras.Model(x, y), tmp_path / f"model{suffix}"), keras)
 
 
-def test_axes_in_an_hdf5_file_of_keras_3_are_kept_or_refused(tmp_path):
-    x, layer = normal(2, 3, 4), keras.layers.Softmax(1)
+def test_custom_layer_with_the_name_of_an_op(tmp_path):
+    refused(file_of(tmp_path, namesake(keras, "Mean"), suffix=".h5"), "custom class Mean.*Load it")
+
+
+@both_keras
+def test_custom_activation_with_a_built_ins_name(tmp_path, library):
+    file = file_of(tmp_path, library.layers.Dense(2, "gelu"), library=library)
+    assert not custom_parts(file, library)
+    for module, name in ((None, "gelu"), ("builtins", "own>gelu")):  # As Keras 3.16 writes it, and a registered one.
+        marked = {"module": module, "class_name": "function", "config": name, "registered_name": "function"}
+        refused(edit_settings(file, "Dense", activation=marked), f"custom function {name}")
+
+
+@pytest.mark.parametrize("axis", [1, [1, 2]])
+def test_axes_in_an_hdf5_file_of_keras_3_are_kept(tmp_path, axis):
+    x, layer = normal(2, 3, 4), keras.layers.Softmax(axis)
     np.testing.assert_allclose(serve_object(exported(file_of(tmp_path, layer, suffix=".h5")), x=x), layer(x), 1e-5)
-    refused(file_of(tmp_path, keras.layers.Softmax([1, 2]), suffix=".h5"), r"drop the axes.*model\.keras")
 
 
 def edit_weights(file, edit):

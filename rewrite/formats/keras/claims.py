@@ -91,7 +91,7 @@ def limited_building(file: KerasFile, keras: Any) -> Iterator[None]:
             shape = shape[0]  # The states' shapes follow the sequence's.
         is_unrolled = layer.unroll and isinstance(shape, list | tuple | tf.TensorShape)
         axis = 0 if getattr(layer, "time_major", False) else 1
-        if is_unrolled and _sizes(tuple(shape))[axis : axis + 1] > [_LONGEST_UNROLLED]:
+        if is_unrolled and _sizes(tuple(shape or ()))[axis : axis + 1] > [_LONGEST_UNROLLED]:
             raise past_limit(file.path, f"unrolls its layer '{layer.name}' too far", f"{_LONGEST_UNROLLED:,} steps")
 
     with _checking(keras.layers.Layer, "add_weight", check_weight), _checking(keras.layers.RNN, "build", check_steps):

@@ -64,6 +64,13 @@ def for_inference(config: Entry) -> Entry:
     return config
 
 
+def drop_training_settings(config: Entry) -> None:
+    """Remove initializers, regularizers and constraints, which one release may not read as another wrote them."""
+    for settings in map(settings_of, entries(config)):
+        for key in [key for key in settings if key.endswith(TRAINING_ONLY)]:
+            del settings[key]
+
+
 def _activation(given: Any) -> Any:
     """Return Keras's name for an activation such as tf.nn.relu, which Keras 3 saves but cannot load."""
     if isinstance(given, dict) and str(given.get("module")).startswith("tensorflow.python.ops."):

@@ -11,8 +11,9 @@ import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import count, takewhile
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -49,6 +50,7 @@ class KerasFile:
     stored: Stored
     version: str  # Of the Keras that wrote it, or empty.
     backend: str = ""
+    weight_names: dict[str, list[str]] = field(default_factory=dict)  # Of each layer of an HDF5 file, as stored.
 
 
 def read_keras_file(path: Path) -> KerasFile:
@@ -100,11 +102,13 @@ def _read_hdf5(path: Path) -> KerasFile:
     # Without a lock it also opens on a read-only or network drive.
     with h5py.File(path, "r", locking=False) as content:
         if "model_config" in content.attrs:
-            config, version, backend = (_text(content, key) for key in ("model_config", "keras_version", "backend"))
+            keys = ("model_config", "keras_version", "backend")
+            config, version, backend = (_text(content.attrs.get(key, "")) for key in keys)
             size = path.stat().st_size
             check_config_size(path, "config", len(config), size)
             stored = stored_in(path, own_datasets(path, content), size)
-            return KerasFile(path, True, _model(parse_json(path, config)), len(config), stored, version, backend)
+            model, names = _model(parse_json(path, config)), _weight_names(content.get("model_weights", content))
+            return KerasFile(path, True, model, len(config), stored, version, backend, names)
         if "layer_names" in content.attrs or "layer_names0" in content.attrs or _WEIGHT_GROUPS & content.keys():
             raise ModelError(
                 f"{path} holds weights only, without the model. Build the model, call its load_weights, and then "
@@ -138,8 +142,17 @@ def _is_weights(name: str) -> bool:
     return name == _WEIGHTS or name.startswith("assets/")
 
 
-def _text(content: Any, key: str) -> str:
-    value = content.attrs.get(key, "")
+def _weight_names(weights: Any) -> dict[str, list[str]]:
+    return {name: _names(weights[name], "weight_names") for name in _names(weights, "layer_names")}
+
+
+def _names(group: Any, key: str) -> list[str]:
+    """Return a list of names, which Keras cuts into numbered attributes if it is long."""
+    numbered = takewhile(group.attrs.__contains__, (f"{key}{number}" for number in count()))
+    return [_text(name) for part in ([key] if key in group.attrs else numbered) for name in group.attrs[part]]
+
+
+def _text(value: Any) -> str:
     return value.decode() if isinstance(value, bytes) else str(value)
 
 

@@ -16,6 +16,7 @@ from typing import Any
 import tensorflow as tf
 
 from mprewrite.errors import ModelError
+from mprewrite.formats.keras.calls import settle_training
 from mprewrite.formats.keras.causes import cause_of
 from mprewrite.formats.keras.claims import (
     limited_building,
@@ -24,19 +25,22 @@ from mprewrite.formats.keras.claims import (
     refuse_large_settings,
     refuse_large_states,
 )
-from mprewrite.formats.keras.configs import MODELS, Entry, axes_of, entries, for_inference, label_of, settings_of
+from mprewrite.formats.keras.configs import Entry, drop_training_settings, entries, for_inference
 from mprewrite.formats.keras.containment import refuse_paths
 from mprewrite.formats.keras.files import KerasFile, copy_with_config, read_keras_file
-from mprewrite.formats.keras.interface import UnknownInputs
+from mprewrite.formats.keras.hdf5_layers import name_modules
+from mprewrite.formats.keras.interface import UnknownInputs, layers_of
 from mprewrite.formats.keras.releases import Release
 from mprewrite.formats.keras.stand_in import has_other_order, respell_for_keras_3, unproven_part
 from mprewrite.formats.keras.tracing import save_keras_model
 from mprewrite.formats.keras.vetting import foreign_code
+from mprewrite.formats.keras.weight_order import layer_in_doubt, reorder_weights
 from mprewrite.formats.memory_ceiling import memory_ceiling
 from mprewrite.wording import first_few
 
 _PASS_THE_OBJECT = "Load it yourself, and pass the loaded model to mprewrite.rewrite"
 _MOST_NAMED = 5
+_ADAPTED = ("Normalization", "Discretization")
 _RANDOM_FAMILY = re.compile(rb"(?:(?<=lstm_)|(?<=gru_))[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
@@ -47,14 +51,19 @@ def export_file(path: Path, folder: Path) -> None:
     with memory_ceiling(memory_for_loading(file)):
         config = for_inference(file.config)
         keras, is_stand_in = _keras_for(file)
-        _refuse_code(file, config, keras)
+        release = Release.of(file.version, _is_of_keras_2(file))
+        _refuse_code(file, config, keras, release)
         refuse_paths(path, config)
         refuse_large_settings(file)
         refuse_large_states(file)
         if is_stand_in:
             _adapt_to_keras_3(file, config)
-        if file.is_hdf5 and keras.__name__ == "keras":
-            _keep_axes(file, config, keras)
+        if release.major == 3:
+            settle_training(file, config, release, Release.of(keras.__version__, is_of_keras_2=False))
+        if keras.__name__ == "keras":
+            drop_training_settings(config)
+            if file.is_hdf5 and (cause := name_modules(config, keras, release)):
+                raise _cannot_load(file, cause, keras, is_stand_in)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             copy = copy_with_config(file, config, Path(scratch))
             try:
@@ -74,8 +83,8 @@ def export_file(path: Path, folder: Path) -> None:
     _make_repeatable(folder, config)
 
 
-def _refuse_code(file: KerasFile, config: Entry, keras: Any) -> None:
-    if found := foreign_code(config, keras, Release.of(file.version, _is_of_keras_2(file))):
+def _refuse_code(file: KerasFile, config: Entry, keras: Any, release: Release) -> None:
+    if found := foreign_code(config, keras, release):
         listing, never = first_few(found, _MOST_NAMED), "mprewrite never runs a file's Python code"
         raise ModelError(f"{file.path} holds {listing}, and {never}. {_PASS_THE_OBJECT}.")
 
@@ -89,24 +98,28 @@ def _adapt_to_keras_3(file: KerasFile, config: Entry) -> None:
         raise _needs_keras_2(file, "its config has a form that Keras 3 does not read") from None
 
 
-def _keep_axes(file: KerasFile, config: Entry, keras: Any) -> None:
-    """Make each layer's axis a list of one. Reading HDF5, Keras 3 may drop any other without a word."""
-    models = [settings_of(entry).get("layers") for entry in entries(config) if entry.get("class_name") in MODELS]
-    for layer in (layer for layers in models if isinstance(layers, list) for layer in layers):
-        if isinstance(layer, dict) and "module" not in layer and settings_of(layer).get("axis") is not None:
-            axes = layer["config"]["axis"] = axes_of(layer["config"]["axis"])
-            if len(axes) != 1:
-                cause = f"it would drop the axes of the layer{label_of(layer)}"
-                raise _cannot_load(file, cause, keras, is_stand_in=False)
-
-
 def _load(file: KerasFile, copy: Path, config: Entry, keras: Any, is_stand_in: bool) -> Any:
     with limited_building(file, keras):
         model = keras.models.load_model(str(copy), compile=False)
     if is_stand_in and has_other_order(model, config):
         raise _needs_keras_2(file, "Keras 3 would give its layers each other's weights")
+    if is_stand_in and file.is_hdf5 and (name := layer_in_doubt(model, file.weight_names)):
+        raise _needs_keras_2(file, f"Keras 3 may take the weights of its layer '{name}' in another order")
     refuse_large_layers(file, model)
+    if file.is_hdf5:
+        reorder_weights(model, file.weight_names)
+    _restore_adapted(model)
     return model
+
+
+def _restore_adapted(model: Any) -> None:
+    """Derive again what `adapt` derived from a layer's weights.
+
+    Keras 3 omits that for a nested Normalization in an HDF5 file, and Keras 2 for a Discretization in an archive.
+    """
+    for layer in layers_of(model):
+        if type(layer).__name__ in _ADAPTED and any(tf.size(weight) for weight in layer.weights):
+            layer.finalize_state()
 
 
 def _cannot_load(file: KerasFile, cause: str, keras: Any, is_stand_in: bool) -> ModelError:

@@ -151,8 +151,6 @@ def respell_for_keras_3(config: Entry) -> None:
         kind, settings = layer["class_name"], settings_of(layer)
         for key in " ".join(keys for kinds, keys in _NOT_IN_KERAS_3.items() if re.fullmatch(kinds, kind)).split():
             settings.pop(key, None)
-        for key in [key for key in settings if key.endswith(TRAINING_ONLY)]:
-            del settings[key]  # Old initializers have a dtype, and the stored weights replace what they make.
         if kind == "Sequential":
             _state_input(settings["layers"])
         if kind in MODELS:

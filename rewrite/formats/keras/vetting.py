@@ -35,6 +35,7 @@ _KERAS_2_ACTIVATIONS = frozenset(
     {"elu", "exponential", "gelu", "hard_sigmoid", "leaky_relu", "linear", "log_softmax", "mish", "relu", "relu6"}
     | {"selu", "sigmoid", "silu", "softmax", "softplus", "softsign", "swish", "tanh"}
 )
+_FIRST_TO_NAME_OPS = 11  # The release of Keras 3 from which an op's settings have its name.
 _OUTWARD = re.compile(
     r"(?i)file|py_?func|numpy_function|print|save|restore|load|summary|vocab|debug(?!ging)|immutable|unigram|code_?proto"
 )
@@ -57,22 +58,31 @@ def _namesakes(entry: Entry, keras: Any, release: Release) -> Iterator[str]:
     names = [value for key, value in entry.items() if key.endswith("activation") and isinstance(value, str)]
     yield from (f"the custom activation {name}" for name in names if release.predates_activation(name))
     kind, settings = str(entry.get("class_name")), settings_of(entry)
-    # Some ops of Keras 3 have the name of a layer. An HDF5 file does not say which of the two it means.
-    may_be_op = release.major == 3 and "name" in settings and "trainable" not in settings and kind in _own_ops(keras)
-    is_op = ".ops" in str(entry["module"]) if "module" in entry else may_be_op
+    is_op = ".ops" in str(entry["module"]) if "module" in entry else bare_op(entry, keras, release)
     if is_op or "config" not in entry:
         return
     sign, built_in = release.unlike_built_in(kind, settings), getattr(keras.layers, kind, None)
     if isinstance(built_in, type) and kind not in release.layers() and "module" not in entry:
         is_alias = built_in.__name__ != kind
         sign = f"{release} wrote no layer under that name" if is_alias or release.major == 2 else sign
+    elif built_in is None and "module" not in entry and "trainable" in settings and kind in _own_ops(keras):
+        sign = "Keras has an op of that name, but no layer"
     if sign:
         yield f"the custom class {kind}{label_of(entry)} ({sign})"
 
 
+def bare_op(entry: Entry, keras: Any, release: Release) -> type | None:
+    """Return the op of Keras 3 that an entry of an HDF5 file means, if any. Some ops have the name of a layer."""
+    settings = settings_of(entry)
+    is_like_op = release.major == 3 and "inbound_nodes" in entry and "trainable" not in settings
+    is_like_op &= "name" in settings or (release.minor or 0) < _FIRST_TO_NAME_OPS
+    return _own_ops(keras).get(str(entry.get("class_name"))) if is_like_op else None
+
+
 @cache
-def _own_ops(keras: Any) -> set[str]:
-    return {kind.__name__ for kind in closure([keras.Operation], type.__subclasses__) if ".ops." in kind.__module__}
+def _own_ops(keras: Any) -> dict[str, type]:
+    kinds = closure([keras.Operation], type.__subclasses__) if hasattr(keras, "Operation") else ()
+    return {kind.__name__: kind for kind in kinds if ".ops." in kind.__module__}
 
 
 def _own_classes(keras: Any) -> set[str]:
@@ -94,8 +104,8 @@ def _foreign(entry: Entry, classes: set[str], functions: set[str]) -> Iterator[s
     for key, value in entry.items():  # An HDF5 file gives a function by its bare name.
         if key.endswith("activation") and isinstance(value, str) and value not in functions and value not in classes:
             yield f"the custom activation {value}"
-    if "class_name" not in entry:
-        return
+    if not isinstance(entry.get("class_name"), str) and not {"class_name", "config"} <= entry.keys():
+        return  # A model's input or output may have the key "class_name".
     kind, settings = str(entry["class_name"]), settings_of(entry)
     label = label_of(entry)
     if kind == "function":
