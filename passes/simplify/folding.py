@@ -255,6 +255,8 @@ def _keeps_gain_moderate(tail: _Tail, kernel: Array) -> bool:
 
 def suits_half(kernel: Array, factor: Array) -> bool:
     """Return whether the scaled kernel fits float16 about as well as the kernel did."""
+    sizes = np.abs(kernel)
+    largest, typical = sizes.max(), sizes.mean()
     with np.errstate(all="ignore"):
-        before, after = np.abs(kernel), np.abs(kernel * factor.astype(np.float32))
-    return bool(after.max() <= max(_LARGEST, before.max()) and after.mean() >= min(_SMALLEST_TYPICAL, before.mean()))
+        sizes *= np.abs(factor).astype(np.float32)  # In place, as allocating takes longer than computing.
+    return bool(sizes.max() <= max(_LARGEST, largest) and sizes.mean() >= min(_SMALLEST_TYPICAL, typical))

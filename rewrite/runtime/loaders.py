@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import gc
+import operator
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any
@@ -39,6 +41,15 @@ class Call:
     endpoint: Endpoint
     batch: dict[str, Array]
     method: MethodCall | None = None
+
+
+Loading = Callable[[], list[Outputs | RunFailed]]
+
+
+def side_by_side(loadings: list[Loading]) -> list[list[Outputs | RunFailed]]:
+    """Run the loaders at once, since each spends much of its time in TensorFlow's C++ on one core."""
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(operator.call, loadings))
 
 
 def in_session(source: Source, tags: list[str], calls: list[Call]) -> list[Outputs | RunFailed]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
 
 import numpy as np
 
@@ -19,7 +21,7 @@ from mprewrite.ir.dtypes import Array
 from mprewrite.ir.model import Model, Program
 from mprewrite.judging import distances
 from mprewrite.report import Finding
-from mprewrite.runtime.loaders import Call, MethodCall, Outputs, as_object, in_session
+from mprewrite.runtime.loaders import Call, Loading, MethodCall, Outputs, as_object, in_session, side_by_side
 from mprewrite.runtime.loading_safety import LoadingGuard
 from mprewrite.runtime.sessions import Outcome
 from mprewrite.runtime.trials import PROBE_SECONDS, SAMPLE_SECONDS, Trial
@@ -30,6 +32,7 @@ _SESSION, _OBJECT = "a session", "tf.saved_model.load"
 _ROUNDING, _TIMES_OWN_ERROR = 0.02, 3
 _MOST_FLIPS, _FEWEST_LABELS = 0.5, 8
 _LOADING_SECONDS, _SECONDS_PER_NODE, _SECONDS_PER_BYTE = 120, 0.01, 1e-7
+_LARGEST_LOADED_TWICE = 2**30
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,9 @@ class Replay:
         return ""
 
 
+_Known = Callable[[Replay], Outcome]  # What a loader should give.
+
+
 def _error(known: Array, array: Array) -> float:
     """Return the error of an output. Near-ties may flip labels, and change how many items pass a threshold."""
     error = distances.error([(distances.widened(known), distances.widened(array))])
@@ -68,6 +74,20 @@ class _Plan:
     tags: list[str]
     calls: list[tuple[Call, Replay, bool]]  # With whether the call's outputs are repeatable.
 
+    def loading(self, source: Source) -> Loading:
+        load = in_session if self.loader == _SESSION else as_object
+        return partial(load, source, self.tags, [call for call, _, _ in self.calls])
+
+    def faults(self, results: list[Outputs | RunFailed], known: _Known) -> dict[Endpoint | None, str]:
+        """Return what went wrong at each endpoint."""
+        faults: dict[Endpoint | None, str] = {}
+        for (call, replay, is_repeatable), result in zip(self.calls, results, strict=True):
+            if not isinstance(result, RunFailed):
+                faults[call.endpoint] = replay.difference(known(replay), result) if is_repeatable else ""
+            elif not isinstance(result, NoKernel):
+                faults[call.endpoint] = f"{call.endpoint.name} fails: {result}"
+        return {endpoint: fault for endpoint, fault in faults.items() if fault}
+
 
 class WrittenCheck:
     """Plans the loaders' runs from the result in memory, and makes them once its files are there."""
@@ -77,7 +97,7 @@ class WrittenCheck:
         self._plans: list[tuple[int, _Plan]] = []
         self._findings: list[Finding] = []
         nodes = sum(len(graph.nodes) for graph in result.model.graphs())
-        size = sum(file.stat().st_size for file in source.files())
+        self._size = size = sum(file.stat().st_size for file in source.files())
         self._seconds: float = _LOADING_SECONDS + round(_SECONDS_PER_NODE * nodes + _SECONDS_PER_BYTE * size)
         self._seconds += sum(SAMPLE_SECONDS if replay.trial.is_sample else PROBE_SECONDS for replay in replays)
         for index, program in enumerate(result.flow.model.programs):
@@ -105,9 +125,11 @@ class WrittenCheck:
         if written.checkpoint and has_wildcard(written.checkpoint):
             detail = "cannot be loaded from this path, as TensorFlow takes [, * and ? for wildcards; rename the folder"
             return [Finding("verify", "warning", "the result", detail)]
+        if self._holds_at_once(written):
+            return self._findings
         for index, plan in self._plans:
             try:
-                if faults := self._faults(plan, written, lambda replay: replay.actual):
+                if faults := self._faults(plan, written, attrgetter("actual")):
                     self._blame(faults, index, plan, read_input())
             except PastLimit as reason:
                 detail = f"was not checked with {plan.loader}: {reason}"
@@ -121,7 +143,7 @@ class WrittenCheck:
         except CannotRun:
             inherited = {}
         else:
-            inherited = self._faults(plan, self._source, lambda replay: replay.expected)
+            inherited = self._faults(plan, self._source, attrgetter("expected"))
         new = [fault for name, fault in faults.items() if name not in inherited and None not in inherited]
         if new and not any(replay.is_emulated for _, replay, _ in plan.calls):
             raise ModelError(
@@ -132,24 +154,27 @@ class WrittenCheck:
         if inherited and self._source.kind is Kind.SAVED_MODEL:
             self._findings.append(_inherited_fault(plan.loader, next(iter(inherited.values()))))
 
-    def _faults(self, plan: _Plan, source: Source, known: Callable[[Replay], Outcome]) -> dict[Endpoint | None, str]:
-        """Return what goes wrong at each endpoint, or under None what goes wrong before any is called."""
-        load, calls = in_session if plan.loader == _SESSION else as_object, [call for call, _, _ in plan.calls]
+    def _holds_at_once(self, written: Source) -> bool:
+        """Whether both loaders of a single meta graph pass side by side. If not, each is tried alone to see why."""
+        plans = [plan for _, plan in self._plans]
+        if [index for index, _ in self._plans] != [0, 0] or self._size > _LARGEST_LOADED_TWICE:
+            return False
         try:
-            results = self._worker.call(self._seconds, load, source, plan.tags, calls)
+            results = self._worker.call(self._seconds, side_by_side, [plan.loading(written) for plan in plans])
+        except CannotRun:
+            return False
+        return not any(plan.faults(each, attrgetter("actual")) for plan, each in zip(plans, results, strict=True))
+
+    def _faults(self, plan: _Plan, source: Source, known: _Known) -> dict[Endpoint | None, str]:
+        """Return what goes wrong at each endpoint, or under None what goes wrong before any is called."""
+        try:
+            return plan.faults(self._worker.call(self._seconds, plan.loading(source)), known)
         except NoKernel:
             return {}
         except PastLimit:
             raise
         except CannotRun as reason:
             return {None: f"loading fails: {reason}"}
-        faults: dict[Endpoint | None, str] = {}
-        for (call, replay, is_repeatable), result in zip(plan.calls, results, strict=True):
-            if not isinstance(result, RunFailed):
-                faults[call.endpoint] = replay.difference(known(replay), result) if is_repeatable else ""
-            elif not isinstance(result, NoKernel):
-                faults[call.endpoint] = f"{call.endpoint.name} fails: {result}"
-        return {endpoint: fault for endpoint, fault in faults.items() if fault}
 
 
 def _inherited_fault(loader: str, fault: str) -> Finding:
