@@ -138,7 +138,9 @@ def test_paths_are_cut_and_names_are_not(text, shortened):
 
 def test_closed_terminal_leaves_nothing_behind(tmp_path):
     (scratch := tmp_path / "tmp").mkdir()
-    command = [sys.executable, "-m", "mprewrite", save_keras(tmp_path), tmp_path / "out", "--quiet", "--onnx"]
+    # Tests that run under nohup would hand down an ignored signal.
+    start = "from signal import *; signal(SIGHUP, SIG_DFL); from mprewrite.cli.main import run; run()"
+    command = [sys.executable, "-c", start, save_keras(tmp_path), tmp_path / "out", "--quiet", "--onnx"]
     with subprocess.Popen(command, env={**os.environ, "TMPDIR": str(scratch)}) as process:
         while process.poll() is None and not list(scratch.glob("*/saved_model.pb")):
             time.sleep(0.005)
