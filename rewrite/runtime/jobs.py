@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import re
 import zlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from pathlib import Path
 
 from mprewrite.analysis.endpoints import Endpoint
@@ -55,6 +55,22 @@ def initializers(program: Program) -> list[Node]:
 def assets(program: Program, folder: Path | None) -> dict[str, str]:
     """Each asset's tensor and path."""
     return {tensor: str(folder / "assets" / name) for tensor, name in program.assets().items() if folder}
+
+
+def mergeable(endpoints: Collection[Endpoint], program: Program, writes: Container[Node]) -> set[Endpoint]:
+    """Return the endpoints that may share one call of a session, if there are so many that it pays."""
+
+    def is_independent(endpoint: Endpoint) -> bool:
+        has_writes = any(node in writes or node.op.startswith(_TABLE_WRITES) for node in endpoint.nodes(program))
+        return all(node.op == "Placeholder" for node in _fed(endpoint, program)) and not (
+            endpoint.targets or has_writes
+        )
+
+    return set(filter(is_independent, endpoints)) if len(endpoints) > _MOST_RUN_APART else set()
+
+
+def _fed(endpoint: Endpoint, program: Program) -> list[Node]:
+    return [value.node for given in endpoint.inputs.values() if (value := program.main.find(given.tensor))]
 
 
 class JobMaker:
@@ -113,19 +129,14 @@ class JobMaker:
         """Return a job that runs each endpoint on its batch. All the endpoints must belong to one meta graph."""
         runs = list(runs)
         program = self._model.programs[runs[0][0].program]
-        needed = {endpoint: endpoint.nodes(program) for endpoint in dict.fromkeys(endpoint for endpoint, _ in runs)}
-        nodes, variables = self._gather(program, (node for each in needed.values() for node in each), drawn)
-        fed = {
-            e: [value.node for given in e.inputs.values() if (value := program.main.find(given.tensor))] for e in needed
-        }
+        endpoints = dict.fromkeys(endpoint for endpoint, _ in runs)
+        nodes, variables = self._gather(program, (node for each in endpoints for node in each.nodes(program)), drawn)
         # What lies behind a fed tensor never runs, but it has to be there.
-        present = executed([*nodes, *(node for each in fed.values() for node in each)])
+        present = executed([*nodes, *(node for each in endpoints for node in _fed(each, program))])
         graph = to_graph_def(program, present, self._functions(present, mode))
         stub_outward(graph, (node for node in present if node not in nodes))
         _adapt(graph, mode, keeps_xla=mode is Mode.TIMED or (mode is Mode.SERVED and not _compiles_draws(present)))
-        is_independent = {
-            e: self._is_independent(e, fed[e], needed[e]) for e in needed if len(needed) > _MOST_RUN_APART
-        }
+        may_merge = mergeable(endpoints, program, self._writes)
         checkpoint, paths = self._model.checkpoint, self._assets[program]
         return Job(
             protobufs.serialize(graph),
@@ -139,18 +150,13 @@ class JobMaker:
                     endpoint.outputs,
                     endpoint.targets,
                     [name for name in endpoint.updated if name in variables],
-                    may_merge=is_independent.get(endpoint, False),
+                    may_merge=endpoint in may_merge,
                 )
                 for endpoint, batch in runs
             ],
             is_optimized=mode is not Mode.TAPPED,
             has_draws=any(_takes_seeds(node.op) or node.op.startswith("IteratorGetNext") for node in nodes),
         )
-
-    def _is_independent(self, endpoint: Endpoint, fed: list[Node], nodes: Iterable[Node]) -> bool:
-        """Whether running it together with other endpoints changes nothing for them."""
-        writes = any(node in self._writes or node.op.startswith(_TABLE_WRITES) for node in nodes)
-        return all(node.op == "Placeholder" for node in fed) and not (endpoint.targets or writes)
 
     def _functions(self, nodes: Iterable[Node], mode: Mode) -> dict[Graph, None]:
         """What the nodes call, and what Grappler may run in its place, which must be as safe."""

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from mprewrite.formats import protobufs
 from mprewrite.formats.locating import Kind, Source
 from mprewrite.ir.dtypes import Array
 from mprewrite.ir.tensorflow_internals import MetaGraphDef
-from mprewrite.runtime.sessions import failures
+from mprewrite.runtime.sessions import Outcome, Run, failures, run_all
 from mprewrite.runtime.worker import RunFailed
 
 Outputs = dict[str, Array]
@@ -41,6 +41,7 @@ class Call:
     endpoint: Endpoint
     batch: dict[str, Array]
     method: MethodCall | None = None
+    may_merge: bool = False  # Whether it may share one call of a session with others.
 
 
 Loading = Callable[[], list[Outputs | RunFailed]]
@@ -66,12 +67,17 @@ def in_session(source: Source, tags: list[str], calls: list[Call]) -> list[Outpu
             if saver and source.checkpoint:
                 saver.restore(session, str(source.checkpoint))
 
-        def run(call: Call) -> Outputs:
-            feeds = {call.endpoint.inputs[name].tensor: array for name, array in call.batch.items()}
-            outputs: Outputs = session.run([call.endpoint.outputs, call.endpoint.targets], feeds)[0]
-            return outputs
+        def make(run: Run) -> Outcome:
+            outputs, _ = session.run([run.fetches, run.targets], run.feeds)
+            return Outcome({name: np.asarray(value) for name, value in outputs.items()})
 
-        return [_attempt(run, call) for call in calls]
+        outcomes = run_all([_as_run(call) for call in calls], make)
+        return [each if isinstance(each, RunFailed) else each.outputs for each in outcomes]
+
+
+def _as_run(call: Call) -> Run:
+    feeds = {call.endpoint.inputs[name].tensor: array for name, array in call.batch.items()}
+    return Run(feeds, call.endpoint.outputs, call.endpoint.targets, may_merge=call.may_merge)
 
 
 def as_object(source: Source, tags: list[str], calls: list[Call]) -> list[Outputs | RunFailed]:
@@ -79,13 +85,13 @@ def as_object(source: Source, tags: list[str], calls: list[Call]) -> list[Output
     gc.collect()  # An earlier model's tables and functions must be gone, as this one's may have their names.
     with failures(Exception):
         loaded = tf.saved_model.load(str(source.folder), tags)
-    return [_attempt(partial(_call_object, loaded), call) for call in calls]
+    return [_attempt(loaded, call) for call in calls]
 
 
-def _attempt(run: Callable[[Call], Outputs], call: Call) -> Outputs | RunFailed:
+def _attempt(loaded: Any, call: Call) -> Outputs | RunFailed:
     try:
         with failures(Exception):
-            return {name: np.asarray(value) for name, value in run(call).items()}
+            return {name: np.asarray(value) for name, value in _call_object(loaded, call).items()}
     except RunFailed as failure:
         return failure
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -237,21 +237,6 @@ class LoadedJob:
             feeds = {self._sources[name]: value for name, value in values.items()}
             self.session.run([self._resets[name] for name in values], feeds)
 
-    def run_together(self, runs: list[Run]) -> list[Outcome | RunFailed]:
-        """Make all the runs in one call. If that fails, halve them until those at fault stand alone."""
-        fetches = {f"{i}/{name}": tensor for i, run in enumerate(runs) for name, tensor in run.fetches.items()}
-        feeds = {tensor: array for run in runs for tensor, array in run.feeds.items()}
-        try:
-            with failures():
-                merged = self.run(replace(runs[0], feeds=feeds, fetches=fetches))
-        except RunFailed as failure:
-            middle = len(runs) // 2
-            return [*self.run_together(runs[:middle]), *self.run_together(runs[middle:])] if middle else [failure]
-        return [
-            replace(merged, outputs={name: merged.outputs[f"{i}/{name}"] for name in run.fetches})
-            for i, run in enumerate(runs)
-        ]
-
 
 def _read(handle: Any) -> Any:
     if handle.type != "VarHandleOp":
@@ -284,14 +269,35 @@ def _groups(runs: list[Run]) -> list[list[int]]:
     return groups
 
 
+def _run_together(runs: list[Run], make: Callable[[Run], Outcome]) -> list[Outcome | RunFailed]:
+    """Make all the runs in one call. If that fails, halve them until those at fault stand alone."""
+    fetches = {f"{i}/{name}": tensor for i, run in enumerate(runs) for name, tensor in run.fetches.items()}
+    feeds = {tensor: array for run in runs for tensor, array in run.feeds.items()}
+    try:
+        with failures():
+            merged = make(replace(runs[0], feeds=feeds, fetches=fetches))
+    except RunFailed as failure:
+        middle = len(runs) // 2
+        return [*_run_together(runs[:middle], make), *_run_together(runs[middle:], make)] if middle else [failure]
+    return [
+        replace(merged, outputs={name: merged.outputs[f"{i}/{name}"] for name in run.fetches})
+        for i, run in enumerate(runs)
+    ]
+
+
+def run_all(runs: list[Run], make: Callable[[Run], Outcome]) -> list[Outcome | RunFailed]:
+    """Return each run's outcome, from as few calls of `make` as the runs allow."""
+    outcomes: dict[int, Outcome | RunFailed] = {}
+    for group in _groups(runs):
+        outcomes.update(zip(group, _run_together([runs[i] for i in group], make), strict=True))
+    return [outcomes[i] for i in range(len(runs))]
+
+
 def execute(job: Job) -> tuple[list[Outcome | RunFailed], dict[str, Array]]:
     """Each run's outcome, and the values that initializers drew, so that another job can start from the same."""
-    outcomes: dict[int, Outcome | RunFailed] = {}
     with ExitStack() as stack, failures():
         loaded = LoadedJob(job, stack)
-        for group in _groups(job.runs):
-            outcomes.update(zip(group, loaded.run_together([job.runs[i] for i in group]), strict=True))
-        return [outcomes[i] for i in range(len(job.runs))], loaded.drawn
+        return run_all(job.runs, loaded.run), loaded.drawn
 
 
 def device_name() -> str:

@@ -21,6 +21,7 @@ from mprewrite.ir.dtypes import Array
 from mprewrite.ir.model import Model, Program
 from mprewrite.judging import distances
 from mprewrite.report import Finding
+from mprewrite.runtime.jobs import mergeable
 from mprewrite.runtime.loaders import Call, Loading, MethodCall, Outputs, as_object, in_session, side_by_side
 from mprewrite.runtime.loading_safety import LoadingGuard
 from mprewrite.runtime.sessions import Outcome
@@ -33,6 +34,7 @@ _ROUNDING, _TIMES_OWN_ERROR = 0.02, 3
 _MOST_FLIPS, _FEWEST_LABELS = 0.5, 8
 _LOADING_SECONDS, _SECONDS_PER_NODE, _SECONDS_PER_BYTE = 120, 0.01, 1e-7
 _LARGEST_LOADED_TWICE = 2**30
+_FEW_SIGNATURES, _MOST_NODES_VISITED = 16, 200_000
 
 
 @dataclass(frozen=True)
@@ -100,10 +102,13 @@ class WrittenCheck:
         self._size = size = sum(file.stat().st_size for file in source.files())
         self._seconds: float = _LOADING_SECONDS + round(_SECONDS_PER_NODE * nodes + _SECONDS_PER_BYTE * size)
         self._seconds += sum(SAMPLE_SECONDS if replay.trial.is_sample else PROBE_SECONDS for replay in replays)
+        writes = result.use.writes()
         for index, program in enumerate(result.flow.model.programs):
             own = [replay for replay in replays if replay.trial.endpoint.program == index]
+            may_merge = mergeable([replay.trial.endpoint for replay in own], program, writes)
             for loader in (_SESSION, _OBJECT) if source.kind is Kind.SAVED_MODEL else (_SESSION,):
-                plan = _Plan(loader, list(program.meta.meta_info_def.tags), list(_calls(loader, program, own)))
+                calls = list(_calls(loader, program, own, may_merge))
+                plan = _Plan(loader, list(program.meta.meta_info_def.tags), calls)
                 try:
                     self._guard(result, index, plan)
                     self._plans.append((index, plan))
@@ -116,6 +121,7 @@ class WrittenCheck:
         guard = LoadingGuard(analyses.flow, analyses.use, program, self._source.folder)
         if plan.loader == _SESSION:
             return guard.check_session()
+        _refuse_slow_import(program)
         paths = {call.method.path if call.method else ("signatures", call.endpoint.name) for call, _, _ in plan.calls}
         methods = saved_methods(program.meta.object_graph_def)
         return guard.check_object(method.function for method in methods if method.path in paths)
@@ -177,13 +183,23 @@ class WrittenCheck:
             return {None: f"loading fails: {reason}"}
 
 
+def _refuse_slow_import(program: Program) -> None:
+    """Raise CannotRun for a TensorFlow 1 model that tf.saved_model.load would take very long over."""
+    count = len(program.meta.signature_def)
+    is_many = count > _FEW_SIGNATURES and count * len(program.main.nodes) > _MOST_NODES_VISITED
+    if is_many and not program.meta.HasField("object_graph_def"):
+        raise CannotRun(f"that goes over the whole graph for each of its {count} signatures")
+
+
 def _inherited_fault(loader: str, fault: str) -> Finding:
     if "Could not find variable" in fault:
         fault = f"{fault.partition('. ')[0]}. If it is a Keras 3 model, save it with model.export"
     return Finding("verify", "warning", "the result", f"goes wrong with {loader}, as the input does: {fault}")
 
 
-def _calls(loader: str, program: Program, replays: list[Replay]) -> Iterator[tuple[Call, Replay, bool]]:
+def _calls(
+    loader: str, program: Program, replays: list[Replay], may_merge: set[Endpoint]
+) -> Iterator[tuple[Call, Replay, bool]]:
     """Yield the calls that a loader can make, each with whether its outputs are repeatable."""
     methods, has_written = exposed_methods(program), False
     for replay in replays:
@@ -195,7 +211,7 @@ def _calls(loader: str, program: Program, replays: list[Replay]) -> Iterator[tup
             inputs, outputs = {t.name: t.default for t in method.inputs}, [t.name for t in method.outputs]
             yield Call(endpoint, batch, MethodCall(method.path, method.trace, inputs, outputs)), replay, is_repeatable
         elif not method and (loader == _SESSION or _is_dense_signature(endpoint, program)):
-            yield Call(endpoint, batch), replay, is_repeatable
+            yield Call(endpoint, batch, may_merge=endpoint in may_merge), replay, is_repeatable
 
 
 def _is_dense_signature(endpoint: Endpoint, program: Program) -> bool:

@@ -276,6 +276,34 @@ def test_fault_in_writing_is_caught_by_the_loaders(tmp_path, monkeypatch, save):
     assert not (tmp_path / "out").exists()
 
 
+def save_heads(folder, count):
+    """A TensorFlow 1 model with a signature for each head."""
+    with v1_graph(), v1.Session() as session:
+        x = v1.placeholder(tf.float32, (None, 8), "x")
+        heads = [x @ tf.Variable(W, name=f"w{i}") for i in range(count)]
+        session.run(v1.global_variables_initializer())
+        signatures = {f"s{i}": v1.saved_model.predict_signature_def({"x": x}, {"y": y}) for i, y in enumerate(heads)}
+        builder = v1.saved_model.Builder(str(folder / "model"))
+        builder.add_meta_graph_and_variables(session, ["serve"], signatures)
+        builder.save()
+    return folder / "model"
+
+
+@pytest.mark.parametrize(("count", "loaders_left_out"), [(20, 0), (200, 1)])
+def test_each_of_many_signatures_is_checked_as_written(tmp_path, monkeypatch, count, loaders_left_out):
+    model, write = save_heads(tmp_path, count), conversion.write_model
+
+    def write_one_wrongly(result, *others):
+        result.checkpoint.factors["w17"] = np.float32(-1)
+        write(result, *others)
+
+    report = convert(model, tmp_path / "sound", verify=True, on_virtual_gpu=False)[1]
+    assert not warnings(report) and len(findings(report, "not-loaded")) == loaders_left_out
+    monkeypatch.setattr(conversion, "write_model", write_one_wrongly)
+    with pytest.raises(mprewrite.ModelError, match="with a session s17/y is off by"):
+        convert(model, tmp_path / "out", verify=True, on_virtual_gpu=False)
+
+
 def edit_meta_graph(model, edit):
     message = SavedModel.FromString((model / "saved_model.pb").read_bytes())
     edit(message.meta_graphs[0])
