@@ -3,10 +3,12 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 import tf_keras
 
 from mprewrite import ModelError
 from mprewrite.formats.keras.configs import entries
+from mprewrite.formats.keras.tracing import save_keras_model
 from support.graphs import normal
 from support.keras_files import edit_config, edit_settings, exported, saved
 from support.saved import serve_object
@@ -43,6 +45,38 @@ def test_training_that_the_files_keras_overrode_is_off(tmp_path, suffix):
 def test_training_that_the_files_keras_obeyed_stays(tmp_path):
     file, _, obeyed = in_training(tmp_path)
     assert_computes(edit_settings(file, "", version="3.16.0"), obeyed)
+
+
+class Recurrent(keras.Model):
+    """Calls its layer in one mode, whatever its own is."""
+
+    def __init__(self, layer, mode):
+        super().__init__()
+        self.layer, self.mode = layer, mode
+
+    def call(self, x):
+        return self.layer(x, training=self.mode)
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: keras.layers.LSTM(3, dropout=0.5),
+        lambda: keras.layers.Bidirectional(keras.layers.GRU(3, recurrent_dropout=0.5)),
+        lambda: keras.layers.RNN([keras.layers.SimpleRNNCell(3, dropout=0.5), keras.layers.LSTMCell(3)]),
+    ],
+    ids=["lstm", "bidirectional", "stacked cells"],
+)
+def test_recurrent_dropout_is_on_only_in_training(tmp_path, make, training):
+    model = Recurrent(make(), training)
+    model(X)
+    save_keras_model(model, tmp_path)
+    loaded = tf.saved_model.load(str(tmp_path))
+    first, second = loaded.serve(X), loaded.serve(X)
+    assert np.allclose(first, second) == np.allclose(first, model.layer(X), atol=1e-5) == (not training)
+    assert training or len(loaded.variables) == len(model.weights)  # No seed is left to advance.
+    assert not np.allclose(model.layer(X, training=True), model.layer(X))  # The user's layer is as it was.
 
 
 def test_training_in_a_file_of_keras_2_stays(tmp_path):

@@ -5,11 +5,14 @@ Keras's own export names inputs differently from version to version, and may sto
 
 from __future__ import annotations
 
+import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import wraps
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import tensorflow as tf
 
@@ -92,10 +95,26 @@ def _plain_recurrence(model: Any) -> Iterator[None]:
     """
     with ExitStack() as undo:
         for layer in layers_of(model):
-            settings: dict[str, object] = {"use_cudnn": False} if vars(layer).get("use_cudnn") == "auto" else {}
-            if "recurrent_dropout" in vars(layer) and hasattr(layer, "get_dropout_mask"):
-                settings |= {"dropout": 0.0, "recurrent_dropout": 0.0}
-            for name, value in settings.items():
-                undo.callback(setattr, layer, name, getattr(layer, name))
-                setattr(layer, name, value)
+            if vars(layer).get("use_cudnn") == "auto":
+                undo.enter_context(patch.object(layer, "use_cudnn", False))
+            if hasattr(layer, "cell") and (cells := list(filter(_draws_masks, layers_of(layer)))):
+                undo.enter_context(patch.object(layer, "call", _masking_only_in_training(layer.call, cells)))
         yield
+
+
+def _draws_masks(layer: Any) -> bool:
+    return "recurrent_dropout" in vars(layer) and hasattr(layer, "get_dropout_mask")
+
+
+def _masking_only_in_training(call: Callable[..., Any], cells: list[Any]) -> Callable[..., Any]:
+    """Return a recurrent layer's `call` with its cells' dropout off, unless it is called with training=True."""
+
+    @wraps(call)
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        training = (inspect.signature(call).bind(*arguments, **keywords).arguments | keywords).get("training")
+        with ExitStack() as undo:
+            for cell in cells if training is None or training is False else ():
+                undo.enter_context(patch.multiple(cell, dropout=0.0, recurrent_dropout=0.0))
+            return call(*arguments, **keywords)
+
+    return wrapper
