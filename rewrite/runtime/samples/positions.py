@@ -11,6 +11,8 @@ from mprewrite.runtime.samples.parts import listing
 from mprewrite.runtime.samples.roles import ID_WORDS, LABEL_WORDS, OFTEN_PREDICTED, OUTPUT_WORDS, Column
 
 _INDEX = re.compile(r"id|index|unnamed0\d*")
+_KNOWN_ANSWER = re.compile(r"y(true|pred|hat)|groundtruth")
+_AHEAD = re.compile(r"(?i)\bt *\+ *[1-9]|(?<![a-z])(lead|horizon|future|ahead)[ _]?\d")
 _LABELS = frozenset({"label", "labels", "target"})
 _CLASS_NAMES = frozenset({"class", "species", "variety"})
 _OTHER_SCALE = 10
@@ -49,7 +51,7 @@ def _doubts_of_series(series: list[Column], others: list[list[Column]], table: l
         yield f"{name} is named like a label or an id"
     settled = {*positions, *(column.position for other in others if _names_outputs(other) for column in other)}
     rivals = [column for column in table if column.position not in settled and _may_be_feature(column, positions[-1])]
-    if len(rivals) >= len(series):
+    if len(rivals) >= len(series) or (rivals and _AHEAD.search(series[-1].title)):
         yield f"{name} could be the label, and the other columns the features"
     if rivals and all(column.is_binary for column in series):
         is_one_hot = sum(sum(column.numbers) for column in series) == len(series[0].numbers)
@@ -82,14 +84,16 @@ def _doubts(numeric: list[Column], texts: list[Column], labels: list[Column]) ->
     for column in numeric:
         if column.words & (ID_WORDS | LABEL_WORDS):
             yield f"The column {column.title} is named like a label, an id or a date"
+        if _AHEAD.search(column.title):
+            yield f"The column {column.title} is named like a value to forecast"
         if column.numbers_rows:
             yield f"The column {column.title} could number the rows"
         if any(column.encodes(label) for label in (*labels, *texts)):
             yield f"The column {column.title} could be the label as a number"
     outputs = OUTPUT_WORDS if labels else OUTPUT_WORDS | OFTEN_PREDICTED
     for column in numeric:  # A label stands at an end, unless text has taken that place.
-        words = outputs if texts or column is numeric[-1] else OUTPUT_WORDS if column is numeric[0] else set()
-        if column.words & words:
+        words = outputs if texts or column is numeric[0] or column is numeric[-1] else set()
+        if column.words & words or _KNOWN_ANSWER.fullmatch(plain(column.title)):
             yield f"The column {column.title} is named like a label"
     if not labels:
         yield from _doubts_of_ends(numeric)

@@ -14,7 +14,7 @@ from mprewrite.runtime.samples.columns import Row, cell_at
 from mprewrite.runtime.samples.names import plain
 from mprewrite.runtime.samples.numbers import is_number, readings
 
-ID_WORDS = frozenset({"id", "idx", "date", "timestamp"})
+ID_WORDS = frozenset({"id", "idx", "uid", "uuid", "sku", "date", "timestamp"})
 LABEL_WORDS = frozenset({"label", "labels", "target", "class", "outcome"})
 OUTPUT_WORDS = frozenset({"y", "out", "output", "pred", "prediction", "prob", "logit", "truth", "result", "response"})
 OFTEN_PREDICTED = frozenset({"price", "cost", "sales", "score", "rating", "quality"})

@@ -52,7 +52,9 @@ def test_position_is_not_guessed(read, content):
 @pytest.mark.parametrize(
     "content",
     [
-        "price,body_mass_index,width\n1,2,3\n",
+        "width,price,body_mass_index\n1,2,3\n",
+        "price,body_mass_index,width,label\n1,2,3,9\n",
+        "lead_1,lead_2,lead_3,label\n1,2,3,9\n",
         "z,x,y\n1,2,3\n",
         "index,a,b,c,target\n7,1,2,3,9\n",
         "label,a,b,c,\ncat,1,2,3,\n",
@@ -91,6 +93,11 @@ ONE_HOT = [1, 0, 0, 1, 0, 0], [0, 1, 0, 0, 0, 1], [0, 0, 1, 0, 1, 0]
         (table("f1,f2,medv", A, B, A), "medv stands alone"),
         (table("u,x_max,y", A, B, A), "y is named like"),
         (table("a,b,prediction,label", A, B, A, FLAGS), "prediction is named like"),
+        (table("SalePrice,a,b", A, B, A), "SalePrice is named like"),
+        (table("a,y_true,b", A, B, A), "y_true is named like"),
+        (table("sku,a,b,label", AGES, A, B, FLAGS), "sku is named like"),
+        (table("t-2,t-1,t+1", A, B, A), "1 is named like a value to forecast"),
+        (table("a,lead_1,lead_2,lead_3", A, B, A, B), "lead_3 could be the label"),
         (table("RowNumber,a,b", AGES, A, B), "RowNumber could number"),
         (table("a,userid,b", A, AGES, B), "userid could number"),
         (table("a,n,b", A, [13, 11, 16, 12, 15, 14], B), "n could number"),
