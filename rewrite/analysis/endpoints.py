@@ -9,6 +9,7 @@ from mprewrite import ops
 from mprewrite.analysis.flow import carries_numbers, executed
 from mprewrite.analysis.methods import OTHER_METHOD
 from mprewrite.analysis.outputs import ranked_values, tails
+from mprewrite.analysis.state import State
 from mprewrite.analysis.training.scaled_region import looks_backward
 from mprewrite.analysis.training.steps import Training
 from mprewrite.analysis.variables.use import is_write
@@ -47,7 +48,8 @@ class Endpoint:
     ranked: frozenset[str] = frozenset()  # The outputs whose items come in the order of their scores.
     has_tails: dict[str, bool] = field(default_factory=dict)  # By output, where the graph shows it; see `tails`.
     is_method: bool = False  # Whether it is a saved method that is run besides the signatures.
-    writes: bool = False  # Whether a call may change a variable.
+    reads: frozenset[int] = frozenset()  # The pieces of `State` that a call may read.
+    writes: frozenset[int] = frozenset()  # And those that it may change.
 
     def nodes(self, program: Program) -> dict[Node, None]:
         """Return the nodes that a call can execute."""
@@ -59,7 +61,7 @@ class Endpoint:
 def find_endpoints(training: Training, signature: str | None, with_methods: bool = False) -> list[Endpoint]:
     """Return the model's endpoints, those that serve before those that train. `signature` picks one by name.
 
-    Those that write variables come late, so that a setter's made-up inputs do not become the others' weights.
+    Those that write state come late, so that a setter's made-up inputs do not become the others' weights.
     """
     found = []
     for index, program in enumerate(training.flow.model.programs):
@@ -73,23 +75,25 @@ def find_endpoints(training: Training, signature: str | None, with_methods: bool
             found += _train_ops(index, program, training)
     ranked, has_tails = ranked_values(training.flow), tails(training.flow)
     fed_writes = {node for step in training.steps for node in step.fed_writes}
+    state = State(training.flow, training.use)
     for endpoint in found:
         program = training.flow.model.programs[endpoint.program]
         values = {name: value for name, tensor in endpoint.outputs.items() if (value := program.main.find(tensor))}
         endpoint.ranked = frozenset(name for name, value in values.items() if value in ranked)
         endpoint.has_tails = {name: has_tails[value] for name, value in values.items() if value in has_tails}
-        nodes = endpoint.nodes(program) if training.writes else {}
-        endpoint.writes = not nodes.keys().isdisjoint(training.writes)
+        nodes = endpoint.nodes(program) if state.can_change else {}
+        endpoint.reads, endpoint.writes = state.read_by(nodes), state.written_by(nodes)
         if not fed_writes.isdisjoint(nodes):
             written = (variable for node in nodes for variable in training.writes.get(node, ()))
             own = (variable for variable in written if variable.handles and variable.dtype in FLOATS)
             handles = (next(node for node in variable.handles if node.graph is program.main) for variable in own)
             endpoint.updated = sorted({node.name for node in handles if "mprewrite/" not in node.name})
     serves = ["serve" in program.meta.meta_info_def.tags for program in training.flow.model.programs]
-    return sorted(
-        found,
-        key=lambda e: (bool(e.updated), not serves[e.program], e.name != "serving_default", e.writes, e.is_method),
-    )
+
+    def place(e: Endpoint) -> tuple[bool, ...]:
+        return bool(e.updated), not serves[e.program], e.name != "serving_default", bool(e.writes), e.is_method
+
+    return sorted(found, key=place)
 
 
 def _signatures(index: int, program: Program) -> Iterator[Endpoint]:

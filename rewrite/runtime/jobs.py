@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import re
 import zlib
-from collections.abc import Collection, Container, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from mprewrite.analysis.endpoints import Endpoint
@@ -28,8 +28,8 @@ from mprewrite.runtime.worker import CannotRun
 Batch = dict[str, Array]
 
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "table_initializer")
-_TABLE_WRITES = ("LookupTableInsert", "LookupTableRemove")
 _DROPPED_FOR_TAPS = ("_output_shapes", "config_proto")  # A call's own config would turn Grappler back on.
+_LOOP_STARTS = ("While", "StatelessWhile", "Enter", "RefEnter")
 _CLUSTER_PART = re.compile(r"/(job|replica|task):[^/]*")
 _MOST_RUN_APART = 8  # Each new set of fetches costs a session a pass over the whole graph.
 
@@ -57,14 +57,13 @@ def assets(program: Program, folder: Path | None) -> dict[str, str]:
     return {tensor: str(folder / "assets" / name) for tensor, name in program.assets().items() if folder}
 
 
-def mergeable(endpoints: Collection[Endpoint], program: Program, writes: Container[Node]) -> set[Endpoint]:
+def mergeable(endpoints: Collection[Endpoint], program: Program) -> set[Endpoint]:
     """Return the endpoints that may share one call of a session, if there are so many that it pays."""
 
     def is_independent(endpoint: Endpoint) -> bool:
-        has_writes = any(node in writes or node.op.startswith(_TABLE_WRITES) for node in endpoint.nodes(program))
-        return all(node.op == "Placeholder" for node in _fed(endpoint, program)) and not (
-            endpoint.targets or has_writes
-        )
+        if endpoint.targets or endpoint.writes or any(_takes_seeds(node.op) for node in endpoint.nodes(program)):
+            return False
+        return all(node.op == "Placeholder" for node in _fed(endpoint, program))
 
     return set(filter(is_independent, endpoints)) if len(endpoints) > _MOST_RUN_APART else set()
 
@@ -80,7 +79,6 @@ class JobMaker:
         self._model = model
         self._flow = Flow(model)
         self._use = VariableUse(self._flow)
-        self._writes = self._use.writes()
         self._variable_of = {handle: variable for variable in model.variables for handle in variable.handles}
         self._assets = {program: assets(program, folder) for program in model.programs}
         self._set_up = {program: executed(initializers(program)) for program in model.programs}
@@ -136,7 +134,7 @@ class JobMaker:
         graph = to_graph_def(program, present, self._functions(present, mode))
         stub_outward(graph, (node for node in present if node not in nodes))
         _adapt(graph, mode, keeps_xla=mode is Mode.TIMED or (mode is Mode.SERVED and not _compiles_draws(present)))
-        may_merge = mergeable(endpoints, program, self._writes)
+        may_merge = mergeable(endpoints, program)
         checkpoint, paths = self._model.checkpoint, self._assets[program]
         return Job(
             protobufs.serialize(graph),
@@ -198,7 +196,12 @@ def _adapt(graph: GraphDef, mode: Mode, keeps_xla: bool) -> None:
         # Shapes that TensorFlow 1 recorded, as for a batch norm's gradient, can fail today's inference.
         if "_output_shapes" in node.attr:
             del node.attr["_output_shapes"]
-    for node in (*graph.node, *(node for function in graph.library.function for node in function.node_def)):
+    nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
+    # Iterations that run at once would draw their random numbers in any order.
+    runs_loops_in_order = mode is not Mode.TIMED and any(_takes_seeds(node.op) for node in nodes)
+    for node in nodes:
+        if runs_loops_in_order and node.op in _LOOP_STARTS:
+            node.attr["parallel_iterations"].i = 1
         if node.device:
             node.device = _CLUSTER_PART.sub("", node.device)
         for name in ("_class", *[XLA_ATTR] * (not keeps_xla), *_DROPPED_FOR_TAPS * (mode is Mode.TAPPED)):

@@ -69,7 +69,7 @@ def in_session(source: Source, tags: list[str], calls: list[Call]) -> list[Outpu
 
         def make(run: Run) -> Outcome:
             outputs, _ = session.run([run.fetches, run.targets], run.feeds)
-            return Outcome({name: np.asarray(value) for name, value in outputs.items()})
+            return Outcome(_copies(outputs))
 
         outcomes = run_all([_as_run(call) for call in calls], make)
         return [each if isinstance(each, RunFailed) else each.outputs for each in outcomes]
@@ -91,9 +91,14 @@ def as_object(source: Source, tags: list[str], calls: list[Call]) -> list[Output
 def _attempt(loaded: Any, call: Call) -> Outputs | RunFailed:
     try:
         with failures(Exception):
-            return {name: np.asarray(value) for name, value in _call_object(loaded, call).items()}
+            return _copies(_call_object(loaded, call))
     except RunFailed as failure:
         return failure
+
+
+def _copies(outputs: dict[str, Any]) -> Outputs:
+    """An output may share its memory with a variable or a table that a later call changes."""
+    return {name: np.asarray(value).copy() for name, value in outputs.items()}
 
 
 def _call_object(loaded: Any, call: Call) -> Outputs:

@@ -21,6 +21,7 @@ from mprewrite.runtime.emulation import emulating_gpu
 from mprewrite.runtime.inputs.probes import Prober
 from mprewrite.runtime.jobs import Batch, JobMaker, Mode
 from mprewrite.runtime.samples.matching import Feeds, Samples
+from mprewrite.runtime.sequences import calls_after_writes
 from mprewrite.runtime.sessions import Job, Outcome, device_name, execute
 from mprewrite.runtime.worker import CannotRun, NoKernel, RunFailed, Worker
 
@@ -95,12 +96,11 @@ class Trials:
 
     def _repeat_after_writes(self) -> None:
         """Call each endpoint again after those that store something, as a first call sees only the checkpoint."""
-        firsts = [trial for trial in self.trials if not (trial.number or trial.endpoint.updated)]
-        writers = {trial.endpoint for trial in firsts if trial.is_sample and trial.endpoint.writes}
-        if writers:
+        firsts = {trial.endpoint: trial for trial in self.trials if not (trial.number or trial.endpoint.updated)}
+        sampled = {endpoint for endpoint, trial in firsts.items() if trial.is_sample}
+        if writers := {endpoint for endpoint in sampled if endpoint.writes}:
             place = 1 + max(i for i, trial in enumerate(self.trials) if trial.endpoint in writers)
-            real = (t for t in firsts if t.is_sample or not (t.endpoint.inputs or t.endpoint.writes))
-            self.trials[place:place] = map(replace, real)
+            self.trials[place:place] = [replace(firsts[each]) for each in calls_after_writes(list(firsts), sampled)]
 
     def _probe(self, endpoint: Endpoint) -> Trial:
         first, *others = self._prober.batches(endpoint)

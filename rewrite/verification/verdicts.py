@@ -96,7 +96,8 @@ class Verdict:
         weaker = report.weaker_than(report.verdict)
         if report.verdict == "verified":
             probed = (each.endpoint for each in result.judged if self._verdict_on(each) == "probed")
-            weaker |= {endpoint.name: "probed" for endpoint in probed if endpoint.is_method}
+            read = {piece for each in result.judged if each.on_samples for piece in each.endpoint.reads}
+            weaker |= {endpoint.name: "probed" for endpoint in probed if endpoint.is_method or endpoint.writes & read}
         if weaker:
             others = [f"{name} was {'only ' if own == 'probed' else ''}{own}" for name, own in weaker.items()]
             report.verdict_detail += f"; {first_few(others, _MOST_NAMED)}"

@@ -102,10 +102,9 @@ class WrittenCheck:
         self._size = size = sum(file.stat().st_size for file in source.files())
         self._seconds: float = _LOADING_SECONDS + round(_SECONDS_PER_NODE * nodes + _SECONDS_PER_BYTE * size)
         self._seconds += sum(SAMPLE_SECONDS if replay.trial.is_sample else PROBE_SECONDS for replay in replays)
-        writes = result.use.writes()
         for index, program in enumerate(result.flow.model.programs):
             own = [replay for replay in replays if replay.trial.endpoint.program == index]
-            may_merge = mergeable([replay.trial.endpoint for replay in own], program, writes)
+            may_merge = mergeable([replay.trial.endpoint for replay in own], program)
             for loader in (_SESSION, _OBJECT) if source.kind is Kind.SAVED_MODEL else (_SESSION,):
                 calls = list(_calls(loader, program, own, may_merge))
                 plan = _Plan(loader, list(program.meta.meta_info_def.tags), calls)
@@ -206,7 +205,7 @@ def _calls(
         endpoint, batch = replay.trial.endpoint, replay.trial.batch
         draws = any(ops.is_random(node.op) for node in endpoint.nodes(program))
         is_repeatable = not (has_written or draws or endpoint.updated)
-        has_written |= endpoint.writes
+        has_written |= bool(endpoint.writes)
         if (method := methods.get(endpoint.name)) and loader == _OBJECT:
             inputs, outputs = {t.name: t.default for t in method.inputs}, [t.name for t in method.outputs]
             yield Call(endpoint, batch, MethodCall(method.path, method.trace, inputs, outputs)), replay, is_repeatable

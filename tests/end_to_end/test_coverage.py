@@ -173,6 +173,73 @@ def test_what_one_call_stores_is_checked_in_the_next(tmp_path, has_own_writer, o
     assert bool(report.half_matmuls) == (not offset)
 
 
+def with_staged_index(module):
+    staged, index = tf.Variable(tf.zeros((64, 8))), tf.Variable(tf.zeros((64, 8)))
+    module.state = staged, index
+    module.add = traced(lambda x: {"size": tf.size(staged.assign(x))}, x=(64, 8))
+    module.commit = tf.function(lambda: {"size": tf.size(index.assign(staged))}, [])
+    return lambda: index, {"stage": module.add, "commit": module.commit}
+
+
+def with_table(module):
+    module.table = table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, tf.zeros(8))
+    keys = np.arange(64)
+    module.add = traced(lambda x: (table.insert(keys, x), {"size": table.size()})[1], x=(64, 8))
+    module.delete = traced(lambda x: (table.remove(tf.constant(keys)), {"size": table.size()})[1], x=(64, 8))
+    return lambda: table.lookup(tf.constant(keys)), {"add": module.add, "delete": module.delete}
+
+
+@pytest.mark.parametrize("offset", [0, 300])
+@pytest.mark.parametrize("with_state", [with_staged_index, with_table])
+def test_state_is_checked_whatever_other_writers_do_to_it(tmp_path, with_state, offset):
+    module, x = module_with(CENTRED), X + offset
+    read, writers = with_state(module)
+    module.serve = traced(lambda x: {"y": read() @ module.w + tf.sign(x)}, x=(64, 8))
+    out, report = convert(saved(tmp_path, module, **writers), verify=True, samples={"x": x}, require="verified")
+    result = tf.saved_model.load(str(out))
+    result.add(x)
+    if "commit" in writers:
+        result.commit()
+    assert error(x @ CENTRED + np.sign(x), result.serve(x)["y"].numpy()) < 0.01
+    assert bool(report.half_matmuls) == (not offset) and not warnings(report)
+
+
+def test_verdict_names_a_writer_that_the_samples_do_not_feed(tmp_path):
+    module = module_with()
+    module.count = tf.Variable(0.0)
+    module.load = traced(lambda weights: {"size": tf.size(module.w.assign(weights))}, weights=(8, 8))
+    module.log = traced(lambda amount: {"count": module.count.assign_add(amount)}, amount=())
+    report = convert(saved(tmp_path, module, load=module.load, log=module.log), verify=True, samples={"x": X})[1]
+    assert report.verdict == "verified" and report.verdict_detail.endswith("samples; load was only probed")
+
+
+def test_output_that_shares_memory_with_state_is_no_fault_of_a_loader(tmp_path):
+    with v1_graph(), v1.Session() as session:
+        x, count = v1.placeholder(tf.float32, (None, 8), "x"), v1.Variable(0.0, use_resource=False)
+        counts = {"stats": tf.identity(count), "predict": tf.identity(count.assign_add(1.0))}
+        stated = {k: v1.saved_model.predict_signature_def({"x": x}, {"y": x @ W, "n": n}) for k, n in counts.items()}
+        session.run(v1.global_variables_initializer())
+        builder = v1.saved_model.Builder(str(tmp_path / "model"))
+        builder.add_meta_graph_and_variables(session, ["serve"], stated)
+        builder.save()
+    assert not warnings(convert(tmp_path / "model", verify=True, samples={"x": X}, on_virtual_gpu=False)[1])
+
+
+def test_many_signatures_may_share_a_random_generator(tmp_path):
+    module = module_with()
+    module.generator = tf.random.Generator.from_seed(1)
+    noisy = {f"s{i}": traced(lambda x: {"y": x @ module.w + module.generator.normal(tf.shape(x))}) for i in range(10)}
+    report = convert(saved(tmp_path, module, **noisy), verify=True, samples={"x": X}, require="verified")[1]
+    assert report.half_matmuls == report.matmuls and max(report.errors.values()) < 0.01
+
+
+def test_loop_that_draws_random_numbers_compares_equal_to_itself(tmp_path):
+    module = module_with()
+    module.serve = traced(lambda x: {"y": tf.map_fn(lambda row: row + tf.random.normal([8]), x @ module.w, None, 32)})
+    model = saved(tmp_path, module)
+    assert mprewrite.compare(model, model, mprewrite.Options(samples={"x": normal(4096, 8)})).passed
+
+
 @pytest.mark.parametrize(
     ("head", "is_noticed"),
     [
