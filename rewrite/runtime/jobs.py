@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
+from mprewrite import ops
 from mprewrite.analysis.endpoints import Endpoint
 from mprewrite.analysis.flow import Flow, executed
 from mprewrite.analysis.implementations import FAMILY, alternatives
@@ -21,6 +22,7 @@ from mprewrite.ir.reachability import closure
 from mprewrite.ir.signatures import registered_signature
 from mprewrite.ir.tensorflow_internals import GraphDef
 from mprewrite.ir.to_proto import to_graph_def
+from mprewrite.ops.schema import Tag
 from mprewrite.runtime.safety import refuse_unsafe, stub_outward
 from mprewrite.runtime.sessions import Job, Run, Stored
 from mprewrite.runtime.worker import CannotRun
@@ -29,7 +31,7 @@ Batch = dict[str, Array]
 
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "table_initializer")
 _DROPPED_FOR_TAPS = ("_output_shapes", "config_proto")  # A call's own config would turn Grappler back on.
-_LOOP_STARTS = ("While", "StatelessWhile", "Enter", "RefEnter")
+_LOOP_STARTS = ops.tagged(Tag.LOOP) | ops.tagged(Tag.ENTER)
 _CLUSTER_PART = re.compile(r"/(job|replica|task):[^/]*")
 _MOST_RUN_APART = 8  # Each new set of fetches costs a session a pass over the whole graph.
 
