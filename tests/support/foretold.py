@@ -144,6 +144,12 @@ def votes(x):
     return tf.nn.softmax(tf.transpose(shifts(x, 3), [0, 2, 1]) * 4)
 
 
+def voted_boxes(x):
+    """Not `corners`: some CPUs bias its half matmul, which would hide the error of the vote itself."""
+    reach = tf.nn.relu(shifts(x, 4))
+    return votes(x) @ (tf.concat([ANCHORS - reach[..., :2], ANCHORS + reach[..., 2:]], -1) * 8)
+
+
 def stateful(build, kept=0, inputs=STEPS, limit=0.02):
     return Case(build, inputs, kept, limit=limit)
 
@@ -266,7 +272,7 @@ BOXES = {
         lambda x: corners(x) @ np.float32([[1, 0, -2, 0], [0, 1, 0, -2], [1, 0, 2, 0], [0, 1, 0, 2]]) * 4, 1
     ),
     "votes for anchors": boxes(lambda x: votes(x) @ (ANCHORS * STRIDES), 1, 0.1),
-    "votes for boxes": boxes(lambda x: votes(x) @ (corners(x) * 8), 1, 0.1),
+    "votes for boxes": boxes(voted_boxes, 1, 0.1),
     "soft argmax": boxes(lambda x: tf.einsum("bkn,n->bk", votes(x), tf.linspace(0.0, 1.0, len(ANCHORS))) * 640, 1, 0.1),
     "votes for a layer's outputs": boxes(lambda x: votes(x) @ shifts(x, 4)),
     "votes for a wide table": boxes(lambda x: votes(x) @ normal(len(ANCHORS), 16)),
