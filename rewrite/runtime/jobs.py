@@ -22,7 +22,6 @@ from mprewrite.ir.reachability import closure
 from mprewrite.ir.signatures import registered_signature
 from mprewrite.ir.tensorflow_internals import GraphDef
 from mprewrite.ir.to_proto import to_graph_def
-from mprewrite.ops.schema import Tag
 from mprewrite.runtime.safety import refuse_unsafe, stub_outward
 from mprewrite.runtime.sessions import Job, Run, Stored
 from mprewrite.runtime.worker import CannotRun
@@ -31,7 +30,7 @@ Batch = dict[str, Array]
 
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "table_initializer")
 _DROPPED_FOR_TAPS = ("_output_shapes", "config_proto")  # A call's own config would turn Grappler back on.
-_LOOP_STARTS = ops.tagged(Tag.LOOP) | ops.tagged(Tag.ENTER)
+_LOOP_STARTS = ops.LOOPS | ops.ENTERS
 _CLUSTER_PART = re.compile(r"/(job|replica|task):[^/]*")
 _MOST_RUN_APART = 8  # Each new set of fetches costs a session a pass over the whole graph.
 
@@ -59,15 +58,15 @@ def assets(program: Program, folder: Path | None) -> dict[str, str]:
     return {tensor: str(folder / "assets" / name) for tensor, name in program.assets().items() if folder}
 
 
-def mergeable(endpoints: Collection[Endpoint], program: Program) -> set[Endpoint]:
+def mergeable(needed: Mapping[Endpoint, Collection[Node]], program: Program) -> set[Endpoint]:
     """Return the endpoints that may share one call of a session, if there are so many that it pays."""
 
     def is_independent(endpoint: Endpoint) -> bool:
-        if endpoint.targets or endpoint.writes or any(_takes_seeds(node.op) for node in endpoint.nodes(program)):
+        if endpoint.targets or endpoint.writes or any(_takes_seeds(node.op) for node in needed[endpoint]):
             return False
         return all(node.op == "Placeholder" for node in _fed(endpoint, program))
 
-    return set(filter(is_independent, endpoints)) if len(endpoints) > _MOST_RUN_APART else set()
+    return set(filter(is_independent, needed)) if len(needed) > _MOST_RUN_APART else set()
 
 
 def _fed(endpoint: Endpoint, program: Program) -> list[Node]:
@@ -129,14 +128,14 @@ class JobMaker:
         """Return a job that runs each endpoint on its batch. All the endpoints must belong to one meta graph."""
         runs = list(runs)
         program = self._model.programs[runs[0][0].program]
-        endpoints = dict.fromkeys(endpoint for endpoint, _ in runs)
-        nodes, variables = self._gather(program, (node for each in endpoints for node in each.nodes(program)), drawn)
+        needed = {endpoint: endpoint.nodes(program) for endpoint in dict.fromkeys(endpoint for endpoint, _ in runs)}
+        nodes, variables = self._gather(program, (node for each in needed.values() for node in each), drawn)
         # What lies behind a fed tensor never runs, but it has to be there.
-        present = executed([*nodes, *(node for each in endpoints for node in _fed(each, program))])
+        present = executed([*nodes, *(node for each in needed for node in _fed(each, program))])
         graph = to_graph_def(program, present, self._functions(present, mode))
         stub_outward(graph, (node for node in present if node not in nodes))
         _adapt(graph, mode, keeps_xla=mode is Mode.TIMED or (mode is Mode.SERVED and not _compiles_draws(present)))
-        may_merge = mergeable(endpoints, program)
+        may_merge = mergeable(needed, program)
         checkpoint, paths = self._model.checkpoint, self._assets[program]
         return Job(
             protobufs.serialize(graph),

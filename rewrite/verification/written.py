@@ -18,6 +18,7 @@ from mprewrite.errors import ModelError
 from mprewrite.formats.checkpoints import has_wildcard
 from mprewrite.formats.locating import Kind, Source
 from mprewrite.ir.dtypes import Array
+from mprewrite.ir.graph import Node
 from mprewrite.ir.model import Model, Program
 from mprewrite.judging import distances
 from mprewrite.report import Finding
@@ -104,9 +105,9 @@ class WrittenCheck:
         self._seconds += sum(SAMPLE_SECONDS if replay.trial.is_sample else PROBE_SECONDS for replay in replays)
         for index, program in enumerate(result.flow.model.programs):
             own = [replay for replay in replays if replay.trial.endpoint.program == index]
-            may_merge = mergeable([replay.trial.endpoint for replay in own], program)
+            needed = {replay.trial.endpoint: replay.trial.endpoint.nodes(program) for replay in own}
             for loader in (_SESSION, _OBJECT) if source.kind is Kind.SAVED_MODEL else (_SESSION,):
-                calls = list(_calls(loader, program, own, may_merge))
+                calls = list(_calls(loader, program, own, needed))
                 plan = _Plan(loader, list(program.meta.meta_info_def.tags), calls)
                 try:
                     self._guard(result, index, plan)
@@ -197,13 +198,14 @@ def _inherited_fault(loader: str, fault: str) -> Finding:
 
 
 def _calls(
-    loader: str, program: Program, replays: list[Replay], may_merge: set[Endpoint]
+    loader: str, program: Program, replays: list[Replay], needed: dict[Endpoint, dict[Node, None]]
 ) -> Iterator[tuple[Call, Replay, bool]]:
     """Yield the calls that a loader can make, each with whether its outputs are repeatable."""
     methods, has_written = exposed_methods(program), False
+    may_merge = mergeable(needed, program) if loader == _SESSION else set()
     for replay in replays:
         endpoint, batch = replay.trial.endpoint, replay.trial.batch
-        draws = any(ops.is_random(node.op) for node in endpoint.nodes(program))
+        draws = any(ops.is_random(node.op) for node in needed[endpoint])
         is_repeatable = not (has_written or draws or endpoint.updated)
         has_written |= bool(endpoint.writes)
         if (method := methods.get(endpoint.name)) and loader == _OBJECT:

@@ -213,16 +213,22 @@ def test_verdict_names_a_writer_that_the_samples_do_not_feed(tmp_path):
     assert report.verdict == "verified" and report.verdict_detail.endswith("samples; load was only probed")
 
 
+def save_session(folder, session, x, outputs):
+    """Save a TensorFlow 1 model whose signatures all take `x`. `outputs` holds those of each, by its name."""
+    session.run(v1.global_variables_initializer())
+    signatures = {name: v1.saved_model.predict_signature_def({"x": x}, own) for name, own in outputs.items()}
+    builder = v1.saved_model.Builder(str(folder / "model"))
+    builder.add_meta_graph_and_variables(session, ["serve"], signatures)
+    builder.save()
+    return folder / "model"
+
+
 def test_output_that_shares_memory_with_state_is_no_fault_of_a_loader(tmp_path):
     with v1_graph(), v1.Session() as session:
         x, count = v1.placeholder(tf.float32, (None, 8), "x"), v1.Variable(0.0, use_resource=False)
         counts = {"stats": tf.identity(count), "predict": tf.identity(count.assign_add(1.0))}
-        stated = {k: v1.saved_model.predict_signature_def({"x": x}, {"y": x @ W, "n": n}) for k, n in counts.items()}
-        session.run(v1.global_variables_initializer())
-        builder = v1.saved_model.Builder(str(tmp_path / "model"))
-        builder.add_meta_graph_and_variables(session, ["serve"], stated)
-        builder.save()
-    assert not warnings(convert(tmp_path / "model", verify=True, samples={"x": X}, on_virtual_gpu=False)[1])
+        model = save_session(tmp_path, session, x, {name: {"y": x @ W, "n": n} for name, n in counts.items()})
+    assert not warnings(convert(model, verify=True, samples={"x": X}, on_virtual_gpu=False)[1])
 
 
 def test_many_signatures_may_share_a_random_generator(tmp_path):
@@ -347,13 +353,8 @@ def save_heads(folder, count):
     """A TensorFlow 1 model with a signature for each head."""
     with v1_graph(), v1.Session() as session:
         x = v1.placeholder(tf.float32, (None, 8), "x")
-        heads = [x @ tf.Variable(W, name=f"w{i}") for i in range(count)]
-        session.run(v1.global_variables_initializer())
-        signatures = {f"s{i}": v1.saved_model.predict_signature_def({"x": x}, {"y": y}) for i, y in enumerate(heads)}
-        builder = v1.saved_model.Builder(str(folder / "model"))
-        builder.add_meta_graph_and_variables(session, ["serve"], signatures)
-        builder.save()
-    return folder / "model"
+        heads = {f"s{i}": {"y": x @ tf.Variable(W, name=f"w{i}")} for i in range(count)}
+        return save_session(folder, session, x, heads)
 
 
 @pytest.mark.parametrize(("count", "loaders_left_out"), [(20, 0), (200, 1)])
