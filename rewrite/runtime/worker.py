@@ -94,12 +94,15 @@ class Worker:
             except (OSError, EOFError, ValueError, pickle.UnpicklingError):
                 replies.put(("died", None))
 
-        threading.Thread(target=exchange, args=(process.stdin, process.stdout), daemon=True).start()
         try:
+            threading.Thread(target=exchange, args=(process.stdin, process.stdout), daemon=True).start()
             outcome, content = replies.get(timeout=seconds)
         except queue.Empty:
             self.stop()
             raise PastLimit(f"it ran past the limit of {seconds:g} seconds") from None
+        except BaseException:  # An interrupt. The task must not write on into folders that our callers now remove.
+            self.stop()
+            raise
         if outcome == "died":
             self.stop()
             if process.returncode == OUT_OF_MEMORY:

@@ -1,6 +1,7 @@
 """A run reads no file that the model only names, makes up nothing huge, and leaves nothing in TMPDIR."""
 
 import os
+import signal
 import sys
 import tempfile
 import threading
@@ -161,6 +162,25 @@ def test_worker_takes_its_files_with_it(scratch):
         assert not os.listdir(scratch)
         worker.start()
     assert not os.listdir(scratch)
+
+
+INTERRUPTING = """
+import os, signal, time
+os.kill(os.getppid(), signal.SIGUSR1)
+time.sleep(60)
+"""
+
+
+def test_interrupted_task_has_ended_before_its_caller_cleans_up():
+    usual = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        with Worker() as worker:
+            process = worker.start()
+            with pytest.raises(KeyboardInterrupt):
+                worker.call(60, exec, INTERRUPTING, {})
+            assert process.poll() is not None
+    finally:
+        signal.signal(signal.SIGUSR1, usual)
 
 
 def test_live_object_leaves_no_generated_code(scratch, monkeypatch):
