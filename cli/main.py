@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import argparse
 import os
-import signal
 import sys
-import time
 import traceback
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import NoReturn
 
 import mprewrite
@@ -16,11 +15,10 @@ from mprewrite.cli import summary
 from mprewrite.cli.arguments import asks_for_json, parse
 from mprewrite.cli.json_form import failure_json, result_json
 from mprewrite.cli.settings import options_of
+from mprewrite.cli.signals import stopping_on_signals
 from mprewrite.cli.terminal import open_closed_streams, show, show_json, working
 
 OUR_BUG, REFUSED, GATE_UNMET, INTERRUPTED = 1, 2, 3, 130
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)  # Ctrl-C, a pipeline's timeout, a closed terminal.
-_CLEAN_UP_SECONDS = 10
 
 
 def _rewrite(given: argparse.Namespace) -> int:
@@ -70,10 +68,11 @@ def _dispatch(command: str, given: argparse.Namespace) -> int:
     return status
 
 
-def main(arguments: list[str]) -> int:
+def main(arguments: list[str], signal_handling: Callable[[], AbstractContextManager[None]] = nullcontext) -> int:
     """Run one command and return its exit status."""
     try:
-        return _dispatch(*parse(arguments))
+        with signal_handling():
+            return _dispatch(*parse(arguments))
     except mprewrite.MprewriteError as error:
         status, message = REFUSED, str(error)
     except KeyboardInterrupt:
@@ -88,26 +87,10 @@ def main(arguments: list[str]) -> int:
     return status
 
 
-def _stop_cleanly_on_signals() -> None:
-    """Make each stop signal start the clean-up, which another must not cut short. A closing terminal sends two."""
-    busy_until = 0.0
-
-    def interrupt(*_: object) -> None:
-        nonlocal busy_until
-        if time.monotonic() >= busy_until:
-            busy_until = time.monotonic() + _CLEAN_UP_SECONDS
-            raise KeyboardInterrupt
-
-    for number in _STOP_SIGNALS:
-        if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
-            signal.signal(number, interrupt)
-
-
 def run() -> NoReturn:
     """Run the command on the command line, and end the process."""
-    _stop_cleanly_on_signals()
     open_closed_streams()
-    status = main(sys.argv[1:])
+    status = main(sys.argv[1:], stopping_on_signals)
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):
             stream.flush()

@@ -115,17 +115,19 @@ class Worker:
 
     def stop(self) -> None:
         process, self._process = self._process, None
-        if process is not None:
-            process.kill()
-            process.wait()
-            if self._relay:
-                self._relay.join(5)
-            for stream in filter(None, (process.stdin, process.stdout)):
-                with suppress(OSError):
-                    stream.close()
-        if self._scratch:
-            shutil.rmtree(self._scratch, ignore_errors=True)
-            self._scratch = ""
+        scratch, self._scratch = self._scratch, ""
+        try:
+            if process is not None:
+                process.kill()
+                process.wait()
+                if self._relay:
+                    self._relay.join(5)
+                for stream in filter(None, (process.stdin, process.stdout)):
+                    with suppress(OSError):
+                        stream.close()
+        finally:  # The wait may be interrupted.
+            if scratch:
+                shutil.rmtree(scratch, ignore_errors=True)
 
     def __enter__(self) -> Self:
         return self
