@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import signal
 import sys
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FrameType
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)  # Ctrl-C, a pipeline's timeout, a closed terminal.
 _SECONDS_BETWEEN_TRIES = 0.05
@@ -22,11 +20,11 @@ def stopping_on_signals() -> Iterator[None]:
     """
     is_requested = False
 
-    def interrupt(_number: int, frame: FrameType | None) -> None:
+    def interrupt(*_: object) -> None:
         nonlocal is_requested
         is_requested = True
         signal.setitimer(signal.ITIMER_REAL, _SECONDS_BETWEEN_TRIES)
-        if not _is_cleaning_up(frame):
+        if not _is_cleaning_up():
             raise KeyboardInterrupt
 
     heeded = [number for number in _STOP_SIGNALS if signal.getsignal(number) is not signal.SIG_IGN]  # As nohup asks.
@@ -43,9 +41,9 @@ def stopping_on_signals() -> Iterator[None]:
             signal.signal(number, signal.SIG_IGN)
 
 
-def _is_cleaning_up(frame: FrameType | None) -> bool:
-    """Return whether an earlier interrupt is still being handled, or a folder is being removed."""
+def _is_cleaning_up() -> bool:
+    """Return whether an earlier interrupt is still being handled."""
     error = sys.exception()
     while error is not None and not isinstance(error, KeyboardInterrupt):
         error = error.__context__
-    return error is not None or any(each.f_code.co_name == "rmtree" for each, _ in traceback.walk_stack(frame))
+    return error is not None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from mprewrite.errors import ModelError, MprewriteError, UsageError
 from mprewrite.formats.companions import companions
+from mprewrite.formats.folders import temporary_folder
 from mprewrite.formats.locating import Kind, Source, locate
 from mprewrite.report import Finding
 from mprewrite.runtime.worker import CannotRun, Worker
@@ -52,7 +52,7 @@ def open_model(
     if isinstance(given, Source) and given.kind is not Kind.KERAS and not given.is_unnamed:
         yield Opened(given, given.file.name, given.kind.value, _size(given))
         return
-    with tempfile.TemporaryDirectory(prefix="mprewrite-") as folder:
+    with temporary_folder("mprewrite-") as folder:
         announce("load")
         try:
             if not isinstance(given, Source):

@@ -6,7 +6,6 @@ import errno
 import os
 import re
 import stat
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from mprewrite.errors import UsageError
+from mprewrite.formats.folders import temporary_folder
 from mprewrite.formats.locating import REPOSITORY_FOLDERS, SAVED_MODEL_FILES, Source
 from mprewrite.options import Options, PathLike
 from mprewrite.sample_paths import sample_paths
@@ -116,5 +116,5 @@ def _irreplaceable(out: Path) -> str:
 def _try_making(folder: Path) -> None:
     """Make the missing part of the path in a scratch folder, as only trying shows what a file system allows."""
     existing = next(path for path in (folder, *folder.parents) if _exists(path))
-    with tempfile.TemporaryDirectory(prefix=STAGE_PREFIX, dir=existing) as scratch:
+    with temporary_folder(STAGE_PREFIX, existing) as scratch:
         (scratch / folder.relative_to(existing)).mkdir(parents=True, exist_ok=True)

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from mprewrite.errors import UsageError
 from mprewrite.formats.destination import STAGE_PREFIX, contents, refuse_irreplaceable, writing_to
+from mprewrite.formats.folders import remove_folder
 from mprewrite.formats.locating import JSON_REPORT
 
 _CURRENT_DIRECTORY, _EXCHANGE = -100, 2
@@ -34,7 +35,7 @@ def staged(out_dir: Path, model_file: str, overwrite: bool, mode: int) -> Iterat
         name = f"{STAGE_PREFIX}{secrets.token_hex(4)}"
         inside, beside = out / name, out.parent / name
         for folder in (inside, beside):
-            cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+            cleanup.callback(remove_folder, folder)
         stage = inside if out.is_dir() and not contents(out) else beside
         stage.mkdir(stat.S_IRWXU | (0 if out.is_dir() else mode), parents=True)
         with _private(stage):

@@ -7,7 +7,6 @@ import logging
 import os
 import pickle
 import queue
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -20,6 +19,7 @@ from typing import IO, Any, NoReturn, Self, TypeVar
 
 import psutil
 
+from mprewrite.formats.folders import remove_folder
 from mprewrite.formats.memory_ceiling import OUT_OF_MEMORY
 from mprewrite.runtime.memory import memory_limit
 
@@ -127,7 +127,7 @@ class Worker:
                         stream.close()
         finally:  # The wait may be interrupted.
             if scratch:
-                shutil.rmtree(scratch, ignore_errors=True)
+                remove_folder(scratch)
 
     def __enter__(self) -> Self:
         return self
@@ -150,7 +150,7 @@ def _watch(limit: int, parent: int, scratch: str) -> None:
 
 def _leave(status: int, scratch: str) -> NoReturn:
     """End the subprocess and remove its temporary folder, which a parent that was killed cannot do."""
-    shutil.rmtree(scratch, ignore_errors=True)
+    remove_folder(scratch)
     os._exit(status)
 
 

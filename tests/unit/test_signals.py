@@ -1,15 +1,16 @@
 """A stop signal ends the run wherever it lands, and never cuts a clean-up short."""
 
 import os
-import shutil
 import signal
 import time
 import weakref
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
 from mprewrite.cli.signals import stopping_on_signals
+from mprewrite.formats.folders import temporary_folder
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -69,15 +70,18 @@ def test_more_signals_cut_short_neither_the_clean_up_nor_the_last_message(number
     assert done == ["clean-up"] and signal.getsignal(number) is signal.SIG_IGN
 
 
-def test_folder_that_is_being_removed_goes_whole(tmp_path, monkeypatch):
-    (folder := tmp_path / "copy").mkdir()
-    (folder / "weights").touch()
+def test_folder_goes_whole_however_often_its_removal_is_interrupted(tmp_path, monkeypatch):
     unlink = os.unlink
-    monkeypatch.setattr(os, "unlink", lambda *arguments, **keywords: stop() or unlink(*arguments, **keywords))
-    with pytest.raises(KeyboardInterrupt), stopping_on_signals():
-        shutil.rmtree(folder)
-        time.sleep(30)
-    assert not folder.exists()
+
+    def interrupted_unlink(*arguments, **keywords):
+        unlink(*arguments, **keywords)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt), temporary_folder("copy", tmp_path) as folder:
+        for name in "abc":
+            Path(folder, name).touch()
+        patch.setattr(os, "unlink", interrupted_unlink)
+    assert not os.listdir(tmp_path)
 
 
 def test_errors_pass_and_an_ignored_signal_stays_ignored():
