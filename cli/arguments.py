@@ -97,12 +97,17 @@ def _rewrite_parser() -> _Parser:
     parser.add_argument("out_dir", metavar="OUT_DIR", default=None, help=where).required = False
     parser.add_argument("--version", action="version", version=f"mprewrite {metadata.version('mprewrite')}")
     add = parser.add_argument_group("precision").add_argument
-    add("--dtype", metavar="float16|bfloat16|float32", help="default float16; float32 makes a mixed model plain again")
-    meaning = "any is tuned for a GPU and runs on a CPU too (default); gpu may need one"
-    add("--target", action=_Once, metavar="any|gpu", help=meaning)
+    meaning = "default float16, or bfloat16 for a CPU; float32 makes a mixed model plain again"
+    add("--dtype", metavar="float16|bfloat16|float32", help=meaning)
     add("--weights", metavar="auto|half|float32", help="store in half what half ops read (default), all, or nothing")
     add("--keep-float32", action="append", metavar="P", help="an op type or node-name glob to keep; repeatable")
     add("--force-half", action="append", metavar="P", help="an op type or node-name glob to make half; repeatable")
+    add = parser.add_argument_group("speed").add_argument
+    meaning = "any is tuned for a GPU and runs on a CPU too (default); gpu may need one; cpu is for one with bfloat16"
+    add("--target", action=_Once, metavar="any|gpu|cpu", help=meaning)
+    meaning = "make constants of the weights that nothing writes (default with --target cpu)"
+    add("--freeze", action=argparse.BooleanOptionalAction, help=meaning)
+    add("--tune", action="store_true", help="time several forms on this machine, and write the fastest that holds")
     group = parser.add_argument_group("verification")
     _add_inputs(group)
     _add_criteria(group)
@@ -111,6 +116,7 @@ def _rewrite_parser() -> _Parser:
     add = partial(group.add_argument, action=_Once)
     add("--require", metavar="probed|verified", help="the weakest verdict to accept")
     add("--min-half-share", type=float, metavar="S", help="the least share of the work in half, from 0 to 1")
+    add("--min-speedup", type=float, metavar="R", help="the least speed on this machine, as a multiple of the input's")
     add = parser.add_argument_group("loss scaling").add_argument
     add("--loss-scale", metavar="dynamic|none|NUMBER|FILE.json", help="default dynamic; none for bfloat16")
     add("--initial-scale", type=float, metavar="S", help="default 32768")
@@ -137,7 +143,7 @@ def _command_parser(command: str) -> _Parser:
         parser.add_argument("other", metavar="B", help="another such model, or a model.onnx")
         _add_criteria(parser)
         meaning = "gpu emulates a GPU's kernels if this machine has none"
-        parser.add_argument("--target", action=_Once, metavar="any|gpu", help=meaning)
+        parser.add_argument("--target", action=_Once, metavar="any|gpu|cpu", help=meaning)
     if command == "bench":
         parser.add_argument("other", metavar="B", help="another such model")
         parser.add_argument("--runs", type=int, default=30, metavar="N", help="timed runs of each model (default 30)")

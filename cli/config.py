@@ -46,10 +46,10 @@ def _options(settings: dict[str, Any]) -> Options:
 def _overruled(flags: dict[str, Any]) -> set[str]:
     """Return the fields that would contradict these flags, which win."""
     names: set[str] = set()
-    if "samples" in flags:
+    if not flags.keys().isdisjoint(("samples", "tune", "min_speedup")):
         names.add("verify")
     if "verify" in flags:
-        names.update(("samples", "columns", "batch_size", "pixel_range"))
+        names.update(("samples", "columns", "batch_size", "pixel_range", "tune"))
     if flags.get("loss_scale", "dynamic") != "dynamic":
         names.update(SCALE_TUNING)
     if flags.get("dtype") == "float32":

@@ -16,7 +16,7 @@ from mprewrite.wording import counted, first_few, percent, tensor_type
 
 Lines = Iterator[tuple[str, str]]
 
-_COUNTED_AS_RETIRED = ("precomputed", "renamed", "removed")  # One finding sums these up.
+_COUNTED_AS_RETIRED = ("precomputed", "renamed", "removed", "constant")  # One finding sums these up.
 _MOST_LISTED, _MOST_LEFT_OUT = 5, 20
 _NOTABLE_SHARE = 0.1 + 1e-9
 _VERDICT_STYLES = {"verified": "bold green", "probed": "bold cyan", "not checked": "bold yellow"}

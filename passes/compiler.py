@@ -17,7 +17,7 @@ from mprewrite.analysis.analyses import Analyses
 from mprewrite.analysis.endpoints import Endpoint, find_endpoints
 from mprewrite.ir.cloning import clone_model
 from mprewrite.ir.model import Model
-from mprewrite.options import PASS_NAMES, Options, chosen_loss_scale, stores_half_weights
+from mprewrite.options import PASS_NAMES, Options, chosen_dtype, chosen_loss_scale, stores_half_weights
 from mprewrite.passes.context import Context, Pass
 from mprewrite.passes.pipeline import CONVERSIONS, NORMALIZATIONS, REPAIRS, RESPELLINGS, Announce, run_passes
 from mprewrite.passes.precision.choices import confirm_choices
@@ -119,7 +119,7 @@ class Compiler:
             del self._variants[variant.recipe]
         result = variant.context.fork(variant.analyses if in_place else None)
         result.plan, report = plan, result.report
-        report.version, report.dtype = metadata.version("mprewrite"), self.options.dtype
+        report.version, report.dtype = metadata.version("mprewrite"), chosen_dtype(self.options)
         report.decisions = plan.decisions(variant.target.half.name)
         run_passes(CONVERSIONS, result, self._announce)
         if is_for_fine_tuning:

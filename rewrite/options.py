@@ -42,7 +42,9 @@ PASS_NAMES = (
 SUPPORTING_PASS_NAMES = (
     "dataset-loops",
     "downgrade-ops",
+    "freeze",
     "guard-gradients",
+    "pack-weights",
     "restore-gelus",
     "retire-variables",
     "separate-pipelines",
@@ -55,6 +57,8 @@ IRREGULAR_FLAGS = {"inputs": "--input", "outputs": "--output", "metrics": "--met
 SCALE_TUNING = ("initial_scale", "growth_steps", "min_scale")  # The options that override a field of LossScale.
 _NOT_FOR_LIVE_FUNCTIONS = {
     "makes no trial run": ("samples", "columns", "batch_size", "pixel_range", "tolerance", "metrics", "require"),
+    "times nothing": ("tune", "min_speedup"),
+    "runs on your own variables": ("freeze",),
     "writes no file": ("onnx", "opset", "dry_run"),
     "takes its inputs and outputs from the function": ("signature", "inputs", "outputs"),
 }
@@ -79,8 +83,10 @@ class Options:
     `Annotated` type such as those above, a `Sequence` of one, or one `| None`. A few have a syntax of their own.
     """
 
-    dtype: Annotated[str, _one_of("float16", "bfloat16", "float32")] = "float16"
-    target: Annotated[str, _one_of("any", "gpu")] = "any"
+    dtype: Annotated[str, _one_of("float16", "bfloat16", "float32")] | None = None
+    target: Annotated[str, _one_of("any", "gpu", "cpu")] = "any"
+    freeze: Switch | None = None
+    tune: Switch = False
     weights: Annotated[str, _one_of("auto", "half", "float32")] = "auto"
     keep_float32: Sequence[Text] = ()
     force_half: Sequence[Text] = ()
@@ -94,6 +100,7 @@ class Options:
     metrics: Mapping[str, str | Check] = field(default_factory=dict, hash=False)
     require: Annotated[str, _one_of("probed", "verified")] | None = None
     min_half_share: Share | None = None
+    min_speedup: Amount | None = None
     signature: Text | None = None
     verify: Switch = True
     loss_scale: LossScale | PathLike | float | Mapping[str, Any] | None = None
@@ -115,6 +122,9 @@ class Options:
             as_path(self.samples)
         if self.samples is not None and not self.verify:
             raise UsageError("--samples asks to run the model and --no-verify forbids it. Drop one of them.")
+        if not self.verify and (self.tune or self.min_speedup is not None):
+            flag = "--tune" if self.tune else "--min-speedup"
+            raise UsageError(f"{flag} asks to run the model and --no-verify forbids it. Drop one of them.")
         if repeated := [title for title, count in Counter(map(str.strip, self.columns)).items() if count > 1]:
             raise UsageError(f"--columns names {repeated[0]} twice. Name each column once, as in --columns A,B,C.")
         for output, given in self.metrics.items():
@@ -199,6 +209,16 @@ def _split_columns(text: str) -> list[str]:
         raise UsageError(f"--columns is {text[:80]!r}. Give names on one line, as in --columns A,B,C.") from None
 
 
+def chosen_dtype(options: Options) -> str:
+    """Return the dtype that the user gave, or else the one that the target runs fastest."""
+    return options.dtype or ("bfloat16" if options.target == "cpu" else "float16")
+
+
+def freezes(options: Options) -> bool:
+    """Return whether weights become constants. A CPU wants that, unless they are to stay as they are."""
+    return options.target == "cpu" and stores_half_weights(options) if options.freeze is None else options.freeze
+
+
 def stores_half_weights(options: Options) -> bool:
     """Return whether weights may be rounded for storage. If they may not, every stored value stays as it is."""
     return options.weights != "float32" and "store-weights" not in options.skip
@@ -207,7 +227,7 @@ def stores_half_weights(options: Options) -> bool:
 def chosen_loss_scale(options: Options) -> LossScale | None:
     """Return the loss scale that the options ask for, or None for no scaling."""
     tuning = {name: value for name in SCALE_TUNING if (value := getattr(options, name)) is not None}
-    default = "dynamic" if options.dtype == "float16" or tuning else "none"
+    default = "dynamic" if chosen_dtype(options) == "float16" or tuning else "none"
     scale = parse_loss_scale(default if options.loss_scale is None else options.loss_scale)
     if tuning and not (scale and scale.dynamic):
         flag = _flag(next(iter(tuning)))

@@ -27,6 +27,7 @@ from mprewrite.edit.variables.changes import retype_variables
 from mprewrite.ir.dtypes import FLOAT32, HALVES, dtype_name
 from mprewrite.ir.graph import Node
 from mprewrite.ir.model import Variable
+from mprewrite.options import chosen_dtype
 from mprewrite.passes.context import Context, named_pass
 from mprewrite.passes.precision.marks import drop_outdated_marks
 from mprewrite.passes.precision.weights import storage_obstacle
@@ -71,7 +72,7 @@ def _widen(variables: list[Variable], is_moved: bool, context: Context) -> list[
     retype_variables(model, context.analyses.use, variables, FLOAT32)
     context.drop_analyses()
     widened = unmix(context.analyses.flow, interface)
-    drop_outdated_marks(model, context.options.dtype)
+    drop_outdated_marks(model, chosen_dtype(context.options))
     context.born_half = {node.key for node in born_half}
     context.born_float32 = {node.key for node in born_float32}
     return widened

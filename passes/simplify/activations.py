@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from mprewrite.analysis.marks import SATURATING_ATTR
-from mprewrite.edit.builder import Builder
+from mprewrite.edit.builder import Builder, state_shape
 from mprewrite.idioms.gelus import ERF_SLOPE, ROUGHLY, TANH_SLOPE, Gelu, gelus_at
 from mprewrite.idioms.view import Kind
 from mprewrite.ir.dtypes import FLOAT32
 from mprewrite.ir.graph import Value
-from mprewrite.ops.families import SHORTEST_GELU
+from mprewrite.ops.families import FUSED_WITH_A_MATMUL, SHORTEST_GELU
 from mprewrite.passes.context import Context, named_pass
 from mprewrite.passes.repair.widen import widen_model
 from mprewrite.passes.simplify.editor import Editor
 from mprewrite.passes.simplify.known import Known
+from mprewrite.passes.simplify.layers import copy_with, moves_after, repeat_moves
 from mprewrite.passes.simplify.view import TensorFlowView
 from mprewrite.passes.simplify.weights import Weights
 
@@ -32,6 +34,31 @@ def respell_gelus(editor: Editor, known: Known) -> None:
             editor.replace(gelu.end, _with_sigmoid(gelu))
         elif sorted(value.node.op for value in gelu.inner) != SHORTEST_GELU:
             editor.replace(gelu.end, _with_erf(gelu, gelu.stretch * ERF_SLOPE))
+
+
+def fuse_activations(editor: Editor, known: Known) -> None:
+    """Put each activation straight after its matmul, in the spelling that oneDNN makes a part of the matmul.
+
+    Before: gelu(reshape(x @ w + b))
+    After:  reshape(gelu(x @ w + b))
+    """
+    layers = {}  # For the last of the reshapes after each layer, the layer's result and those reshapes.
+    for matmul in editor.nodes({"MatMul"}):
+        use = editor.sole_reader(matmul.output)
+        result = use.node.output if use and use.node.op == "BiasAdd" else matmul.output
+        moves = moves_after(result, editor)
+        layers[editor.source(moves[-1].output if moves else result)] = result, moves
+    for gelu in _gelus(editor, known, Kind.ERF, Kind.TANH, Kind.SIGMOID):
+        result, moves = layers.get(editor.source(gelu.x), (None, []))
+        if result and (gelu.cubic or moves):
+            flat = replace(gelu, x=result)
+            spelled = _with_tanh(flat) if gelu.cubic else _with_erf(flat, gelu.stretch * ERF_SLOPE)
+            editor.replace(gelu.end, repeat_moves(state_shape(spelled, result.shape), moves))
+    for activation in editor.nodes(FUSED_WITH_A_MATMUL):
+        result, moves = layers.get(editor.source(activation.inputs[0]), (None, []))
+        if result and moves and editor.sole_reader(moves[-1].output):
+            spelled = copy_with(activation, [result], result.shape)
+            editor.replace(activation.output, repeat_moves(spelled, moves))
 
 
 @named_pass("restore-gelus")
@@ -79,3 +106,17 @@ def _with_sigmoid(gelu: Gelu[Value]) -> Value:
     squares = step("Mul", step("Mul", x, x), builder.constant(linear * gelu.cubic * gelu.stretch**2, FLOAT32))
     slope = step("AddV2", squares, builder.constant(linear, FLOAT32))
     return builder.value("Mul", x, builder.value("Sigmoid", step("Mul", x, slope)))
+
+
+def _with_tanh(gelu: Gelu[Value]) -> Value:
+    """Grappler finds the tanh form only with its products grouped like this."""
+    builder, x = Builder.beside(gelu.end.node), gelu.x
+
+    def step(op: str, first: Value, second: Value | float | None = None) -> Value:
+        other = builder.constant(second, FLOAT32) if isinstance(second, float) else second
+        return builder.value(op, first, *([other] if other else []), **{SATURATING_ATTR: True})
+
+    cube = step("Mul", step("Mul", x, step("Square", x)), gelu.cubic * gelu.stretch**2)
+    tanh = builder.value("Tanh", step("Mul", step("AddV2", x, cube), TANH_SLOPE * gelu.stretch))
+    gate = builder.value("AddV2", tanh, builder.constant(1, FLOAT32))
+    return builder.value("Mul", builder.value("Mul", x, builder.constant(0.5, FLOAT32)), gate)

@@ -9,10 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from mprewrite import ops
+from mprewrite.edit.builder import state_shape
+from mprewrite.edit.functions import copy_node
 from mprewrite.ir.data_formats import takes_channels_last
 from mprewrite.ir.dtypes import Array
 from mprewrite.ir.einsums import written_equation
-from mprewrite.ir.graph import Node, Shape, Value
+from mprewrite.ir.graph import SCOPE, Node, Shape, Value
 from mprewrite.passes.simplify.editor import COPIES, Editor
 from mprewrite.passes.simplify.weights import Weight, Weights
 
@@ -108,3 +110,31 @@ def copy_onto(node: Node, operand: Value) -> Value:
     copy.drop_attr("_class")
     copy.set_inputs([operand, *node.inputs[1:]])
     return copy.output
+
+
+def copy_with(node: Node, inputs: list[Value], shape: Shape | None) -> Value:
+    """Add a copy of the node with other inputs, and so another shape. Reports and patterns take it for the node."""
+    copy = copy_node(node, node.graph)
+    node.graph.rename(copy, f"{node.name}/{SCOPE}_moved")
+    copy.is_added = True
+    for name in ("_class", "_output_shapes"):
+        copy.drop_attr(name)
+    copy.set_inputs(inputs)
+    return state_shape(copy.output, shape) if len(copy.outputs) == 1 else copy.output
+
+
+def moves_after(value: Value, editor: Editor) -> list[Node]:
+    """Return the reshapes and copies through which a tensor passes, for as long as nothing else reads it."""
+    moves = []
+    while (use := editor.sole_reader(value)) and use.node.op in RESHAPES | COPIES:
+        moves.append(use.node)
+        value = use.node.output
+    return moves
+
+
+def repeat_moves(value: Value, moves: list[Node]) -> Value:
+    """Reshape a tensor as these moves did another of its shape. Readers of their shapes follow, so that they can go."""
+    for move in moves:
+        value = value if move.op in COPIES else copy_onto(move, value)
+        move.output.replace_uses(value, lambda use: use.node.op in ops.SHAPE_READERS)
+    return value

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mprewrite import ops
 from mprewrite.edit.builder import Builder
-from mprewrite.ir.dtypes import INT32
+from mprewrite.edit.variables.reads import read_from
 from mprewrite.ir.model import Variable
 from mprewrite.passes.simplify.editor import Editor
 
@@ -21,15 +21,13 @@ def gather_from_reads(editor: Editor) -> None:
     use = editor.context.analyses.use
     tied = {variable for variable in editor.model.variables if _is_tied(variable, editor)}
     for lookup in lookups:
-        handle, indices = lookup.inputs
+        handle = lookup.inputs[0]
         variables = use.variables_at.get(handle)
         if variables and tied.issuperset(variables) and editor.is_unconditional(lookup):
-            builder, dtype = Builder.beside(lookup), lookup.output.dtype
-            table = builder.read(handle, dtype)
+            table = Builder.beside(lookup).read(handle, lookup.output.dtype)
             table.node.add_control(*lookup.controls)
-            inputs = [table, indices, builder.constant(lookup.attr("batch_dims").i, INT32)]
-            lookup.proto.attr["Tparams"].type, lookup.proto.attr["Taxis"].type = dtype, INT32
-            editor.change_op(lookup, "GatherV2", inputs, keep=("Tparams", "Tindices", "Taxis", "batch_dims"))
+            read_from(table, lookup)
+            editor.edits += 1
 
 
 def _is_tied(variable: Variable, editor: Editor) -> bool:

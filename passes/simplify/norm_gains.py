@@ -15,7 +15,7 @@ from mprewrite.ir.graph import Node, Value
 from mprewrite.passes.simplify.editor import ADDS, COPIES, Editor, either_way, other_input
 from mprewrite.passes.simplify.folding import suits_half
 from mprewrite.passes.simplify.known import Known
-from mprewrite.passes.simplify.layers import RESHAPES, Layer, copy_onto, find_layers
+from mprewrite.passes.simplify.layers import RESHAPES, Layer, copy_onto, find_layers, moves_after
 from mprewrite.passes.simplify.view import TensorFlowView
 from mprewrite.passes.simplify.weights import Weight, Weights
 
@@ -108,9 +108,8 @@ class _Folder:
 
     def _has_room(self, layer: Layer, site: _Site) -> bool:
         """Return whether the offset, if there is one, can join a bias that the layer has anyway."""
-        value = layer.node.output
-        while (use := self._editor.sole_reader(value)) and use.node.op in RESHAPES | COPIES:
-            value = use.node.output
+        last = (moves_after(layer.node.output, self._editor) or [layer.node])[-1]
+        use = self._editor.sole_reader(last.output)
         has_bias = use and use.node.op in (*ADDS, "BiasAdd") and self._known.of(other_input(use)) is not None
         return site.offset is None or bool(has_bias)
 

@@ -12,11 +12,8 @@ It leaves alone each variable whose stored value was at most rounded, and went i
 from __future__ import annotations
 
 from mprewrite.analysis.variables.optimizer_state import variables_with_slots
-from mprewrite.edit.variables.moving import move_variables
-from mprewrite.edit.variables.object_graph import listed_beside
+from mprewrite.edit.variables.moving import mark_rest_of_lists, move_variables
 from mprewrite.edit.variables.removal import is_unread, remove_variables
-from mprewrite.ir.graph import SHORTENED_LIST_ATTR
-from mprewrite.ir.model import Variable
 from mprewrite.passes.context import Context
 from mprewrite.passes.precision.store_weights import store_weights
 from mprewrite.wording import counted
@@ -31,7 +28,7 @@ def retire_folded_variables(context: Context) -> bool:
     folded = [variable for variable in model.variables if variable.key in changed or variable.key in checkpoint.baked]
     if not folded:
         return False
-    _mark_rest_of_lists(context, folded)
+    mark_rest_of_lists(model, context.analyses.use, folded)
     with_slots, use = variables_with_slots(model), context.analyses.use
     gone = dict.fromkeys(v for v in folded if v.key not in changed and v not in with_slots and is_unread(v, use))
     if gone:
@@ -46,12 +43,3 @@ def retire_folded_variables(context: Context) -> bool:
     for variable in gone:
         context.note("removed", variable.name, "no longer counts, and is gone", stage=store_weights)
     return True
-
-
-def _mark_rest_of_lists(context: Context, folded: list[Variable]) -> None:
-    """Mark what is left of a list such as `trainable_variables`. A live function refuses to train just that."""
-    trainable = [variable for variable in folded if variable.trainable]
-    rest = (variable for variable in listed_beside(context.model, trainable) if variable.trainable)
-    for variable in set(rest).difference(folded):
-        for read in context.analyses.use.of[variable].reads:
-            read.node.proto.attr[SHORTENED_LIST_ATTR].s = trainable[0].name.encode()

@@ -20,10 +20,12 @@ from mprewrite.ir.model import Variable
 from mprewrite.options import stores_half_weights
 from mprewrite.passes.context import Context, named_pass
 from mprewrite.passes.precision.plan import PLANNING
-from mprewrite.passes.simplify.activations import respell_gelus
+from mprewrite.passes.simplify.activations import fuse_activations, respell_gelus
 from mprewrite.passes.simplify.biases import move_biases
+from mprewrite.passes.simplify.dense import flatten_matmuls
 from mprewrite.passes.simplify.editor import ADDS, COPIES, Editor
 from mprewrite.passes.simplify.folding import fold_into_layers
+from mprewrite.passes.simplify.fused_norms import fuse_layer_norms
 from mprewrite.passes.simplify.idle_ops import absorb_pads, absorb_transposes, drop_idle_ops, drop_swish_gradients
 from mprewrite.passes.simplify.known import Known
 from mprewrite.passes.simplify.layer_norms import respell_layer_norms
@@ -31,6 +33,8 @@ from mprewrite.passes.simplify.lookups import gather_from_reads
 from mprewrite.passes.simplify.masks import shift_masks
 from mprewrite.passes.simplify.norm_gains import fold_norm_gains
 from mprewrite.passes.simplify.precomputing import store_in_constants, store_in_variables
+from mprewrite.passes.simplify.residuals import fuse_residual_sums
+from mprewrite.passes.simplify.unread import skip_unread_pixels, skip_unread_rows
 from mprewrite.passes.simplify.weights import Weights
 from mprewrite.targets.target import SIMPLIFICATIONS
 
@@ -59,7 +63,13 @@ def simplify(context: Context) -> bool:
         "layer-norm": lambda: respell_layer_norms(editor, known),
         "masks": lambda: shift_masks(editor, known),
         "fold-weights": lambda: _report(context, _fold(editor)),
+        "flat-matmuls": lambda: flatten_matmuls(editor),
         "biases": lambda: move_biases(editor),
+        "unread-rows": lambda: skip_unread_rows(editor, known),
+        "unread-pixels": lambda: skip_unread_pixels(editor, known),
+        "fused-sums": lambda: fuse_residual_sums(editor),
+        "fused-activations": lambda: fuse_activations(editor, known),
+        "fused-norms": lambda: fuse_layer_norms(editor, known),
         "lookups": lambda: gather_from_reads(editor),
     }
     for name, rewrite in rewrites.items():

@@ -30,7 +30,7 @@ from mprewrite.edit.builder import Builder, state_shape
 from mprewrite.edit.retyping import hand_over_name, reconcile
 from mprewrite.edit.variables.changes import add_variables, handle_in
 from mprewrite.errors import UsageError
-from mprewrite.ir.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES, INT64
+from mprewrite.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, FLOATS, HALVES, INT64
 from mprewrite.ir.graph import SCOPE, Use, Value
 from mprewrite.loss_scale import LossScale
 from mprewrite.passes.context import Context, named_pass
@@ -46,7 +46,7 @@ def scale_loss(context: Context) -> bool:
     if scale is None:
         unscaled = [value for step in training.steps if not step.own_scaler for value in step.region.tainted]
         unscaled += training.unscalable_gradients
-        if context.options.dtype == "float16" and _has_half(unscaled, context.plan):
+        if context.half.dtype == FLOAT16 and _has_half(unscaled, context.plan):
             context.note("warning", "gradients", "are float16 and unscaled, as --loss-scale none asks")
         return False
     context.steps = states = list(_states(context))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 
@@ -23,6 +24,7 @@ _STATEFUL_FORM = {
     "StatelessWhile": "While",
 }
 
+_OWN_OUTPUTS = "_num_original_outputs"  # On a loop: how many of its outputs are not kept for its gradient.
 _LINKS_TO_OTHER_FUNCTIONS = (*SWAP_ATTRS, "_implements")
 
 
@@ -115,24 +117,60 @@ def return_flag(call: Node, flag: Value) -> Value:
     return _extend_outputs(call, "Tout", BOOL)
 
 
-def remove_argument(call_sites: Sequence[Node], argument: Node) -> None:
-    """Remove an unused argument from a function and its call sites, none of which may be a loop or a branch.
+def stop_passing(arguments: Iterable[Node], sites: Mapping[Graph, Sequence[Node]]) -> None:
+    """Take the arguments' inputs from every call, and their results from every loop's body.
 
-    If a saved method captures the argument, the capture is removed too.
+    The arguments must include their counterparts in the other functions of a loop or a branch. Once nothing reads
+    them or a loop's outputs for them, `remove_arguments` finishes the job.
     """
-    graph = argument.graph
-    position = graph.arguments.index(argument)
-    for call in call_sites:
-        port = call.input_ports[position + first_argument(call)]
-        call.set_inputs(value for i, value in enumerate(call.inputs) if i != position + first_argument(call))
-        del call.proto.attr[port.attr].list.type[port.position]
+    for call, positions in _passed_at(arguments, sites).items():
+        call.set_inputs(value for i, value in enumerate(call.inputs) if i not in positions)
+        for position in positions if call.op in LOOPS else ():
+            callees(call)[-1].results[position].set_inputs([])
+
+
+def remove_arguments(arguments: Sequence[Node], sites: Mapping[Graph, Sequence[Node]]) -> None:
+    """Remove arguments after `stop_passing`, with what saved methods capture for them."""
+    for call, positions in _passed_at(arguments, sites).items():
+        for position in sorted(positions, reverse=True):
+            port = call.input_ports[position]
+            del call.proto.attr[port.attr].list.type[port.position]
+            if call.op in LOOPS:
+                _remove_loop_output(call, position)
         call.drop_attr("_read_only_resource_inputs")
         call.refresh()
-    concrete = graph.program.meta.object_graph_def.concrete_functions
-    if graph.name in concrete and position >= len(graph.arguments) - len(concrete[graph.name].bound_inputs):
-        del concrete[graph.name].bound_inputs[position - len(graph.arguments)]
-    del graph.arguments[position], graph.parameters[argument]
-    graph.remove([argument])
+    for argument in arguments:
+        graph = argument.graph
+        position = graph.arguments.index(argument)
+        concrete = graph.program.meta.object_graph_def.concrete_functions
+        if graph.name in concrete and position >= len(graph.arguments) - len(concrete[graph.name].bound_inputs):
+            del concrete[graph.name].bound_inputs[position - len(graph.arguments)]
+        if position < len(graph.results) and not graph.results[position].inputs:
+            del graph.parameters[graph.results.pop(position)]
+        del graph.arguments[position], graph.parameters[argument]
+        graph.remove([argument])
+
+
+def _passed_at(arguments: Iterable[Node], sites: Mapping[Graph, Sequence[Node]]) -> dict[Node, set[int]]:
+    """Return the positions of each call's inputs that become these arguments."""
+    positions: dict[Node, set[int]] = defaultdict(set)
+    for argument in arguments:
+        index = argument.graph.arguments.index(argument)
+        for call in sites.get(argument.graph, ()):
+            positions[call].add(index + first_argument(call))
+    return positions
+
+
+def _remove_loop_output(loop: Node, position: int) -> None:
+    for name in ("output_shapes", "_output_shapes"):
+        if len(loop.attr(name).list.shape) == len(loop.outputs):
+            del loop.proto.attr[name].list.shape[position]
+    if position < loop.attr(_OWN_OUTPUTS).i:
+        loop.proto.attr[_OWN_OUTPUTS].i -= 1
+    loop.proto.ClearField("experimental_type")
+    del loop.outputs[position]
+    for index, value in enumerate(loop.outputs):
+        value.index = index
 
 
 def copy_node(node: Node, graph: Graph) -> Node:

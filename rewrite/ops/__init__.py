@@ -72,6 +72,7 @@ SHAPE_READERS = computing(Math.SHAPE)
 MOVEMENT = computing(Math.COPY, Math.JOIN, Math.PART, Math.LOOKUP) & HALF_CAPABLE | CONTAINER_OPS
 ARITHMETIC = HALF_CAPABLE - HALF_BY_DEFAULT - MOVEMENT - SHAPE_READERS - STORED - CALLERS - computing(Math.CAST)
 
+ELEMENTWISE = frozenset(op.name for op in arithmetic.RECORDS if op.math is not Math.OTHER) - {"AccumulateNV2"}
 DIVISIONS = computing(Math.DIVIDE)
 REDUCTIONS = _where(lambda op: op.kept_by is Rule.REDUCTION)
 FUSED_NORMS = tagged(Tag.FUSED_NORM)

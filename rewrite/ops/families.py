@@ -8,6 +8,7 @@ def _named(names: str) -> frozenset[str]:
 # The starts of the names of ops whose dtype is part of what they mean.
 BOUND_TO_A_FORMAT = ("Placeholder", "Bitcast", "Decode", "Parse", "Serialize", "Ref", "PyFunc", "XlaCallModule")
 FINISHING_A_STATISTIC = _named("Identity Add AddV2 Mul RealDiv Sqrt Rsqrt Reciprocal Pow")  # From a sum to a divisor.
+FUSED_WITH_A_MATMUL = _named("Relu Relu6 Elu LeakyRelu Tanh Sigmoid")  # By oneDNN, if a bias comes between.
 FUSING_A_BIAS = _named("MatMul Conv2D Conv3D DepthwiseConv2dNative")  # Runtimes fuse these with a BiasAdd after them.
 IGNORING_LAYOUT = _named("Size Rank L2Loss HistogramSummary")
 INPUT_AND_OUTPUT = _named("SaveV2 RestoreV2 Assert Print IteratorGetNext")  # They compute nothing.

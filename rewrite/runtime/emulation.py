@@ -21,7 +21,7 @@ from mprewrite.ir.graph import Node, Value
 from mprewrite.targets.kernel_faults import cpu_fault
 from mprewrite.targets.target import Target, has_only_gpu_kernel
 
-_TARGETS = {half.dtype: Target(half, runs_on_cpu=False) for half in HALF_FORMATS.values()}
+_TARGETS = {half.dtype: Target(half, "gpu") for half in HALF_FORMATS.values()}
 
 
 def emulating_gpu(given: Analyses) -> Analyses:

@@ -10,7 +10,7 @@ from importlib import resources
 from mprewrite.ir.dtypes import HALF_FORMATS, HalfFormat
 from mprewrite.ir.graph import ARGUMENT, RESULT, Node, Slot
 from mprewrite.ops import CALLERS
-from mprewrite.options import Options
+from mprewrite.options import Options, chosen_dtype
 from mprewrite.reasons import Reason, Rule
 from mprewrite.targets.kernel_faults import cpu_fault, gpu_fault
 
@@ -18,9 +18,14 @@ GPU_ONLY = " on a GPU alone"  # Follows a format's name in the kernel table.
 _KERNEL_FREE = CALLERS | {ARGUMENT, RESULT}
 _LAUNCH = 512  # What starting one more kernel costs, in bytes written.
 
-SIMPLIFICATIONS = frozenset(
-    {"idle-ops", "transposes", "pads", "swish", "gelu", "layer-norm", "masks", "fold-weights", "biases", "lookups"}
-)
+_SHORTER_SPELLINGS = frozenset({"idle-ops", "transposes", "pads", "swish", "gelu", "layer-norm", "masks", "biases"})
+_FOR_EVERY_DEVICE = _SHORTER_SPELLINGS | {"fold-weights", "lookups", "unread-rows"}
+_FOR_DEVICE = {
+    "any": {"channels-last"},
+    "gpu": {"fused-norms", "joint-projections"},
+    "cpu": {"channels-last", "fused-norms", "flat-matmuls", "fused-activations", "fused-sums", "unread-pixels"},
+}
+SIMPLIFICATIONS = _FOR_EVERY_DEVICE.union(*_FOR_DEVICE.values()) - {"channels-last"}
 
 
 @cache
@@ -39,12 +44,16 @@ class Target:
     """The hardware that a result is for: its kernels, its costs in bytes written, and the rewrites that suit it."""
 
     half: HalfFormat
-    runs_on_cpu: bool  # Whether the result must run on a CPU as well as on a GPU.
+    device: str  # As --target names it.
+
+    @property
+    def runs_on_cpu(self) -> bool:
+        return self.device != "gpu"
 
     @property
     def rewrites(self) -> frozenset[str]:
-        """The passes and simplifications that respell a model for it. Only a CPU needs channels-last data."""
-        return SIMPLIFICATIONS | {"channels-last"} if self.runs_on_cpu else SIMPLIFICATIONS
+        """The passes and simplifications that respell a model for it."""
+        return _FOR_EVERY_DEVICE | _FOR_DEVICE[self.device]
 
     def may_need_gpu(self, node: Node) -> bool:
         """Return whether the node may use a kernel that a CPU lacks, or gets wrong."""
@@ -86,5 +95,5 @@ class Target:
 
 
 def chosen_target(options: Options) -> Target:
-    half = HALF_FORMATS.get(options.dtype, HALF_FORMATS["float16"])  # With float32 nothing becomes half, so any does.
-    return Target(half, runs_on_cpu=options.target != "gpu")
+    # With float32 nothing becomes half, so any format does.
+    return Target(HALF_FORMATS.get(chosen_dtype(options), HALF_FORMATS["float16"]), options.target)

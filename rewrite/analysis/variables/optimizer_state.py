@@ -58,15 +58,16 @@ def _is_colocated(variable: Variable, weights: dict[str, Variable]) -> bool:
     return any(owner and owner.shape == variable.shape and f"{owner.name}/" in variable.name for owner in owners)
 
 
-def variables_with_slots(model: Model) -> set[Variable]:
-    """Return the variables with a legacy optimizer's slots. The object loader gives a slot its variable's dtype."""
-    owners = {
-        (program, slot.original_variable_node_id)
-        for program in model.programs
-        for item in program.meta.object_graph_def.nodes
-        for slot in item.slot_variables
-    }
-    return {variable for variable in model.variables if not owners.isdisjoint(variable.objects)}
+def variables_with_slots(model: Model) -> dict[Variable, list[Variable]]:
+    """Return the variables that have a legacy optimizer's slots, with those. The object loader ties their dtypes."""
+    variable_at = {place: variable for variable in model.variables for place in variable.objects}
+    found: dict[Variable, list[Variable]] = {}
+    for program in model.programs:
+        for slot in (slot for item in program.meta.object_graph_def.nodes for slot in item.slot_variables):
+            if owner := variable_at.get((program, slot.original_variable_node_id)):
+                state = variable_at.get((program, slot.slot_variable_node_id))
+                found.setdefault(owner, []).extend([state] if state else [])
+    return found
 
 
 def _owned_by_optimizers(program: Program) -> set[int]:

@@ -8,9 +8,9 @@ from typing import Any
 from mprewrite.analysis.variables.savers import listed_strings
 from mprewrite.analysis.variables.use import VariableUse
 from mprewrite.edit.builder import Builder, become_no_op
-from mprewrite.edit.variables.object_graph import move_objects
+from mprewrite.edit.variables.object_graph import listed_beside, move_objects
 from mprewrite.edit.variables.savers import set_strings
-from mprewrite.ir.graph import OWN_READ, SCOPE, Node, Program
+from mprewrite.ir.graph import OWN_READ, SCOPE, SHORTENED_LIST_ATTR, Node, Program
 from mprewrite.ir.model import Model, Variable
 from mprewrite.ir.naming import distinct
 from mprewrite.ir.tensorflow_internals import CondContextDef, WhileContextDef
@@ -34,7 +34,7 @@ def move_variables(model: Model, use: VariableUse, variables: list[Variable]) ->
         if program.meta.HasField("object_graph_def"):
             checkpoint.renamed.update(move_objects(model, program, variables))
         renamed: dict[str, str] = {}
-        needed = _needed_by_name(program)
+        needed = needed_by_name(program)
         for variable in variables:
             renamed |= _rename_nodes(program, variable, use, needed)
         _rename_in_collections(program, renamed)
@@ -42,6 +42,15 @@ def move_variables(model: Model, use: VariableUse, variables: list[Variable]) ->
         keys = listed_strings(saver, 1)
         if not checkpoint.renamed.keys().isdisjoint(keys):
             set_strings(saver, 1, [checkpoint.renamed.get(key, key) for key in keys])
+
+
+def mark_rest_of_lists(model: Model, use: VariableUse, leaving: list[Variable]) -> None:
+    """Mark what is left of a list such as `trainable_variables`. A live function refuses to train just that."""
+    trainable = [variable for variable in leaving if variable.trainable]
+    rest = (variable for variable in listed_beside(model, trainable) if variable.trainable)
+    for variable in set(rest).difference(leaving):
+        for read in use.of[variable].reads:
+            read.node.proto.attr[SHORTENED_LIST_ATTR].s = trainable[0].name.encode()
 
 
 def _rename_nodes(program: Program, variable: Variable, use: VariableUse, needed: set[Node]) -> dict[str, str]:
@@ -73,7 +82,7 @@ def _rename_nodes(program: Program, variable: Variable, use: VariableUse, needed
     return renamed
 
 
-def _needed_by_name(program: Program) -> set[Node]:
+def needed_by_name(program: Program) -> set[Node]:
     """Return the top-level nodes that are fed, fetched, or read by a fetch-only node."""
     main = program.main
     inputs = {name.lstrip("^").partition(":")[0] for proto in main.fetch_only.values() for name in proto.input}

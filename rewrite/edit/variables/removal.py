@@ -8,17 +8,17 @@ from mprewrite.analysis.flow import Flow
 from mprewrite.analysis.variables.savers import SAVE
 from mprewrite.analysis.variables.use import VariableUse
 from mprewrite.edit.builder import Builder
-from mprewrite.edit.functions import remove_argument
+from mprewrite.edit.functions import remove_arguments, stop_passing
 from mprewrite.edit.variables.object_graph import remove_objects
 from mprewrite.edit.variables.savers import drop_entries
 from mprewrite.ir.calls import callees
 from mprewrite.ir.dtypes import BOOL, STRING
-from mprewrite.ir.graph import ARGUMENT, Graph, Node, Program
+from mprewrite.ir.graph import ARGUMENT, RESULT, Graph, Node, Program, Value
 from mprewrite.ir.model import Model, Variable
 from mprewrite.ir.reachability import closure
 from mprewrite.ir.tensorflow_internals import CondContextDef
 from mprewrite.ir.variable_collections import parse_definition, variable_collections
-from mprewrite.ops import CALLS, VARIABLES
+from mprewrite.ops import CALLERS, CALLS, LOOPS, VARIABLES
 
 _STATUS_CHECKS = ("VarIsInitializedOp", "IsVariableInitialized")
 
@@ -49,36 +49,40 @@ def remove_variables(model: Model, variables: list[Variable]) -> None:
         # Code that lists uninitialized variables packs these by position.
         if any(user.node.op == "Pack" for user in check.output.uses):
             check.output.replace_uses(Builder.beside(check).constant(True, BOOL))
-    removed = closure([handle.node for handle in handles], _dependents)
+    users = [user for handle in handles for user in _users(handle)]
+    removed = closure([*(handle.node for handle in handles if handle.node.op not in LOOPS), *users], _dependents)
     for entry in entries:
         removed.update(dict.fromkeys(entry.copies))
     for merge in [user.node for node in removed for value in node.outputs for user in value.uses]:
         if merge.op == "MergeSummary":
             _drop_summaries(merge, removed)
     removed.update(_with_initial_values(removed, model))
-    passed = dict.fromkeys(filter(_is_passed, removed))
+    arguments = [node for node in removed if node.op == ARGUMENT]
+    stop_passing(arguments, flow.sites)
     for graph in model.graphs():
-        graph.remove(node for node in removed if node.graph is graph and node not in passed)
-    _remove_passed_handles(list(passed), flow)
+        graph.remove(node for node in removed if node.graph is graph and node.op != ARGUMENT)
+    remove_arguments(arguments, flow.sites)
     drop_entries(entry for entry in entries if entry.op.op != SAVE)
     for program in model.programs:
         _clean_collections(program)
         if ids := {i for variable in variables for i in variable.ids_in(program)}:
             remove_objects(model, program, ids)
     if model.checkpoint:
-        model.checkpoint.removed.update(variable.key for variable in variables if variable.key)
+        for key in filter(None, (variable.key for variable in variables)):
+            model.checkpoint.removed.add(key)
+            model.checkpoint.added.pop(key, None)
     gone = set(variables)
     model.variables = [variable for variable in model.variables if variable not in gone]
 
 
-def _is_passed(node: Node) -> bool:
-    is_argument = any(use.node.op in CALLS for value in node.outputs for use in value.uses)
-    return is_argument or node.op in (ARGUMENT, "VarHandleOp")
+def _users(value: Value) -> list[Node]:
+    """Return the nodes that cannot do without the tensor. A call only stops passing it."""
+    users = (use.node for use in value.uses)
+    return [user for user in users if user.op not in CALLERS and user.op not in (RESULT, "MergeSummary")]
 
 
 def _dependents(node: Node) -> Iterable[Node]:
-    users = (use.node for value in node.outputs for use in value.uses)
-    return [user for user in users if user.op not in CALLS and user.op != "MergeSummary"]
+    return [user for value in node.outputs for user in _users(value)]
 
 
 def _drop_summaries(merge: Node, removed: dict[Node, None]) -> None:
@@ -105,20 +109,6 @@ def _with_initial_values(removed: dict[Node, None], model: Model) -> dict[Node, 
                 found[before] = None
                 pending.append(before)
     return found
-
-
-def _remove_passed_handles(nodes: list[Node], flow: Flow) -> None:
-    """Remove handles and the arguments that pass them on, innermost first, so that none is still in use."""
-    while nodes:
-        free = [node for node in nodes if not node.output.uses]
-        if not free:
-            raise AssertionError(f"{nodes[0]} is still in use")
-        for node in free:
-            if node.op == ARGUMENT:
-                remove_argument(flow.sites.get(node.graph, []), node)
-            else:
-                node.graph.remove([node])
-        nodes = [node for node in nodes if node.graph.nodes.get(node.name) is node]
 
 
 def _is_gone(graph: Graph, name: str) -> bool:
