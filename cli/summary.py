@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import shlex
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
@@ -41,11 +42,25 @@ def rewrite_summary(report: Report, verbose: bool) -> Lines:
         yield f"  error    {report.errors[worst]:.2g} at most, in {worst}", ""
     if report.device:
         yield f"  checked  on {report.device}, with Grappler on", ""
+    if report.speedup is not None:
+        yield f"  speed    {report.speedup:.2f}x the input's, on {report.device}", ""
     if report.left_out:
         yield f"  left out {first_few(report.left_out, len(report.left_out) if verbose else _MOST_LEFT_OUT)}", ""
     if report.dtype != "float32":
         yield from _kept(report, verbose)
     yield from _findings(report, verbose)
+    yield from _candidates(report)
+    yield from ((f"{each.subject} {each.detail}.", "yellow") for each in report.findings if each.kind == "device")
+
+
+def _candidates(report: Report) -> Lines:
+    if report.candidates:
+        yield f"Tuned{'ms':>8}{'error':>9}{'half':>6}  {'verdict':<17}flags", "bold"
+    for form in sorted(report.candidates, key=lambda form: form.milliseconds or math.inf):
+        time = "-" if form.milliseconds is None else f"{form.milliseconds:g}"
+        error = "-" if form.error is None else f"{form.error:.2g}"
+        figures = f"{time:>9}{error:>9}{percent(form.half_work_share):>6}  {form.verdict:<17}"
+        yield f"  {'->' if form.chosen else '  '}{figures}{shlex.join(form.flags)}", "bold" if form.chosen else ""
 
 
 def _converted(report: Report) -> Lines:
@@ -96,7 +111,7 @@ def _kept(report: Report, verbose: bool) -> Lines:
 def _findings(report: Report, verbose: bool) -> Lines:
     by_kind: dict[str, dict[str, None]] = defaultdict(dict)  # Several traces of one layer give the same line.
     for finding in report.findings:
-        if finding.kind != "warning" and (verbose or finding.kind not in _COUNTED_AS_RETIRED):
+        if finding.kind not in ("warning", "device") and (verbose or finding.kind not in _COUNTED_AS_RETIRED):
             by_kind[finding.kind][f"  {finding.stage}: {finding.subject} {finding.detail}"] = None
     if by_kind:
         yield "Findings", "bold"
@@ -169,4 +184,4 @@ def timing_summary(timing: Timing) -> Lines:
         yield f"  {label}  median {median:.3f} ms, spread {low:.3f} to {high:.3f} ms (quartiles)", ""
     yield f"  ratio A/B {timing.speedup:.2f}", ""
     if timing.device == "CPU":
-        yield "A CPU gains little or nothing from half; this says nothing about a GPU.", "yellow"
+        yield "These times are this CPU's, and say nothing about a GPU.", "dim"

@@ -16,7 +16,7 @@ from mprewrite.ir.verifier import faults, wiring_faults
 from mprewrite.options import PASS_NAMES
 from mprewrite.passes.context import Context, Pass
 from mprewrite.passes.freezing.freeze import freeze
-from mprewrite.passes.freezing.packing import pack_weights
+from mprewrite.passes.freezing.fusions import keep_fusions
 from mprewrite.passes.gradients.guarding import guard_gradients
 from mprewrite.passes.layout.channels_last import channels_last
 from mprewrite.passes.precision.insert_casts import insert_casts
@@ -74,7 +74,7 @@ CONVERSIONS: tuple[Pass, ...] = (
     store_weights,
     Pass("settle-swaps", settle_swaps),
     freeze,
-    pack_weights,
+    keep_fusions,
 )
 # For the one result that is saved.
 FINISHES: tuple[Pass, ...] = (

@@ -46,4 +46,5 @@ class Recipe:
 def default_recipe(options: Options) -> Recipe:
     """Return the recipe with every rewrite that suits the user's target."""
     target = chosen_target(options)
-    return Recipe(target, target.rewrites)
+    # The ONNX export finds layers by their plain formulas, and fuses them for its own runtimes.
+    return Recipe(target, target.rewrites & replace(target, device="any").rewrites if options.onnx else target.rewrites)

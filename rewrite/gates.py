@@ -1,4 +1,4 @@
-"""--require and --min-half-share: the conditions under which a pipeline accepts a result."""
+"""--require, --min-half-share and --min-speedup: the conditions under which a pipeline accepts a result."""
 
 from __future__ import annotations
 
@@ -20,7 +20,13 @@ class GateError(MprewriteError):
 
 
 def enforce_gates(report: Report, options: Options) -> None:
-    """Raise GateError if the report falls short of --require or --min-half-share."""
+    """Raise GateError if the report falls short of a gate."""
+    if unmet := unmet_gates(report, options):
+        raise GateError(f"{' '.join(unmet)} Nothing was written.", report)
+
+
+def unmet_gates(report: Report, options: Options) -> list[str]:
+    """Return a sentence or two on each gate that the report falls short of."""
     unmet = []
     if options.require and VERDICTS.index(report.verdict) < VERDICTS.index(options.require):
         unmet.append(
@@ -33,5 +39,7 @@ def enforce_gates(report: Report, options: Options) -> None:
     if options.min_half_share is not None and report.half_work_share < options.min_half_share:
         share = f"{report.half_work_share:.4g} of the work is in half"
         unmet.append(f"--min-half-share {options.min_half_share:g} is not met: {share}.")
-    if unmet:
-        raise GateError(f"{' '.join(unmet)} Nothing was written.", report)
+    if options.min_speedup is not None and (report.speedup or 0) < options.min_speedup:
+        speed = f"the result is {report.speedup or 0:g} times as fast as the input on this machine"
+        unmet.append(f"--min-speedup {options.min_speedup:g} is not met: {speed}.")
+    return unmet

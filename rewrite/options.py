@@ -44,7 +44,7 @@ SUPPORTING_PASS_NAMES = (
     "downgrade-ops",
     "freeze",
     "guard-gradients",
-    "pack-weights",
+    "keep-fusions",
     "restore-gelus",
     "retire-variables",
     "separate-pipelines",
@@ -116,7 +116,7 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, given in vars(self).items():
-            label = name if name in IRREGULAR_FLAGS else _flag(name)
+            label = name if name in IRREGULAR_FLAGS else flag_for(name)
             object.__setattr__(self, name, checked_option(name, given, label))
         if isinstance(self.samples, str | os.PathLike):
             as_path(self.samples)
@@ -142,7 +142,7 @@ class Options:
 _TYPES = get_type_hints(Options, include_extras=True)
 
 
-def _flag(name: str) -> str:
+def flag_for(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
@@ -230,7 +230,7 @@ def chosen_loss_scale(options: Options) -> LossScale | None:
     default = "dynamic" if chosen_dtype(options) == "float16" or tuning else "none"
     scale = parse_loss_scale(default if options.loss_scale is None else options.loss_scale)
     if tuning and not (scale and scale.dynamic):
-        flag = _flag(next(iter(tuning)))
+        flag = flag_for(next(iter(tuning)))
         raise UsageError(f"{flag} applies to a dynamic scale only. Drop it, or pass --loss-scale dynamic.")
     return replace(scale, **tuning) if scale else None
 

@@ -15,6 +15,7 @@ from mprewrite.wording import percent
 FORMAT_VERSION = 1
 VERDICTS = ("not checked", "probed", "verified")  # From the weakest.
 _NOT_STORED = ("dumps", "left_out")
+_ONLY_IF_TIMED = ("candidates", "speedup")
 _LITTLE_WORK = 0.5
 
 
@@ -52,6 +53,18 @@ class Range:
     largest: float
 
 
+@dataclass(frozen=True)
+class TunedForm:
+    """One form of the model that --tune tried. A figure is None if it was not measured."""
+
+    flags: list[str]  # With the same samples, they give this form without --tune.
+    verdict: str
+    error: float | None = None
+    half_work_share: float = 0.0
+    milliseconds: float | None = None
+    chosen: bool = False
+
+
 @dataclass
 class Report:
     """The outcome of one rewrite: its verdict, its figures, each op's precision, and what the passes found."""
@@ -79,6 +92,8 @@ class Report:
     dumps: dict[str, str] = field(default_factory=dict)
     signatures: dict[str, str] = field(default_factory=dict)  # The verdict on each one that the rewrite changed.
     left_out: list[str] = field(default_factory=list)  # What lay in the model's folder, and was not copied.
+    candidates: list[TunedForm] = field(default_factory=list)
+    speedup: float | None = None  # The input's time over the result's, if they were timed.
 
     def weaker_than(self, verdict: str) -> dict[str, str]:
         """Return the changed signatures whose own verdict is weaker than this one, with their verdicts."""
@@ -86,7 +101,8 @@ class Report:
 
     def to_json(self) -> str:
         """Return the content of mprewrite-report.json."""
-        stored = {name: value for name, value in _as_dict(self).items() if name not in _NOT_STORED}
+        absent = (*_NOT_STORED, *(name for name in _ONLY_IF_TIMED if getattr(self, name) in (None, [])))
+        stored = {name: value for name, value in _as_dict(self).items() if name not in absent}
         return json_line({"format_version": FORMAT_VERSION, **stored})
 
     @classmethod

@@ -1,1 +1,1 @@
-"""Weights as constants: which variables may become one, where it is stored, and how oneDNN gets to keep it packed."""
+"""Weights as constants: which variables become one, where each is stored, and the fusions that they allow."""

@@ -11,6 +11,7 @@ from mprewrite.analysis.constants import is_weight
 from mprewrite.analysis.containers import element_slots
 from mprewrite.analysis.flow import carries_numbers
 from mprewrite.analysis.implementations import alternatives
+from mprewrite.analysis.marks import SATURATING_ATTR
 from mprewrite.analysis.ties import Ties
 from mprewrite.analysis.training.hazards import training_hazards
 from mprewrite.analysis.variables.optimizer_state import variables_with_slots
@@ -140,13 +141,15 @@ class Pinning:
                 self._pin([slot], Rank.MATMUL, Rule.MATMUL(), is_half=True)
             elif node.op == "Cast" and slot.attr == "SrcT":
                 self._pin([slot], Rank.HAZARD, Rule.CONVERSION())
-            elif (rule := ops.record(node.op).kept_by) and not self._sums_in_float32(node):
+            elif (rule := ops.record(node.op).kept_by) and not self._is_harmless(node):
                 self._pin([slot], Rank.HAZARD, rule())
             elif node.key in self._variant.context.born_float32:
                 self._pin([slot], Rank.CAUTION, Rule.FLOAT32_IN_INPUT())
 
-    def _sums_in_float32(self, node: Node) -> bool:
-        return self._target.averages_in_float32(node) or accumulates_safely(node, self._flow)
+    def _is_harmless(self, node: Node) -> bool:
+        """Return whether an op of a kind that stays float32 sums in float32 anyway, or may overflow."""
+        may_overflow = SATURATING_ATTR in node.proto.attr
+        return may_overflow or self._target.averages_in_float32(node) or accumulates_safely(node, self._flow)
 
     def _fixed_by_place(self, slot: Slot) -> Reason | None:
         """Return why the model's users or its variables need this dtype to stay, if they do."""

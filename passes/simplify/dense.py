@@ -62,16 +62,20 @@ def as_rows(builder: Builder, x: Value, width: int) -> Value:
     return state_shape(builder.value("Reshape", x, builder.constant([-1, width], INT32)), (-1, width))
 
 
-def with_leading_axes(builder: Builder, matrix: Value, width: int, x: Value, shape: Shape) -> Value:
-    """Reshape a matrix with rows of this width, so that it has the leading axes of x, whose shape is given."""
-    wanted = (*shape[:-1], width)
+def with_leading_axes(
+    builder: Builder, rows: Value, features: Shape, x: Value, shape: Shape, stacked: int = 0
+) -> Value:
+    """Reshape a matrix, or a stack of so many, to the leading axes of x, whose shape is given, and the features."""
+    ahead = (stacked,) if stacked else ()
+    wanted = (*ahead, *shape[:-1], *features)
     if wanted.count(-1) <= 1 and 0 not in wanted:
         sizes = builder.constant(wanted, INT32)
     else:
         bounds = (builder.constant([number], INT32) for number in (0, -1, 1))
-        parts = [builder.value("StridedSlice", builder.value("Shape", x), *bounds), builder.constant([width], INT32)]
+        parts = [builder.value("StridedSlice", builder.value("Shape", x), *bounds), builder.constant(features, INT32)]
+        parts[:0] = [builder.constant(ahead, INT32)] if ahead else []
         sizes = builder.value("ConcatV2", parts, builder.constant(0, INT32))
-    return state_shape(builder.value("Reshape", matrix, sizes), wanted)
+    return state_shape(builder.value("Reshape", rows, sizes), wanted)
 
 
 def flatten_matmuls(editor: Editor) -> None:
@@ -81,16 +85,28 @@ def flatten_matmuls(editor: Editor) -> None:
     After:  Reshape(MatMul(Reshape(x), w))
     """
     for node in editor.nodes({"BatchMatMul", "BatchMatMulV2"}):
-        x, kernel = node.inputs
-        shape, matrix, is_flipped = editor.shapes.of(x), editor.shapes.of(kernel), node.attr("adj_y").b
-        if not shape or not matrix or len(matrix) != 2 or min(matrix) < 1 or node.attr("adj_x").b or x.port.is_ref:
+        x, is_flipped = node.inputs[0], node.attr("adj_y").b
+        shape, stack = map(editor.shapes.of, node.inputs)
+        if not shape or not stack or len(stack) > len(shape) or set(stack[:-2]) - {1} or min(stack) < 1:
             continue
-        builder, (depth, width) = Builder.beside(node), matrix[:: -1 if is_flipped else 1]
+        if node.attr("adj_x").b or x.port.is_ref:
+            continue
+        builder, (depth, width) = Builder.beside(node), stack[-2:][:: -1 if is_flipped else 1]
+        kernel = _as_matrix(builder, node.inputs[1], stack, editor)
         matmul = copy_with(node, [as_rows(builder, x, depth), kernel], (-1, width)).node
         matmul.become("MatMul", keep=("T",))
         matmul.proto.attr["transpose_b"].b = is_flipped
-        editor.replace(node.output, with_leading_axes(builder, matmul.output, width, x, shape))
+        editor.replace(node.output, with_leading_axes(builder, matmul.output, (width,), x, shape))
     for node in editor.nodes({"Einsum"}):
         if (equation := equation_of(node)).is_matrix_product and not equation.batch:
             spell_as_matmul(node, Builder.beside(node))
             editor.edits += 1
+
+
+def _as_matrix(builder: Builder, kernel: Value, shape: Shape, editor: Editor) -> Value:
+    """Return a stack of one matrix as that matrix."""
+    if (stacking := editor.producer(kernel, "Pack", "ExpandDims")) and editor.shapes.of(stacking.inputs[0]) == shape[
+        -2:
+    ]:
+        return stacking.inputs[0]
+    return kernel if len(shape) == 2 else as_rows(builder, kernel, shape[-1])

@@ -8,6 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from mprewrite import ops
+from mprewrite.analysis.marks import NORM_PART_ATTR
 from mprewrite.edit.builder import Builder, state_shape
 from mprewrite.idioms.norms import Norm, Product, norms_at
 from mprewrite.idioms.view import Kind
@@ -59,11 +60,13 @@ def _fused(norm: Norm[Value], editor: Editor, is_for_cpu: bool) -> Value:
     value = as_rows(builder, _normalized(builder, rows, width, norm.epsilon, is_for_cpu), width)
     for op, products, neutral in (("Mul", norm.gain, 1), ("AddV2", norm.offset, 0)):
         if products and products[0].factors:
-            value = builder.value(op, value, as_vector(products[0].factors[0][0], editor.shapes))
+            vector = as_vector(products[0].factors[0][0], editor.shapes)
         elif is_for_cpu:
-            value = builder.value(op, value, builder.constant(np.full(width, neutral), FLOAT32))
-        state_shape(value, None if value.shape else (-1, width))
-    return with_leading_axes(builder, value, width, norm.x, shape)
+            vector = builder.constant(np.full(width, neutral), FLOAT32)
+        else:
+            continue
+        value = state_shape(builder.value(op, value, vector, **{NORM_PART_ATTR: True}), (-1, width))
+    return with_leading_axes(builder, value, (width,), norm.x, shape)
 
 
 def _normalized(builder: Builder, rows: Value, width: int, epsilon: float, is_for_cpu: bool) -> Value:

@@ -94,6 +94,21 @@ def _feature_axes(node: Node, rank: int) -> tuple[int, ...]:
     return (rank - 1,) if node.op in _CONVOLUTIONS else (rank - 2,) if node.op in _TRANSPOSED else ()
 
 
+def row_axis(layer: Layer) -> int | None:
+    """Return the kernel's axis that meets the last axis of the data, if all its other axes are features."""
+    node, rank = layer.node, len(layer.kernel_shape)
+    if layer.views or len(layer.axes) != rank - 1 or list(layer.axes) != sorted(layer.axes):
+        return None
+    (axis,) = set(range(rank)) - set(layer.axes)
+    if node.op != "Einsum":
+        is_flipped = node.attr("transpose_a").b or node.attr("adj_x").b
+        return axis if "MatMul" in node.op and not is_flipped else None
+    equation = written_equation(node)
+    data, kernel = equation.operands
+    sums_last = data[-1:] == kernel[axis] and kernel[axis] not in data[:-1]
+    return axis if sums_last and equation.result[: -len(layer.axes)] == data[:-1] else None
+
+
 def _is_theirs(weight: Weight, layers: list[Layer], editor: Editor, weights: Weights) -> bool:
     views = {view for layer in layers for view in layer.views}
     kernels = {(layer.node, 1) for layer in layers} | {(view, 0) for view in views}

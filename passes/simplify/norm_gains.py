@@ -10,12 +10,11 @@ from mprewrite import ops
 from mprewrite.edit.builder import Builder, state_shape
 from mprewrite.idioms.norms import is_divided_by_a_root
 from mprewrite.ir.dtypes import FLOAT32, Array
-from mprewrite.ir.einsums import written_equation
 from mprewrite.ir.graph import Node, Value
 from mprewrite.passes.simplify.editor import ADDS, COPIES, Editor, either_way, other_input
 from mprewrite.passes.simplify.folding import suits_half
 from mprewrite.passes.simplify.known import Known
-from mprewrite.passes.simplify.layers import RESHAPES, Layer, copy_onto, find_layers, moves_after
+from mprewrite.passes.simplify.layers import RESHAPES, Layer, copy_onto, find_layers, moves_after, row_axis
 from mprewrite.passes.simplify.view import TensorFlowView
 from mprewrite.passes.simplify.weights import Weight, Weights
 
@@ -53,7 +52,7 @@ class _Folder:
                     factors[weight] = first
                     for layer in layers:
                         if (offset := site_of[layer.node].offset) is not None:
-                            biases[layer.node] = np.tensordot(offset, kernel, (0, _row_axis(layer) or 0))
+                            biases[layer.node] = np.tensordot(offset, kernel, (0, row_axis(layer) or 0))
         # A site needs all of its weights, and a weight all of its sites.
         while lost := [site for site in sites if any(layer.weight not in factors for layer in site.layers)]:
             sites = [site for site in sites if site not in lost]
@@ -139,29 +138,14 @@ class _Folder:
         self._editor.change_meaning(node.output, add)
 
 
-def _row_axis(layer: Layer) -> int | None:
-    """Return the kernel's axis that meets the last axis of the data, if all its other axes are features."""
-    node, rank = layer.node, len(layer.kernel_shape)
-    if layer.views or len(layer.axes) != rank - 1 or list(layer.axes) != sorted(layer.axes):
-        return None
-    (axis,) = set(range(rank)) - set(layer.axes)
-    if node.op != "Einsum":
-        is_flipped = node.attr("transpose_a").b or node.attr("adj_x").b
-        return axis if "MatMul" in node.op and not is_flipped else None
-    equation = written_equation(node)
-    data, kernel = equation.operands
-    sums_last = data[-1:] == kernel[axis] and kernel[axis] not in data[:-1]
-    return axis if sums_last and equation.result[: -len(layer.axes)] == data[:-1] else None
-
-
 def _reads_rows(layer: Layer, length: int) -> bool:
     """Return whether the layer sums rows of this length, which no reshape on the way can have split."""
-    axis = _row_axis(layer)
+    axis = row_axis(layer)
     return axis is not None and layer.kernel_shape[axis] == length
 
 
 def _along_rows(layer: Layer, gain: Array) -> Array:
-    return gain.reshape([-1 if axis == _row_axis(layer) else 1 for axis in range(len(layer.kernel_shape))])
+    return gain.reshape([-1 if axis == row_axis(layer) else 1 for axis in range(len(layer.kernel_shape))])
 
 
 def fold_norm_gains(editor: Editor, known: Known, weights: Weights) -> None:

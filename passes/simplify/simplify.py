@@ -33,12 +33,13 @@ from mprewrite.passes.simplify.lookups import gather_from_reads
 from mprewrite.passes.simplify.masks import shift_masks
 from mprewrite.passes.simplify.norm_gains import fold_norm_gains
 from mprewrite.passes.simplify.precomputing import store_in_constants, store_in_variables
+from mprewrite.passes.simplify.projections import join_projections
 from mprewrite.passes.simplify.residuals import fuse_residual_sums
 from mprewrite.passes.simplify.unread import skip_unread_pixels, skip_unread_rows
 from mprewrite.passes.simplify.weights import Weights
 from mprewrite.targets.target import SIMPLIFICATIONS
 
-_FOR_INFERENCE_ONLY = {"swish", "fold-weights", "lookups"}  # They change weights or gradients.
+_FOR_INFERENCE_ONLY = {"swish", "fold-weights", "joint-projections", "lookups"}  # They change weights or gradients.
 _VARIANCE = 4  # Its position among a fused norm's operands.
 
 
@@ -67,6 +68,7 @@ def simplify(context: Context) -> bool:
         "biases": lambda: move_biases(editor),
         "unread-rows": lambda: skip_unread_rows(editor, known),
         "unread-pixels": lambda: skip_unread_pixels(editor, known),
+        "joint-projections": lambda: join_projections(editor),
         "fused-sums": lambda: fuse_residual_sums(editor),
         "fused-activations": lambda: fuse_activations(editor, known),
         "fused-norms": lambda: fuse_layer_norms(editor, known),

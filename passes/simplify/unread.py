@@ -186,7 +186,7 @@ class _Narrowing:
             value = as_rows(builder, narrowed[0], shape[-1])
             for node in dense.nodes[1:-1]:
                 value = copy_with(node, [value, node.inputs[1]], (-1, width))
-            return with_leading_axes(builder, value, width, narrowed[0], shape)
+            return with_leading_axes(builder, value, (width,), narrowed[0], shape)
 
         return _Step(dense.nodes, [Use(dense.flatten, 0)], rebuild)
 

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from mprewrite import ops
 from mprewrite.analysis.constants import is_weight
-from mprewrite.edit.builder import set_constant
+from mprewrite.edit.builder import Builder, set_constant, state_shape
 from mprewrite.edit.retyping import is_released
+from mprewrite.edit.variables.changes import add_variables, handle_in
 from mprewrite.formats.checkpoints import read_tensors
 from mprewrite.ir.dtypes import FLOAT32, Array
-from mprewrite.ir.graph import ARGUMENT, OWN_READ, Node, Shape, Use, Value
+from mprewrite.ir.graph import ARGUMENT, OWN_READ, SCOPE, Node, Shape, Use, Value
 from mprewrite.ir.model import Variable
+from mprewrite.ir.naming import distinct
 from mprewrite.ir.tensors import constant_array
 from mprewrite.passes.precision.weights import storage_obstacle
 from mprewrite.passes.simplify.editor import COPIES, Editor, divided_by
@@ -159,6 +161,33 @@ class Weights:
         self._model.checkpoint.factors.pop(variable.key, None)
         self._model.checkpoint.added[variable.key] = array.reshape(self.shape(variable))
         self._record(variable, took_in)
+
+    def can_stack(self, weights: Sequence[Weight]) -> bool:
+        """Return whether the weights can give way to one that holds them all, with no name left to need them."""
+        if any(map(self._top_level_copies, weights)):
+            return False
+        programs = self._model.programs
+        return isinstance(weights[0], Node) or (len(programs) == 1 and programs[0].meta.HasField("object_graph_def"))
+
+    def stack(self, weights: Sequence[Weight], array: Array, beside: Node) -> Callable[[Node], Value]:
+        """Add a weight that takes the place of these. Return a function that reads it beside any node."""
+        if isinstance(weights[0], Node):
+            return lambda node: Builder.beside(node).constant(array, FLOAT32)
+        assert self._model.checkpoint
+        names = (variable.name for variable in self._model.variables)
+        (name,) = distinct([f"{SCOPE}/stacked"], besides=names)
+        (stacked,) = add_variables(self._model, beside.graph.program, {name: (array, FLOAT32)}, "")
+        assert stacked.key
+        self._model.checkpoint.stored[stacked.key] = FLOAT32, array.shape
+        self._model.checkpoint.unsaved.add(stacked.key)
+        for weight in weights:
+            self.bake(weight)
+
+        def read(node: Node) -> Value:
+            handle = handle_in(node.graph, stacked, self._editor.flow)
+            return state_shape(Builder.beside(node).read(handle, FLOAT32), array.shape)
+
+        return read
 
     def _record(self, weight: Weight, took_in: str) -> None:
         self._editor.edits += 1

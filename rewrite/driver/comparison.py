@@ -80,7 +80,8 @@ class ModelPair:
     """Two models to compare or to time. Making one runs the first model, to settle on inputs."""
 
     def __init__(self, first: Source, second: Source, options: Options, worker: Worker, with_methods: bool) -> None:
-        self._second_source, self._options, self._machine = second, options, Machine(worker)
+        self._second_source, self._options = second, options
+        self._machine = Machine(worker, is_cpu_only=options.target == "cpu")
         model = read_model(first)
         self._models = model, read_model(second, {name for program in model.programs for name in program.signatures()})
         for model in self._models:

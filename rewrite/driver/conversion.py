@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mprewrite.driver.converting import Conversion, convert
+from mprewrite.driver.tuning.racing import race, refuse_absent_gpu
+from mprewrite.driver.tuning.tuner import Tuner
 from mprewrite.edit.methods import is_method_call
 from mprewrite.errors import ModelError, UsageError
 from mprewrite.formats.checkpoints import check_integrity
@@ -23,66 +25,47 @@ from mprewrite.ir.model import Model
 from mprewrite.ir.tensorflow_internals import GraphDef, MetaGraphDef
 from mprewrite.ir.to_proto import to_meta_graph
 from mprewrite.options import Options
-from mprewrite.passes.compiler import Compiler
-from mprewrite.passes.context import Context
-from mprewrite.passes.pipeline import FINISHES, Announce, run_passes
-from mprewrite.passes.precision.plan import Evidence
-from mprewrite.passes.recipe import Recipe
-from mprewrite.passes.simplify.simplify import simplify
-from mprewrite.passes.variant import Variant
+from mprewrite.passes.pipeline import Announce
 from mprewrite.report import Finding, Report
-from mprewrite.reporting.figures import add_figures
 from mprewrite.reporting.html import to_html
 from mprewrite.reporting.local_paths import remove_local_paths
 from mprewrite.runtime.machine import Machine
-from mprewrite.runtime.observations import metrics_of
 from mprewrite.runtime.worker import Worker
 from mprewrite.sample_paths import sample_paths
-from mprewrite.verification.search import Incurable
-from mprewrite.verification.verifying import Verifier
-from mprewrite.verification.written import Replay, WrittenCheck
+from mprewrite.verification.written import WrittenCheck
 
 
-def _convert(compiler: Compiler, worker: Worker, samples: Samples, announce: Announce) -> tuple[Context, list[Replay]]:
-    """Return the finished rewrite, and some of the runs that verified it."""
-    replays: list[Replay] = []
-    verifier = Verifier(compiler, Machine(worker), samples, announce) if compiler.options.verify else None
-    if compiler.options.metrics:
-        metrics_of(compiler.endpoints, compiler.options)  # Refuses a name that matches nothing.
-    if verifier:
-        verifier.prepare(compiler.default_recipe)
-
-    def rewrite(variant: Variant) -> Context:
-        if verifier:
-            result = verifier.verify(variant)
-            replays[:] = verifier.replays(result)
-            return result.context
-        context = compiler.apply(variant, compiler.plan(variant, Evidence()), in_place=True)
-        context.report.verdict_detail = "--no-verify was given"
-        return context
-
-    context = best_result(compiler, compiler.default_recipe, rewrite)
-    run_passes(FINISHES, context, announce)
-    return context, replays
+def _convert(source: Model, options: Options, worker: Worker, samples: Samples, announce: Announce) -> Conversion:
+    """Return the finished rewrite, timed if the options ask for that."""
+    machine = Machine(worker, is_cpu_only=options.target == "cpu")
+    if options.tune or options.min_speedup is not None:
+        refuse_absent_gpu(options, machine)
+    if options.tune:
+        return Tuner(source, options, machine, samples, announce).best()
+    conversion = convert(source, options, machine, samples, announce)
+    conversion.finish(announce)
+    conversion.check_compilation()
+    report = conversion.result.report
+    if options.min_speedup is not None:
+        announce("time the result")
+        given, (own,) = race(conversion, [conversion.result], machine)
+        report.speedup = round(given / own, 3) if own else 0.0
+    if report.device == "CPU" and report.half_work_share and (advice := _advice_for_cpu(report, options, machine)):
+        report.findings.append(Finding("verify", "device", report.dtype, advice))
+    return conversion
 
 
-def best_result(compiler: Compiler, recipe: Recipe, rewrite: Callable[[Variant], Context]) -> Context:
-    """Return what `rewrite` makes of the recipe, or of its unsimplified form if simplifying did not help."""
-    variant = compiler.build(recipe)
-    is_simplified = simplify.name in variant.context.edited_by
-    try:
-        result = rewrite(variant)
-    except Incurable as fault:
-        if not is_simplified:
-            raise
-        result = rewrite(compiler.build(recipe.unsimplified()))
-        result.note("not-simplified", "the model", f"Simplifying it was given up: {fault.cause}.", stage=simplify)
+def _advice_for_cpu(report: Report, options: Options, machine: Machine) -> str:
+    """Return what to use instead, if the result is not the fast one for this machine's CPU."""
+    if "bfloat16" not in machine.fast_halves:
+        cure = "--tune finds what is fastest on this CPU, for which TensorFlow has no fast bfloat16"
+    elif options.target != "cpu" or report.dtype != "bfloat16":
+        cure = (
+            f"for this CPU, use --target cpu{' without --dtype' if report.dtype == options.dtype == 'float16' else ''}"
+        )
     else:
-        if is_simplified and not result.plan.half_ops():  # A model that gains nothing from half stays as it is.
-            result = rewrite(compiler.build(recipe.unsimplified()))
-    add_figures(result.analyses.flow, result.report)
-    compiler.drop_idle_edits(result)
-    return result
+        return ""
+    return f"is for a GPU; {cure}" if report.dtype == "float16" else f"may be slow here; {cure}"
 
 
 def convert_files(opened: Opened, out_dir: Path | None, options: Options, worker: Worker, announce: Announce) -> Report:
@@ -90,8 +73,8 @@ def convert_files(opened: Opened, out_dir: Path | None, options: Options, worker
     samples = Samples(options)
     source = opened.source
     announce("read")
-    compiler = Compiler(read_model(source), options, announce)
-    context, replays = _convert(compiler, worker, samples, announce)
+    conversion = _convert(read_model(source), options, worker, samples, announce)
+    compiler, context = conversion.compiler, conversion.result
     model, report = context.model, context.report
     own_files = companions(source, model.asset_names(), list(map(Path, sample_paths(options.samples))))
     _describe_input(report, opened, own_files, model, options)
@@ -101,7 +84,7 @@ def convert_files(opened: Opened, out_dir: Path | None, options: Options, worker
     enforce_gates(report, options)
     if options.dry_run or out_dir is None:
         return report
-    last_check = WrittenCheck(context.analyses, source, replays, worker) if options.verify else None
+    last_check = WrittenCheck(context.analyses, source, conversion.replays, worker) if options.verify else None
     model_file = opened.name if source.kind is Kind.META_GRAPH else source.file.name
     has_own_folder = source.kind is Kind.SAVED_MODEL and not opened.is_copy
     folder_mode = common_mode([source.folder] if has_own_folder else [])
@@ -166,7 +149,7 @@ def convert_proto(proto: Any, options: Options, worker: Worker) -> tuple[Any, Re
     model = model_of([meta])
     for variable in model.variables:
         variable.fixed_because = "its checkpoint is not part of an in-memory rewrite"
-    context, _ = _convert(Compiler(model, options), worker, Samples(options), lambda stage: None)
+    context = _convert(model, options, worker, Samples(options), lambda stage: None).result
     meta = to_meta_graph(context.model.programs[0])
     result, report = meta.graph_def if is_bare else meta, context.report
     report.source_format = "GraphDef" if is_bare else "MetaGraph"

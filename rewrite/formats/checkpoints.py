@@ -103,8 +103,9 @@ def unequal_copies(checkpoint: Checkpoint) -> set[str]:
 
 def check_integrity(checkpoint: Checkpoint, keys: Iterable[str] | None = None) -> None:
     """Raise ModelError if a tensor is damaged. It reads those of `keys`, or all, which checks their checksums."""
+    in_file = (key for key in (checkpoint.stored if keys is None else keys) if key not in checkpoint.unsaved)
     with private_session() as session, _reading(checkpoint.prefix):
-        for batch in _batches(checkpoint, checkpoint.stored if keys is None else keys):
+        for batch in _batches(checkpoint, in_file):
             session.run(_restore(checkpoint, batch)[0].op)
 
 

@@ -48,6 +48,7 @@ class Checkpoint:
     retyped: dict[str, int] = field(default_factory=dict)
     removed: set[str] = field(default_factory=set)
     added: dict[str, Array] = field(default_factory=dict)  # New tensors, and new values for stored ones.
+    unsaved: set[str] = field(default_factory=set)  # New weights: listed as stored, but not in the input's files.
     factors: dict[str, Array] = field(default_factory=dict)  # What a tensor is multiplied by, ahead of any retyping.
     baked: set[str] = field(default_factory=set)  # Tensors whose values went into constants or other tensors.
     renamed: dict[str, str] = field(default_factory=dict)  # The key under which a tensor is written, if not its own.

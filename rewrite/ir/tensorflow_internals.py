@@ -38,6 +38,11 @@ from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState
 from tensorflow.python.util import _pywrap_util_port, _pywrap_utils
 
 
+def onednn_computes(dtype: int) -> bool:
+    """Whether oneDNN is on, and this CPU has instructions for the dtype."""
+    return bool(_pywrap_util_port.IsMklEnabled() and _pywrap_utils.IsDataTypeSupportedByOneDNNOnThisCPU(dtype))
+
+
 def onednn_blocks_fusing(dtype: int) -> bool:
     """Whether Grappler fuses no op of this dtype, on any device, because oneDNN is on and the CPU lacks the dtype."""
     return bool(_pywrap_util_port.IsMklEnabled() and not _pywrap_utils.IsDataTypeSupportedByOneDNNOnThisCPU(dtype))

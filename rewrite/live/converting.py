@@ -7,7 +7,7 @@ from dataclasses import replace
 from mprewrite.analysis.training.backward_passes import backward_passes
 from mprewrite.analysis.training.scaled_region import looks_backward
 from mprewrite.analysis.training.steps import Training
-from mprewrite.driver.conversion import best_result
+from mprewrite.driver.converting import best_result
 from mprewrite.gates import enforce_gates
 from mprewrite.ir.dtypes import FLOATS, HALVES
 from mprewrite.ir.graph import Value

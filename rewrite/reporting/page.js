@@ -89,7 +89,18 @@ function showKept() {
   if (!$("#kept").children.length) add($("#kept"), "p", "None.");
 }
 
+function showCandidates() {
+  const forms = [...report.candidates].sort((a, b) => (a.milliseconds ?? Infinity) - (b.milliseconds ?? Infinity));
+  $("#tuning").hidden = false;
+  $("#tuning-note").textContent = `The result is ${report.speedup.toFixed(2)} times as fast as the input on ${report.device}.`
+    + " With the same samples, a row's flags give that form without --tune.";
+  table($("#candidates"), [["Milliseconds", "12%"], ["Error", "10%"], ["Work in half", "12%"], ["Verdict", "20%"], ["Flags", "46%"]],
+    forms.map((f) => [f.milliseconds ?? "-", f.error?.toExponential(1) ?? "-", percent(f.half_work_share),
+      f.verdict + (f.chosen ? ", written" : ""), f.flags.join(" ")]));
+}
+
 showVerdict();
+if (report.candidates) showCandidates();
 $("#about-half").hidden = !isMixed;
 table($("#findings"), [["Stage", "14%"], ["Kind", "12%"], ["Subject", "34%"], ["Detail", "40%"]],
   report.findings.map((f) => [f.stage, f.kind, f.subject, f.detail]));

@@ -18,7 +18,7 @@ from mprewrite.runtime.emulation import emulating_gpu
 from mprewrite.runtime.jobs import JobMaker, Mode
 from mprewrite.runtime.sessions import Job, device_name, execute, hold, release, run_held
 from mprewrite.runtime.side_by_side import Baseline, Runner
-from mprewrite.runtime.timing import time_alternately
+from mprewrite.runtime.timing import fast_halves, race, time_alternately
 from mprewrite.runtime.trials import Result, Trial, Trials
 from mprewrite.runtime.worker import Worker
 from mprewrite.targets.target import Target
@@ -35,14 +35,19 @@ TapsShape = tuple[int, int]  # Of the variable in which a model's taps record.
 class Machine:
     """This machine's TensorFlow. The models that it runs start from the same values of variables that store none."""
 
-    def __init__(self, worker: Worker) -> None:
-        self.worker = worker
+    def __init__(self, worker: Worker, is_cpu_only: bool = False) -> None:
+        self.worker, self.is_cpu_only = worker, is_cpu_only
         self.drawn: dict[int, dict[str, Array]] = defaultdict(dict)  # Those values, by meta graph and handle.
         self.held_keys: set[int] = set()  # Of the models that the worker keeps loaded.
 
     @cached_property
     def device(self) -> str:
-        return self.worker.call(PROBE_SECONDS, device_name)
+        return "CPU" if self.is_cpu_only else self.worker.call(PROBE_SECONDS, device_name)
+
+    @cached_property
+    def fast_halves(self) -> list[str]:
+        """The names of the half formats that the device has instructions for."""
+        return self.worker.call(PROBE_SECONDS, fast_halves, self.device == "CPU")
 
     def emulates(self, target: Target) -> bool:
         """Return whether the target needs a GPU that this machine lacks, so that runs imitate its kernels."""
@@ -61,10 +66,16 @@ class Machine:
         self, contenders: Sequence[tuple[Analyses, list[Trial]]], runs: int
     ) -> tuple[list[list[float]], list[str]]:
         """Time each model on its trials, by turns. Return the seconds of each one's runs, and warnings."""
-        jobs = [
-            JobMaker(model).job(((t.endpoint, t.batch) for t in trials), {}, Mode.TIMED) for model, trials in contenders
-        ]
+        jobs = [self._timed_job(model, trials) for model, trials in contenders]
         return self.worker.call(SAMPLE_SECONDS, time_alternately, jobs, runs)
+
+    def race(self, models: Sequence[Analyses], trials: list[Trial]) -> list[list[float]]:
+        """Return the seconds that each model took for all the trials, in each of its turns. One that fails has none."""
+        return self.worker.call(SAMPLE_SECONDS, race, [self._timed_job(model, trials) for model in models])
+
+    def _timed_job(self, model: Analyses, trials: list[Trial]) -> Job:
+        job = JobMaker(model).job(((trial.endpoint, trial.batch) for trial in trials), {}, Mode.TIMED)
+        return replace(job, is_cpu_only=self.is_cpu_only)
 
 
 @dataclass
@@ -82,7 +93,7 @@ class _SessionRunner:
     def _job(self, trials: list[Trial]) -> Job:
         drawn, mode = self.machine.drawn[trials[0].endpoint.program], Mode.TAPPED if self.taps else Mode.SERVED
         job = self._maker.job(((trial.endpoint, trial.batch) for trial in trials), drawn, mode)
-        return replace(job, taps=self.taps, is_nudged=self.is_nudged)
+        return replace(job, taps=self.taps, is_nudged=self.is_nudged, is_cpu_only=self.machine.is_cpu_only)
 
     def _seconds(self, job: Job, trials: list[Trial]) -> float:
         """Return how long the worker may take to load the job and run these trials."""

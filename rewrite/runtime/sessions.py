@@ -72,6 +72,7 @@ class Job:
     taps: tuple[int, int] | None = None  # The shape of the variable in which taps record.
     is_nudged: bool = False  # Whether trained variables start a few last bits off, which changes every rounding.
     has_draws: bool = False  # Whether an op draws random numbers, or data, from a state of its own.
+    is_cpu_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ class LoadedJob:
     """A session with a job's graph imported and its variables set. `stack` closes it."""
 
     def __init__(self, job: Job, stack: ExitStack) -> None:
-        config = tf.compat.v1.ConfigProto(allow_soft_placement=True)
+        config = tf.compat.v1.ConfigProto(allow_soft_placement=True, device_count={"GPU": 0} if job.is_cpu_only else {})
         config.gpu_options.allow_growth = True
         if not job.is_optimized:
             config.graph_options.rewrite_options.disable_meta_optimizer = True

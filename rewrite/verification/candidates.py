@@ -27,6 +27,7 @@ class Candidate:
     failure: tuple[str, RunFailed] | None = None  # The endpoint that TensorFlow could not run, and its error.
     stalled: tuple[str, ...] = ()  # Training steps that float32 takes and this rewrite skips.
     first_outcomes: dict[Trial, Outcome] = field(default_factory=dict)  # Of each endpoint's first trial.
+    unsearched: Candidate | None = None  # The one with a fault that a search started from.
 
     @property
     def faults(self) -> list[Judgement]:

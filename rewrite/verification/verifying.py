@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 
+from mprewrite.analysis.analyses import Analyses
 from mprewrite.analysis.endpoints import NAME_AN_ENDPOINT, Endpoint
 from mprewrite.analysis.work import is_heavy
 from mprewrite.errors import CannotRun, NoKernel, RunFailed
@@ -21,6 +22,7 @@ from mprewrite.passes.pipeline import Announce
 from mprewrite.passes.precision.plan import Evidence
 from mprewrite.passes.precision.rescale import rescale
 from mprewrite.passes.recipe import Recipe
+from mprewrite.passes.repair.repair_dtypes import repair_dtypes
 from mprewrite.passes.variant import Variant
 from mprewrite.reasons import Reason, Rule
 from mprewrite.runtime.machine import Machine
@@ -40,11 +42,30 @@ _SUSPICIOUS = 0.1  # Rounding alone rarely explains such an error, even on made-
 class Verifier:
     """Checks the results of any number of one compiler's variants, on the same trials and against one baseline."""
 
-    def __init__(self, compiler: Compiler, machine: Machine, samples: Samples, announce: Announce) -> None:
+    def __init__(
+        self,
+        compiler: Compiler,
+        machine: Machine,
+        samples: Samples,
+        announce: Announce,
+        earlier: Verifier | None = None,
+    ) -> None:
+        """`earlier` has checked the same input. Its runs serve again, if no repair made either reference differ."""
         self._compiler, self._options, self._machine, self._announce = compiler, compiler.options, machine, announce
-        self._metrics = metrics_of(compiler.endpoints, self._options)
-        self.trials = Trials(compiler.reference.analyses, compiler.endpoints, samples)
         self._settled: Baseline | CannotRun | None = None
+        if (
+            earlier
+            and earlier.has_run_the_input
+            and compiler.reference.edited_by == earlier._compiler.reference.edited_by
+        ):
+            compiler.endpoints, self.trials, self._settled = (
+                earlier._compiler.endpoints,
+                earlier.trials,
+                earlier._settled,
+            )
+        else:
+            self.trials = Trials(compiler.reference.analyses, compiler.endpoints, samples)
+        self._metrics = metrics_of(compiler.endpoints, self._options)
         self._prepared: list[Variant] = []  # The compiler keeps a variant only while someone holds it.
 
     def prepare(self, recipe: Recipe) -> None:
@@ -88,9 +109,11 @@ class Verifier:
         if best.fault or best.doubts:
             self._announce("find the ops at fault")
         search = Search(attempt, measurer, verdict, self._options)
+        missed = best if best.fault else None
         best = search.repair(best) if best.fault else best
         best = search.reduce_probe_error(best) if best.doubts else best
         verdict.checked(best, calibration)
+        best.unsearched = missed
         return best
 
     def replays(self, result: Candidate) -> list[Replay]:
@@ -100,6 +123,19 @@ class Verifier:
             Replay(trial, self._baseline().expected[trial], actual, result.errors, is_emulated)
             for trial, actual in result.first_outcomes.items()
         ]
+
+    @property
+    def has_run_the_input(self) -> bool:
+        """Whether the baseline is a float32 input, on which every endpoint that has a trial ran."""
+        is_whole = isinstance(self._settled, Baseline) and not self.trials.without_kernel
+        return is_whole and not self._compiler.is_widened
+
+    def runnable_input(self) -> Analyses:
+        """Return the input as it is, or what is nearest to it if it needs a repair or a kernel to run here."""
+        compiler = self._compiler
+        if self._baseline_model is not compiler.reference or repair_dtypes.name in compiler.reference.edited_by:
+            return self._baseline_model.analyses
+        return Analyses(compiler.source)
 
     @cached_property
     def _baseline_model(self) -> Context:

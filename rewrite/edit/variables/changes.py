@@ -17,7 +17,7 @@ from mprewrite.edit.variables.object_graph import add_objects, key_for
 from mprewrite.edit.variables.savers import join_saver
 from mprewrite.ir.calls import callees
 from mprewrite.ir.dtypes import RESOURCE, numpy_dtype
-from mprewrite.ir.graph import OWN_READ, SCOPE, Graph, Node, Program, Slot, Value
+from mprewrite.ir.graph import OWN_READ, SCOPE, Graph, Node, Program, Slot, Value, shape_proto
 from mprewrite.ir.model import Model, Variable
 from mprewrite.ir.tensorflow_internals import VariableDef
 from mprewrite.ir.variable_collections import variable_definitions
@@ -27,7 +27,7 @@ INITIALIZER = f"{SCOPE}/init"
 
 
 def add_variables(model: Model, program: Program, values: dict[str, tuple[Any, int]], device: str) -> list[Variable]:
-    """Add scalar resource variables that are initialized, saved and restored with the rest."""
+    """Add resource variables that are initialized, saved and restored with the rest."""
     has_objects = program.meta.HasField("object_graph_def")
     groups = [] if has_objects else _grouped_initializers(model, program)
     known = {variable.name: variable for variable in model.variables}
@@ -35,11 +35,12 @@ def add_variables(model: Model, program: Program, values: dict[str, tuple[Any, i
         return [known[name] for name in values]
     added = []
     for name, (value, dtype) in values.items():
-        variable = known.get(name) or Variable(name, dtype, (), False, key=key_for(name) if has_objects else name)
+        shape = np.shape(value)
+        variable = known.get(name) or Variable(name, dtype, shape, False, key=key_for(name) if has_objects else name)
         if name not in known:
             model.variables.append(variable)
         builder = Builder(program.main, name, device)
-        handle = builder.node("VarHandleOp", name=name, dtype=dtype, shape=(), shared_name=name)
+        handle = builder.node("VarHandleOp", name=name, dtype=dtype, shape=shape, shared_name=name)
         variable.handles.append(handle)
         if model.checkpoint and variable.key:
             model.checkpoint.added[variable.key] = np.asarray(value, numpy_dtype(dtype))
@@ -97,6 +98,9 @@ def handle_in(graph: Graph, variable: Variable, flow: Flow) -> Value:
     if label in graph.nodes:
         return graph.nodes[label].output
     handle = add_argument(graph, label, RESOURCE)
+    if variable.shape:  # Loaders infer the shapes of a function's reads from this.
+        stated = graph.parameters[handle.node].definition.handle_data
+        stated.add(dtype=variable.dtype, shape=shape_proto(variable.shape))
     sites = flow.sites.get(graph, [])
     if any(site.op in LOOPS and callees(site)[-1] is graph for site in sites):
         add_result(graph, handle)

@@ -1,0 +1,104 @@
+"""One model in memory through the passes and the checks, as one set of options says."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from mprewrite.inputs.samples.matching import Samples
+from mprewrite.ir.model import Model
+from mprewrite.options import Options
+from mprewrite.passes.compiler import Compiler
+from mprewrite.passes.context import Context
+from mprewrite.passes.pipeline import FINISHES, Announce, run_passes
+from mprewrite.passes.precision.plan import Evidence
+from mprewrite.passes.recipe import Recipe
+from mprewrite.passes.simplify.simplify import simplify
+from mprewrite.passes.variant import Variant
+from mprewrite.reporting.figures import add_figures
+from mprewrite.runtime.machine import Machine
+from mprewrite.runtime.observations import metrics_of
+from mprewrite.verification.candidates import Candidate
+from mprewrite.verification.search import Incurable
+from mprewrite.verification.verifying import Verifier
+from mprewrite.verification.written import Replay
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """A result, with what made it and what checked it."""
+
+    compiler: Compiler
+    verifier: Verifier | None
+    result: Context
+    replays: list[Replay] = field(default_factory=list)  # Some of the runs that verified it.
+    unsearched: Candidate | None = None  # The faster result that missed the tolerance, if a search had to mend one.
+
+    def with_xla(self, xla: bool | None) -> Conversion:
+        """Return a copy of a conversion that is not finished yet, with another choice of compilation."""
+        result = self.result.fork()
+        result.options = replace(result.options, xla=xla)
+        return replace(self, result=result)
+
+    def finish(self, announce: Announce) -> None:
+        """Make the edits that only a saved result gets."""
+        run_passes(FINISHES, self.result, announce)
+
+    def check_compilation(self) -> None:
+        """Raise ModelError if the finished result goes wrong under XLA."""
+        if self.verifier:
+            self.verifier.check_compilation(self.result)
+
+
+def convert(
+    source: Model,
+    options: Options,
+    machine: Machine,
+    samples: Samples,
+    announce: Announce,
+    earlier: Verifier | None = None,
+) -> Conversion:
+    """Return the verified result, not yet finished. `earlier` has checked the same model, and may spare a run."""
+    compiler = Compiler(source, options, announce)
+    if options.metrics:
+        metrics_of(compiler.endpoints, options)  # Refuses a name that matches nothing.
+    if not options.verify:
+        return Conversion(compiler, None, best_result(compiler, compiler.default_recipe, _unchecked(compiler)))
+    verifier = Verifier(compiler, machine, samples, announce, earlier)
+    verifier.prepare(compiler.default_recipe)
+    latest: list[Candidate] = []
+
+    def rewrite(variant: Variant) -> Context:
+        latest[:] = [verifier.verify(variant)]
+        return latest[0].context
+
+    result = best_result(compiler, compiler.default_recipe, rewrite)
+    return Conversion(compiler, verifier, result, verifier.replays(latest[0]), latest[0].unsearched)
+
+
+def _unchecked(compiler: Compiler) -> Callable[[Variant], Context]:
+    def rewrite(variant: Variant) -> Context:
+        context = compiler.apply(variant, compiler.plan(variant, Evidence()), in_place=True)
+        context.report.verdict_detail = "--no-verify was given"
+        return context
+
+    return rewrite
+
+
+def best_result(compiler: Compiler, recipe: Recipe, rewrite: Callable[[Variant], Context]) -> Context:
+    """Return what `rewrite` makes of the recipe, or of its unsimplified form if simplifying did not help."""
+    variant = compiler.build(recipe)
+    is_simplified = simplify.name in variant.context.edited_by
+    try:
+        result = rewrite(variant)
+    except Incurable as fault:
+        if not is_simplified:
+            raise
+        result = rewrite(compiler.build(recipe.unsimplified()))
+        result.note("not-simplified", "the model", f"Simplifying it was given up: {fault.cause}.", stage=simplify)
+    else:
+        if is_simplified and not result.plan.half_ops():  # A model that gains nothing from half stays as it is.
+            result = rewrite(compiler.build(recipe.unsimplified()))
+    add_figures(result.analyses.flow, result.report)
+    compiler.drop_idle_edits(result)
+    return result
