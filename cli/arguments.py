@@ -117,6 +117,8 @@ def _rewrite_parser() -> _Parser:
     add("--growth-steps", type=int, metavar="N", help="finite steps before the scale doubles (default 2000)")
     add("--min-scale", type=float, metavar="S", help="default 1")
     add = parser.add_argument_group("output").add_argument
+    meaning = "compile the numeric core with XLA, or take compilation off (default: as in the input)"
+    add("--xla", action=argparse.BooleanOptionalAction, help=meaning)
     add("--onnx", action="store_true", help="also write OUT_DIR/model.onnx")
     add("--opset", type=int, metavar="N", help="the ONNX opset (default 17)")
     add("--skip", action="append", metavar="PASS", help="leave out one of the passes below; repeatable")

@@ -34,6 +34,8 @@ def rewrite_summary(report: Report, verbose: bool) -> Lines:
     verdict, is_qualified = headline(report)
     yield f"{verdict}: {report.verdict_detail}.", "bold yellow" if is_qualified else _VERDICT_STYLES[report.verdict]
     yield from _restored(report) if report.dtype == "float32" else _converted(report)
+    if report.compiled_work_share:
+        yield f"  XLA      compiles {percent(report.compiled_work_share)} of the work", ""
     after = f"{_size(report.bytes_after)} ({report.bytes_after / max(report.bytes_before, 1):.2f}x)"
     yield f"  size     {_size(report.bytes_before)} -> {after if report.bytes_after else 'not written'}", ""
     if report.errors:

@@ -33,6 +33,7 @@ from mprewrite.passes.swapping import settle_swaps
 from mprewrite.passes.training.conditional_apply import conditional_apply
 from mprewrite.passes.training.finite_check import finite_check
 from mprewrite.passes.training.loss_scale import scale_loss
+from mprewrite.passes.xla.compiling import compile_with_xla, inline_compiled
 
 Announce = Callable[[str], None]  # Gets the name of each stage as it starts.
 
@@ -47,6 +48,7 @@ def _downgrade_ops(context: Context) -> bool:
 
 # From the source to a form that the analyses can follow.
 NORMALIZATIONS: tuple[Pass, ...] = (
+    inline_compiled,
     Pass("dataset-loops", lambda context: respell_dataset_loops(context.model)),
     Pass("separate-pipelines", lambda context: separate_pipelines(context.model)),
 )
@@ -76,6 +78,7 @@ CONVERSIONS: tuple[Pass, ...] = (
 FINISHES: tuple[Pass, ...] = (
     Pass("retire-variables", retire_folded_variables),
     Pass("guard-gradients", guard_gradients),
+    compile_with_xla,
 )
 
 

@@ -43,6 +43,7 @@ SUPPORTING_PASS_NAMES = (
     "dataset-loops",
     "downgrade-ops",
     "guard-gradients",
+    "inline-compiled",
     "restore-gelus",
     "retire-variables",
     "separate-pipelines",
@@ -50,12 +51,14 @@ SUPPORTING_PASS_NAMES = (
     "specialize",
     "unfold-weights",
     "upgrade-ops",
+    "xla",
 )
 IRREGULAR_FLAGS = {"inputs": "--input", "outputs": "--output", "metrics": "--metric", "verify": "--no-verify"}
 SCALE_TUNING = ("initial_scale", "growth_steps", "min_scale")  # The options that override a field of LossScale.
 _NOT_FOR_LIVE_FUNCTIONS = {
     "makes no trial run": ("samples", "columns", "batch_size", "pixel_range", "tolerance", "metrics", "require"),
     "writes no file": ("onnx", "opset", "dry_run"),
+    "takes jit_compile instead": ("xla",),
     "takes its inputs and outputs from the function": ("signature", "inputs", "outputs"),
 }
 
@@ -100,6 +103,7 @@ class Options:
     initial_scale: Amount | None = None
     growth_steps: Count | None = None
     min_scale: Amount | None = None
+    xla: Switch | None = None
     onnx: Switch = False
     opset: Annotated[int, Meta(ge=13, le=23, description="a whole number from 13 to 23")] = 17
     skip: Sequence[Annotated[str, _one_of(*PASS_NAMES)]] = ()

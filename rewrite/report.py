@@ -68,6 +68,7 @@ class Report:
     matmuls: int = 0
     half_matmuls: int = 0
     half_work_share: float = 0.0
+    compiled_work_share: float = 0.0
     given_up_share: float = 0.0
     casts: int = 0
     half_weights: int = 0

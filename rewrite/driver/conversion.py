@@ -63,6 +63,8 @@ def _convert(compiler: Compiler, worker: Worker, samples: Samples, announce: Ann
 
     context = best_result(compiler, compiler.default_recipe, rewrite)
     run_passes(FINISHES, context, announce)
+    if verifier:
+        verifier.check_compilation(context)
     return context, replays
 
 

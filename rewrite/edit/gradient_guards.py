@@ -14,13 +14,13 @@ from mprewrite.ir.variable_collections import TRAINABLE, parse_definition, varia
 from mprewrite.ops import CALLS
 
 GUARD_SCOPE = f"{SCOPE}/gradient_guard"
-_GUARD_ATTR = "_mprewrite_guard"  # On each op of a guard. It survives loading and saving again, which names may not.
+GUARD_ATTR = "_mprewrite_guard"  # On each op of a guard. It survives loading and saving again, which names may not.
 RULE_ATTR = "_mprewrite_gradient_rule"  # On one op of each guard's gradient function.
 
 
 def as_guard(node: Node, gradient: str = "") -> Node:
     """Mark the node as part of a guard. `gradient` names the function that TensorFlow differentiates it with."""
-    node.proto.attr[_GUARD_ATTR].b = True
+    node.proto.attr[GUARD_ATTR].b = True
     if gradient:
         node.proto.attr[GRADIENT_ATTR].s = gradient.encode()
     return node
@@ -46,7 +46,7 @@ def remove_guards(model: Model) -> None:
 
 def _is_guard(node: Node, gradient_functions: dict[Graph, None]) -> bool:
     calls_one = node.op in CALLS and not gradient_functions.keys().isdisjoint(callees(node))
-    return calls_one or _GUARD_ATTR in node.proto.attr
+    return calls_one or GUARD_ATTR in node.proto.attr
 
 
 def _bypass(graph: Graph, guards: list[Node]) -> None:

@@ -15,6 +15,14 @@ def gradient_rules(model: Model) -> list[Graph]:
     return [rule for program in model.programs for rule in _rules(program)]
 
 
+def gradient_rule(node: Node) -> Graph | None:
+    """Return the saved custom gradient that the node names, if there is one."""
+    if GRADIENT_ATTR not in node.proto.attr:
+        return None
+    wanted = node.attr(GRADIENT_ATTR).s.decode(errors="replace")
+    return next((rule for rule, name in _rules(node.graph.program).items() if name == wanted), None)
+
+
 def captures(model: Model) -> dict[Node, Value]:
     """Return each argument that the object loader binds to a tensor, with that tensor.
 

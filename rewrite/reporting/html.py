@@ -7,6 +7,7 @@ from importlib import resources
 from typing import Any
 
 from mprewrite import ops
+from mprewrite.analysis.compiled import STAND_IN_ATTR
 from mprewrite.analysis.flow import Flow, carries_numbers
 from mprewrite.ir.dtypes import FLOAT32, FLOATS, HALF_FORMATS, HALVES
 from mprewrite.ir.graph import ARGUMENT, RESULT, Node
@@ -19,7 +20,7 @@ _PLUMBING = CALLERS | ops.STORED | {"Identity", ARGUMENT, RESULT}
 
 
 def _is_drawn(node: Node) -> bool:
-    is_ours = node.is_added and node.origin == node.name
+    is_ours = (node.is_added and node.origin == node.name) or STAND_IN_ATTR in node.proto.attr
     return bool(node.outputs) and node.output.dtype in FLOATS and node.op not in _PLUMBING and not is_ours
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import enum
 import re
 import zlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from pathlib import Path
 
 from mprewrite import ops
 from mprewrite.analysis.analyses import Analyses
+from mprewrite.analysis.compiled import compiled_entries
 from mprewrite.analysis.endpoints import Endpoint
 from mprewrite.analysis.flow import executed
 from mprewrite.analysis.implementations import FAMILY, alternatives
@@ -131,7 +132,7 @@ class JobMaker:
         present = executed([*nodes, *(node for each in needed for node in _fed(each, program))])
         graph = to_graph_def(program, present, self._functions(present, mode))
         stub_outward(graph, (node for node in present if node not in nodes))
-        _adapt(graph, mode, keeps_xla=mode is Mode.TIMED or (mode is Mode.SERVED and not _compiles_draws(present)))
+        _adapt(graph, mode, _uncompiled(present, mode))
         may_merge = mergeable(needed, program)
         checkpoint, paths = self._model.checkpoint, self._assets[program]
         return Job(
@@ -166,15 +167,17 @@ class JobMaker:
         return functions
 
 
-def _compiles_draws(nodes: Collection[Node]) -> bool:
-    """Whether XLA would compile a random op. It ignores their seeds, so no two runs could be compared."""
-    calls = [node for node in nodes if XLA_ATTR in node.proto.attr and node.attr(XLA_ATTR).b]
-    graphs = {node.graph for node in nodes}
-    marked = [
-        g for g in graphs if g.function is not None and XLA_ATTR in g.function.attr and g.function.attr[XLA_ATTR].b
-    ]
-    compiled = reachable_functions([*marked, *(function for call in calls for function in referenced_functions(call))])
-    return any(_takes_seeds(node.op) for graph in compiled for node in graph)
+def _uncompiled(nodes: Collection[Node], mode: Mode) -> set[str]:
+    """Return the names of the compiled functions that have to run without XLA.
+
+    Taps need every op to run. And XLA ignores a random op's seeds, so no two runs of one could be compared.
+    """
+
+    def draws(function: Graph) -> bool:
+        return any(_takes_seeds(node.op) for graph in reachable_functions([function]) for node in graph)
+
+    entries = () if mode is Mode.TIMED else compiled_entries(nodes)
+    return {function.name for function in entries if mode is Mode.TAPPED or draws(function)}
 
 
 def _takes_seeds(op: str) -> bool:
@@ -182,10 +185,10 @@ def _takes_seeds(op: str) -> bool:
     return signature is not None and "seed2" in signature.defaults
 
 
-def _adapt(graph: GraphDef, mode: Mode, keeps_xla: bool) -> None:
+def _adapt(graph: GraphDef, mode: Mode, uncompiled: Container[str]) -> None:
     """Make the graph run in one process, with the same dropout in every model."""
     for function in graph.library.function:
-        if XLA_ATTR in function.attr and not keeps_xla:
+        if XLA_ATTR in function.attr and function.signature.name in uncompiled:
             del function.attr[XLA_ATTR]
         if FAMILY in function.attr:
             # A session would specialize it first and then never swap it, as tf.saved_model.load does.
@@ -197,9 +200,7 @@ def _adapt(graph: GraphDef, mode: Mode, keeps_xla: bool) -> None:
     nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
     # Iterations that run at once would draw their random numbers in any order.
     runs_loops_in_order = mode is not Mode.TIMED and any(_takes_seeds(node.op) for node in nodes)
-    dropped = ["_class"] if keeps_xla else ["_class", XLA_ATTR]
-    if mode is Mode.TAPPED:
-        dropped += _DROPPED_FOR_TAPS
+    dropped = ["_class", *(_DROPPED_FOR_TAPS if mode is Mode.TAPPED else ())]
     for node in nodes:
         if runs_loops_in_order and node.op in _LOOP_STARTS:
             node.attr["parallel_iterations"].i = 1
@@ -208,5 +209,7 @@ def _adapt(graph: GraphDef, mode: Mode, keeps_xla: bool) -> None:
         for name in dropped:
             if name in node.attr:
                 del node.attr[name]
+        if XLA_ATTR in node.attr and (node.attr["f"].func.name if "f" in node.attr else node.op) in uncompiled:
+            del node.attr[XLA_ATTR]
         if _takes_seeds(node.op):
             node.attr["seed"].i, node.attr["seed2"].i = 1, zlib.crc32(node.name.encode())

@@ -22,12 +22,14 @@ from mprewrite.passes.precision.plan import Evidence
 from mprewrite.passes.precision.rescale import rescale
 from mprewrite.passes.recipe import Recipe
 from mprewrite.passes.variant import Variant
+from mprewrite.passes.xla.compiling import compile_with_xla
 from mprewrite.reasons import Reason, Rule
 from mprewrite.runtime.machine import Machine
 from mprewrite.runtime.observations import judge_endpoints, metrics_of
 from mprewrite.runtime.sessions import Outcome
 from mprewrite.runtime.side_by_side import Baseline, side_by_side, succeeded
-from mprewrite.runtime.trials import Trial, Trials
+from mprewrite.runtime.trials import Trial, TrialKey, Trials
+from mprewrite.verification import compiled
 from mprewrite.verification.candidates import Candidate
 from mprewrite.verification.measuring import Calibration, Measurer
 from mprewrite.verification.search import Search
@@ -46,6 +48,8 @@ class Verifier:
         self.trials = Trials(compiler.reference.analyses, compiler.endpoints, samples)
         self._settled: Baseline | CannotRun | None = None
         self._prepared: list[Variant] = []  # The compiler keeps a variant only while someone holds it.
+        self._met_nan: set[TrialKey] = set()  # The trials in which float32 passes through a NaN.
+        self._scales_itself = False  # A step with a scaler of its own may rightly skip its first updates.
 
     def prepare(self, recipe: Recipe) -> None:
         """Run the baseline now, and build and plan the recipe's variant meanwhile. This only saves time."""
@@ -161,11 +165,23 @@ class Verifier:
         if not self.trials.kept:
             reasons = list(self.trials.skipped.values())
             raise CannotRun(reasons[0] if reasons else f"it has no signature and no clear outputs; {NAME_AN_ENDPOINT}")
-        context = self._compiler.apply(variant, self._compiler.plan(variant, evidence))
+        self._met_nan |= calibration.met_nan
+        self._scales_itself = any(step.own_scaler for step in variant.training.steps)
+        return self._compare(self._compiler.apply(variant, self._compiler.plan(variant, evidence)), evidence)
+
+    def check_compilation(self, finished: Context) -> None:
+        """Run a checked result again if finishing changed what XLA compiles. Raise ModelError if it no longer holds."""
+        if compile_with_xla.name in finished.edited_by and finished.report.errors:
+            try:
+                rerun = self._compare(finished, Evidence())
+            except CannotRun as reason:
+                raise compiled.refusal(finished, f"it could not be run: {reason}") from None
+            compiled.confirm(rerun, self._machine)
+
+    def _compare(self, context: Context, evidence: Evidence) -> Candidate:
+        """Run a result beside the baseline, and judge it."""
         self._announce("compare")
-        runner = self._machine.runner(context.analyses, variant.target)
-        # A step with a scaler of its own may rightly skip its first updates.
-        scales_itself = any(step.own_scaler for step in variant.training.steps)
+        runner = self._machine.runner(context.analyses, context.recipe.target)
         stalled: dict[str, None] = {}
         failures: list[tuple[str, RunFailed]] = []
         firsts: dict[Endpoint, tuple[Trial, Outcome]] = {}
@@ -179,9 +195,9 @@ class Verifier:
                 firsts.setdefault(trial.endpoint, (trial, actual))
                 if actual.is_stalled and not any(non_finite(change.sketch) for change in expected.changes.values()):
                     stalled[trial.endpoint.name] = None
-                yield trial, replace(expected, changes={}) if scales_itself else expected, actual
+                yield trial, replace(expected, changes={}) if self._scales_itself else expected, actual
 
-        judged = judge_endpoints(results(), self._tolerance, self._metrics, calibration.met_nan)
+        judged = judge_endpoints(results(), self._tolerance, self._metrics, self._met_nan)
         if failures:
             return Candidate(context, evidence, failure=failures[0])
         return Candidate(context, evidence, judged, stalled=tuple(stalled), first_outcomes=dict(firsts.values()))

@@ -11,6 +11,7 @@ import numpy as np
 
 from mprewrite import ops
 from mprewrite.analysis.analyses import Analyses
+from mprewrite.analysis.compiled import CLUSTER_ATTR
 from mprewrite.analysis.endpoints import Endpoint
 from mprewrite.analysis.methods import saved_methods
 from mprewrite.edit.methods import exposed_methods
@@ -32,7 +33,7 @@ from mprewrite.runtime.worker import Worker
 
 _SESSION, _OBJECT = "a session", "tf.saved_model.load"
 # The loaders fuse ops differently, so they round differently.
-_ROUNDING, _TIMES_OWN_ERROR = 0.02, 3
+_ROUNDING, TIMES_OWN_ERROR = 0.02, 3
 _MOST_FLIPS, _FEWEST_LABELS = 0.5, 8
 _LOADING_SECONDS, _SECONDS_PER_NODE, _SECONDS_PER_BYTE = 120, 0.01, 1e-7
 _LARGEST_LOADED_TWICE = 2**30
@@ -54,8 +55,8 @@ class Replay:
         endpoint = self.trial.endpoint
         for name, array in outputs.items():
             if (label := f"{endpoint.name}/{name}") in self.errors and name not in endpoint.ranked:
-                limit = max(_ROUNDING, _TIMES_OWN_ERROR * self.errors[label])
-                if (error := _error(known.outputs[name], array)) > limit:
+                limit = max(_ROUNDING, TIMES_OWN_ERROR * self.errors[label])
+                if (error := rerun_error(known.outputs[name], array)) > limit:
                     return f"{label} is off by {error:.2g}"
         return ""
 
@@ -63,7 +64,7 @@ class Replay:
 _Known = Callable[[Replay], Outcome]  # What a loader should give.
 
 
-def _error(known: Array, array: Array) -> float:
+def rerun_error(known: Array, array: Array) -> float:
     """Return the error of an output. Near-ties may flip labels, and change how many items pass a threshold."""
     error = distances.error([(distances.widened(known), distances.widened(array))])
     has_few_flips = not distances.is_float(known) and (error < _MOST_FLIPS or known.size < _FEWEST_LABELS)
@@ -99,6 +100,7 @@ class WrittenCheck:
 
     def __init__(self, result: Analyses, source: Source, replays: list[Replay], worker: Worker) -> None:
         self._source, self._worker = source, worker
+        self._is_compiled = any(CLUSTER_ATTR in node.proto.attr for node in result.model.nodes())
         self._plans: list[_Plan] = []
         self._findings: list[Finding] = []
         nodes = sum(len(graph.nodes) for graph in result.model.graphs())
@@ -153,9 +155,10 @@ class WrittenCheck:
             inherited = self._faults(plan, self._source, attrgetter("expected"))
         new = [fault for name, fault in faults.items() if name not in inherited and None not in inherited]
         if new and not any(replay.is_emulated for _, replay, _ in plan.calls):
+            flags = "--no-xla" if self._is_compiled else "--weights float32 or --skip simplify"
             raise ModelError(
                 f"The result was not written, because with {plan.loader} {new[0]}, which the input does not do. "
-                "Try --weights float32 or --skip simplify, and please report this."
+                f"Try {flags}, and please report this."
             )
         # The other formats leave it to their users to run initializers.
         if inherited and self._source.kind is Kind.SAVED_MODEL:

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from mprewrite.analysis.analyses import Analyses
+from mprewrite.edit.compilation import drop_compilation
 from mprewrite.errors import CannotRun, RunFailed
 from mprewrite.inputs.probes import other_ids
 from mprewrite.inputs.resizing import stretched, with_edges
 from mprewrite.inputs.sizes import Sizes, other_sizes
 from mprewrite.ir.cloning import clone_model
-from mprewrite.ir.graph import XLA_ATTR
 from mprewrite.ir.model import Model
 from mprewrite.judging.distances import non_finite
 from mprewrite.ops import LOOKUPS
@@ -114,9 +114,7 @@ class Cases:
 
 def _refuse_bad_indices(model: Model) -> None:
     """Run lookups uncompiled and on the CPU. XLA and a GPU let an index pass that lies beyond its table."""
+    drop_compilation(model)
     for node in model.nodes():
-        node.drop_attr(XLA_ATTR)
-        if node.graph.function is not None:
-            node.graph.function.attr.pop(XLA_ATTR, None)
         if node.op in LOOKUPS:
             node.proto.device = "/device:CPU:0"
