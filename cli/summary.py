@@ -35,6 +35,8 @@ def rewrite_summary(report: Report, verbose: bool) -> Lines:
     verdict, is_qualified = headline(report)
     yield f"{verdict}: {report.verdict_detail}.", "bold yellow" if is_qualified else _VERDICT_STYLES[report.verdict]
     yield from _restored(report) if report.dtype == "float32" else _converted(report)
+    if report.compiled_work_share:
+        yield f"  XLA      compiles {percent(report.compiled_work_share)} of the work", ""
     after = f"{_size(report.bytes_after)} ({report.bytes_after / max(report.bytes_before, 1):.2f}x)"
     yield f"  size     {_size(report.bytes_before)} -> {after if report.bytes_after else 'not written'}", ""
     if report.errors:
@@ -50,7 +52,8 @@ def rewrite_summary(report: Report, verbose: bool) -> Lines:
         yield from _kept(report, verbose)
     yield from _findings(report, verbose)
     yield from _candidates(report)
-    yield from ((f"{each.subject} {each.detail}.", "yellow") for each in report.findings if each.kind == "device")
+    if report.advice:
+        yield report.advice, "yellow"
 
 
 def _candidates(report: Report) -> Lines:
@@ -111,7 +114,7 @@ def _kept(report: Report, verbose: bool) -> Lines:
 def _findings(report: Report, verbose: bool) -> Lines:
     by_kind: dict[str, dict[str, None]] = defaultdict(dict)  # Several traces of one layer give the same line.
     for finding in report.findings:
-        if finding.kind not in ("warning", "device") and (verbose or finding.kind not in _COUNTED_AS_RETIRED):
+        if finding.kind != "warning" and (verbose or finding.kind not in _COUNTED_AS_RETIRED):
             by_kind[finding.kind][f"  {finding.stage}: {finding.subject} {finding.detail}"] = None
     if by_kind:
         yield "Findings", "bold"

@@ -77,10 +77,12 @@ class Report:
     verdict: str = "not checked"
     verdict_detail: str = ""
     device: str = ""
+    advice: str = ""  # What would be faster on that device.
     errors: dict[str, float] = field(default_factory=dict)
     matmuls: int = 0
     half_matmuls: int = 0
     half_work_share: float = 0.0
+    compiled_work_share: float = 0.0
     given_up_share: float = 0.0
     casts: int = 0
     half_weights: int = 0

@@ -50,22 +50,19 @@ def _convert(source: Model, options: Options, worker: Worker, samples: Samples, 
         announce("time the result")
         given, (own,) = race(conversion, [conversion.result], machine)
         report.speedup = round(given / own, 3) if own else 0.0
-    if report.device == "CPU" and report.half_work_share and (advice := _advice_for_cpu(report, options, machine)):
-        report.findings.append(Finding("verify", "device", report.dtype, advice))
+    if report.device == "CPU" and report.half_work_share:
+        report.advice = _advice_for_cpu(report.dtype, options, machine)
     return conversion
 
 
-def _advice_for_cpu(report: Report, options: Options, machine: Machine) -> str:
+def _advice_for_cpu(dtype: str, options: Options, machine: Machine) -> str:
     """Return what to use instead, if the result is not the fast one for this machine's CPU."""
+    cause = "float16 is for a GPU" if dtype == "float16" else "bfloat16 alone leaves a CPU's speed unused"
     if "bfloat16" not in machine.fast_halves:
-        cure = "--tune finds what is fastest on this CPU, for which TensorFlow has no fast bfloat16"
-    elif options.target != "cpu" or report.dtype != "bfloat16":
-        cure = (
-            f"for this CPU, use --target cpu{' without --dtype' if report.dtype == options.dtype == 'float16' else ''}"
-        )
-    else:
-        return ""
-    return f"is for a GPU; {cure}" if report.dtype == "float16" else f"may be slow here; {cure}"
+        missing = "TensorFlow has no fast bfloat16 on this CPU; for this machine, use --tune."
+        return f"{cause}, and {missing}" if dtype == "float16" else missing
+    flags = "--target cpu --dtype bfloat16" if options.dtype == "float16" else "--target cpu"
+    return "" if (options.target, dtype) == ("cpu", "bfloat16") else f"{cause}; for this CPU, use {flags} or --tune."
 
 
 def convert_files(opened: Opened, out_dir: Path | None, options: Options, worker: Worker, announce: Announce) -> Report:
