@@ -127,8 +127,8 @@ class Options:
         if self.samples is not None and not self.verify:
             raise UsageError("--samples asks to run the model and --no-verify forbids it. Drop one of them.")
         if not self.verify and (self.tune or self.min_speedup is not None):
-            flag = "--tune" if self.tune else "--min-speedup"
-            raise UsageError(f"{flag} asks to run the model and --no-verify forbids it. Drop one of them.")
+            timer = "--tune" if self.tune else "--min-speedup"
+            raise UsageError(f"{timer} asks to run the model and --no-verify forbids it. Drop one of them.")
         if repeated := [title for title, count in Counter(map(str.strip, self.columns)).items() if count > 1]:
             raise UsageError(f"--columns names {repeated[0]} twice. Name each column once, as in --columns A,B,C.")
         for output, given in self.metrics.items():

@@ -20,6 +20,7 @@ from mprewrite.passes.simplify.layers import copy_with, moves_after, repeat_move
 from mprewrite.passes.simplify.view import TensorFlowView
 from mprewrite.passes.simplify.weights import Weights
 
+_GROUPED_ATTR = "_grappler_ArithmeticOptimizer_MinimizeBroadcasts"  # Grappler does not regroup a product that has it.
 _ROUNDING = 2**-8  # The most by which bfloat16, the coarser format, changes a number.
 
 
@@ -49,14 +50,14 @@ def fuse_activations(editor: Editor, known: Known) -> None:
         moves = moves_after(result, editor)
         layers[editor.source(moves[-1].output if moves else result)] = result, moves
     for gelu in _gelus(editor, known, Kind.ERF, Kind.TANH, Kind.SIGMOID):
-        result, moves = layers.get(editor.source(gelu.x), (None, []))
-        if result and (gelu.cubic or moves):
+        result, moves = layers.get(x := editor.source(gelu.x), (x, []))
+        if moves or (gelu.cubic and x in layers):
             flat = replace(gelu, x=result)
             spelled = _with_tanh(flat) if gelu.cubic else _with_erf(flat, gelu.stretch * ERF_SLOPE)
             editor.replace(gelu.end, repeat_moves(state_shape(spelled, result.shape), moves))
     for activation in editor.nodes(FUSED_WITH_A_MATMUL):
-        result, moves = layers.get(editor.source(activation.inputs[0]), (None, []))
-        if result and moves and editor.sole_reader(moves[-1].output):
+        result, moves = layers.get(x := editor.source(activation.inputs[0]), (x, []))
+        if moves and editor.sole_reader(moves[-1].output):
             spelled = copy_with(activation, [result], result.shape)
             editor.replace(activation.output, repeat_moves(spelled, moves))
 
@@ -112,11 +113,12 @@ def _with_tanh(gelu: Gelu[Value]) -> Value:
     """Grappler finds the tanh form only with its products grouped like this."""
     builder, x = Builder.beside(gelu.end.node), gelu.x
 
-    def step(op: str, first: Value, second: Value | float | None = None) -> Value:
-        other = builder.constant(second, FLOAT32) if isinstance(second, float) else second
-        return builder.value(op, first, *([other] if other else []), **{SATURATING_ATTR: True})
+    def step(op: str, *operands: Value | float, saturates: bool = True) -> Value:
+        values = (each if isinstance(each, Value) else builder.constant(each, FLOAT32) for each in operands)
+        marks = [_GROUPED_ATTR, SATURATING_ATTR] if saturates else [_GROUPED_ATTR]
+        return builder.value(op, *values, **dict.fromkeys(marks, True))
 
-    cube = step("Mul", step("Mul", x, step("Square", x)), gelu.cubic * gelu.stretch**2)
+    cube = step("Mul", step("Mul", gelu.cubic * gelu.stretch**2, x), step("Square", x))
     tanh = builder.value("Tanh", step("Mul", step("AddV2", x, cube), TANH_SLOPE * gelu.stretch))
-    gate = builder.value("AddV2", tanh, builder.constant(1, FLOAT32))
-    return builder.value("Mul", builder.value("Mul", x, builder.constant(0.5, FLOAT32)), gate)
+    gate = step("Mul", step("AddV2", tanh, 1.0, saturates=False), 0.5, saturates=False)
+    return step("Mul", gate, x, saturates=False)

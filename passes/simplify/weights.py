@@ -174,7 +174,7 @@ class Weights:
         if isinstance(weights[0], Node):
             return lambda node: Builder.beside(node).constant(array, FLOAT32)
         assert self._model.checkpoint
-        names = (variable.name for variable in self._model.variables)
+        names = [variable.name for variable in self._model.variables]
         (name,) = distinct([f"{SCOPE}/stacked"], besides=names)
         (stacked,) = add_variables(self._model, beside.graph.program, {name: (array, FLOAT32)}, "")
         assert stacked.key

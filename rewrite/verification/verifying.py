@@ -55,6 +55,7 @@ class Verifier:
         """`earlier` has checked the same input. Its runs serve again, if no repair made either reference differ."""
         self._compiler, self._options, self._machine, self._announce = compiler, compiler.options, machine, announce
         self._settled: Baseline | CannotRun | None = None
+        self.trials: Trials
         if (
             earlier
             and earlier.has_run_the_input

@@ -203,18 +203,18 @@ def save_v1(folder, network, use_resource):
     return folder / "model"
 
 
-def _simplified(model):
-    compiler = Compiler(model, mprewrite.Options())
+def _simplified(model, target):
+    compiler = Compiler(model, mprewrite.Options(target=target))
     return compiler.build(compiler.default_recipe).model
 
 
-def simplified_graph(graph_def):
-    return to_meta_graph(_simplified(model_from(graph_def)).programs[0]).graph_def
+def simplified_graph(graph_def, target="any"):
+    return to_meta_graph(_simplified(model_from(graph_def), target).programs[0]).graph_def
 
 
-def simplified_folder(folder):
+def simplified_folder(folder, target="any"):
     source, out = locate(folder), Path(tempfile.mkdtemp(dir=folder.parent))
-    write_model(_simplified(read_model(source)), source, [], out, True)
+    write_model(_simplified(read_model(source), target), source, [], out, True)
     return out
 
 

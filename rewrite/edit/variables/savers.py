@@ -9,7 +9,7 @@ from mprewrite.analysis.flow import executed
 from mprewrite.analysis.variables.savers import FIRST_SAVED_INPUT, RESTORE, SAVE, Entry, listed_strings
 from mprewrite.edit.builder import Builder, become_no_op, set_constant
 from mprewrite.edit.functions import always_run
-from mprewrite.ir.dtypes import STRING
+from mprewrite.ir.dtypes import INT32, STRING
 from mprewrite.ir.graph import SCOPE, Graph, Node, Program, Value
 from mprewrite.ir.model import Variable
 
@@ -62,7 +62,7 @@ def drop_entries(entries: Iterable[Entry]) -> None:
         dtypes = op.proto.attr["dtypes"].list.type
         kept = [i for i in range(len(dtypes)) if i not in dropped]
         if not kept:  # The op's definition demands at least one tensor.
-            become_no_op(op)
+            _save_nothing(op) if op.op == SAVE else become_no_op(op)
             continue
         for position in (1, 2):
             strings = listed_strings(op, position)
@@ -76,3 +76,12 @@ def drop_entries(entries: Iterable[Entry]) -> None:
             op.drop_attr("_output_shapes")
         dtypes[:] = [dtypes[i] for i in kept]
         op.refresh()
+
+
+def _save_nothing(save: Node) -> None:
+    """Make the op save a lone zero, since the op that merges a checkpoint's parts needs its file."""
+    set_strings(save, 1, [f"{SCOPE}/empty/{save.name}"])
+    set_strings(save, 2, [""])
+    save.set_inputs([*save.inputs[:FIRST_SAVED_INPUT], Builder.beside(save).constant(0, INT32)])
+    save.proto.attr["dtypes"].list.type[:] = [INT32]
+    save.refresh()
