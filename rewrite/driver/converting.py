@@ -28,6 +28,7 @@ from mprewrite.verification.written import Replay
 class Conversion:
     """A result, with what made it and what checked it."""
 
+    options: Options  # As they were given.
     compiler: Compiler
     verifier: Verifier | None
     result: Context
@@ -38,7 +39,7 @@ class Conversion:
         """Return a copy of a conversion that is not finished yet, with another choice of compilation."""
         result = self.result.fork()
         result.options = replace(result.options, xla=xla)
-        return replace(self, result=result)
+        return replace(self, options=replace(self.options, xla=xla), result=result)
 
     def finish(self, announce: Announce) -> None:
         """Make the edits that only a saved result gets."""
@@ -63,7 +64,7 @@ def convert(
     if options.metrics:
         metrics_of(compiler.endpoints, options)  # Refuses a name that matches nothing.
     if not options.verify:
-        return Conversion(compiler, None, best_result(compiler, compiler.default_recipe, _unchecked(compiler)))
+        return Conversion(options, compiler, None, best_result(compiler, compiler.default_recipe, _unchecked(compiler)))
     verifier = Verifier(compiler, machine, samples, announce, earlier)
     verifier.prepare(compiler.default_recipe)
     latest: list[Candidate] = []
@@ -73,7 +74,7 @@ def convert(
         return latest[0].context
 
     result = best_result(compiler, compiler.default_recipe, rewrite)
-    return Conversion(compiler, verifier, result, verifier.replays(latest[0]), latest[0].unsearched)
+    return Conversion(options, compiler, verifier, result, verifier.replays(latest[0]), latest[0].unsearched)
 
 
 def _unchecked(compiler: Compiler) -> Callable[[Variant], Context]:

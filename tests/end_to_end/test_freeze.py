@@ -93,7 +93,9 @@ def test_a_frozen_model_has_the_gradient_of_its_input_and_can_be_saved_and_conve
 def test_a_weight_that_several_functions_read_is_stored_once(tmp_path):
     module, table = tf.Module(), normal(4096, 8)
     module.table = tf.Variable(table)
-    module.score = tf.function(lambda x: tf.matmul(x, module.table, transpose_b=True), [tf.TensorSpec((None, 8), name="x")])
+    module.score = tf.function(
+        lambda x: tf.matmul(x, module.table, transpose_b=True), [tf.TensorSpec((None, 8), name="x")]
+    )
     module.embed = tf.function(lambda ids: tf.gather(module.table, ids), [tf.TensorSpec([None], tf.int32)])
     module.both = tf.function(lambda ids: tf.gather(module.table, ids) @ tf.transpose(module.table))
     module.both.get_concrete_function(tf.TensorSpec([None], tf.int32))
@@ -118,7 +120,9 @@ def test_what_the_model_writes_or_never_reads_stays_a_variable(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [{"freeze": False}, {"weights": "float32"}, {"keep_float32": "w"}], ids=lambda options: next(iter(options))
+    "options",
+    [{"freeze": False}, {"weights": "float32"}, {"keep_float32": "w"}],
+    ids=lambda options: next(iter(options)),
 )
 def test_a_cpu_result_keeps_a_variable_live_if_told_to(tmp_path, options):
     out, report = convert(save_module(tmp_path, USES["matmuls"], w=KERNEL, v=SECOND), target="cpu", **options)

@@ -86,7 +86,7 @@ def test_the_times_decide(model, set_times, seconds, flags):
     assert " ".join(chosen(report).flags) == flags
     assert report.verdict == "verified"
     assert error(serve_object(model, x=X), serve_object(out, x=X)) <= 0.01
-    assert (XLA_ATTR.encode() in (out / "saved_model.pb").read_bytes()) == ("--xla" in flags)
+    assert (report.compiled_work_share > 0) == ("--xla" in flags)
 
 
 def test_a_faster_form_above_the_tolerance_is_shown_and_not_written(model, set_times):

@@ -89,13 +89,13 @@ class Tuner:
 
     def _enter(self, conversion: Conversion) -> None:
         assert conversion.verifier is not None
-        options, is_compiled = conversion.result.options, bool(compiled_functions(self._source.nodes()))
+        options, is_compiled = conversion.options, bool(compiled_functions(self._source.nodes()))
         for xla in compilations_to_try(options, is_compiled, has_many_shapes(conversion.verifier.trials)):
             finished = conversion.with_xla(xla)
             finished.finish(self._announce)
             is_recompiled = compile_with_xla.name in finished.result.edited_by
             if is_recompiled or xla == options.xla:
-                self._entries.append(_Entry(_row(finished.result), finished.result, finished, not is_recompiled))
+                self._entries.append(_Entry(_row(finished), finished.result, finished, not is_recompiled))
         if (missed := conversion.unsearched) and (looser := allowances(missed.faults)):
             tight = replace(options, tolerance=Options.tolerance) if "--tolerance" in looser else options
             flags, missed.context.report.changed = [*as_flags(tight), *shlex.split(looser)], True
@@ -132,7 +132,7 @@ class Tuner:
         except ModelError as error:
             self._reject(entry, str(error).removeprefix("The result was not written, because ").partition(". Drop")[0])
         else:
-            entry.row, entry.is_checked = replace(_row(conversion.result), milliseconds=entry.row.milliseconds), True
+            entry.row, entry.is_checked = replace(_row(conversion), milliseconds=entry.row.milliseconds), True
 
     def _reject(self, entry: _Entry, reason: str) -> None:
         entry.row, entry.conversion = replace(entry.row, verdict=_FAILED, error=None), None
@@ -158,9 +158,9 @@ def _time(entry: _Entry) -> float:
     return entry.row.milliseconds or float("inf")
 
 
-def _row(result: Context) -> TunedForm:
-    report = result.report
-    return TunedForm(as_flags(result.options), report.verdict, _largest(report.errors), report.half_work_share)
+def _row(conversion: Conversion) -> TunedForm:
+    report = conversion.result.report
+    return TunedForm(as_flags(conversion.options), report.verdict, _largest(report.errors), report.half_work_share)
 
 
 def _largest(errors: dict[str, float]) -> float | None:

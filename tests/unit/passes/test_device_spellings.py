@@ -7,7 +7,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support import blocks
-from support.blocks import WIDTH, Weights, layer_norm, save_v2, served_ops, simplified_folder, simplified_graph, tensordot
+from support.blocks import (
+    WIDTH,
+    Weights,
+    layer_norm,
+    save_v2,
+    served_ops,
+    simplified_folder,
+    simplified_graph,
+    tensordot,
+)
 from support.graphs import all_nodes, error, normal, run, v1, v1_graph
 from support.saved import meta_graph, serve_object, serve_session, stored
 
@@ -104,7 +113,10 @@ def test_a_stride_moves_ahead_of_the_pixels_that_it_skips(window, free_axes):
     ],
 )
 def test_pixels_that_count_are_still_computed(reader):
-    assert rows_multiplied(simplified(lambda x, w: reader(residual(x, w), w), IMAGES, "cpu")[1], IMAGES)[-2:] == [84, 84]
+    assert rows_multiplied(simplified(lambda x, w: reader(residual(x, w), w), IMAGES, "cpu")[1], IMAGES)[-2:] == [
+        84,
+        84,
+    ]
 
 
 def downsampling(x, w):
