@@ -42,6 +42,7 @@ install: $(VENV)/installed
 
 $(VENV)/benchmark-tools: constraints.txt | $(BIN)/python
 	$(PIP) -c constraints.txt matplotlib scikit-learn onnxconverter-common uv
+	$(PIP) -c constraints.txt --no-deps openvino  # Without the package that sends its telemetry.
 	touch $@
 
 $(JAX_VENV)/installed: constraints.txt | $(BIN)/python

@@ -73,4 +73,4 @@ def count_work(network: Path, converted: Path) -> dict[str, dict[str, int]]:
 if __name__ == "__main__":
     network = Path(sys.argv[1])
     with tempfile.TemporaryDirectory() as scratch:
-        print(json.dumps(count_work(network, convert(network, Path(scratch, "model")))))
+        print(json.dumps(count_work(network, convert(network, Path(scratch, "model"), ["--target", "gpu"]))))

@@ -17,6 +17,7 @@ FORM_NAMES = {
     "float32": "float32",
     "grappler": "Grappler",
     "grappler-frozen": "Grappler, frozen",
+    "openvino": "OpenVINO",
     "mprewrite": "mprewrite",
 }
 ByForm = Mapping[str, float]
@@ -39,13 +40,17 @@ class Table:
         header = ["Model", *map(FORM_NAMES.__getitem__, forms), *(f"{relation} {FORM_NAMES[form]}" for form in rivals)]
         rows = [header, ["---", *["--:"] * (len(header) - 1)]]
         for model, cost in costs.items():
-            rows.append([model, *(f"{cost[form] / self.unit:.0f}" for form in forms), *map(_times, ratios[model])])
+            rows.append([model, *(_figure(cost[form] / self.unit) for form in forms), *map(_times, ratios[model])])
         rows.append(["Geometric mean", *[""] * len(forms), *map(_times, means)])
         return "\n".join([self.title, "", *(f"| {' | '.join(row)} |" for row in rows), ""])
 
     def _ratio(self, cost: ByForm, rival: str) -> float:
         share = cost["mprewrite"] / cost[rival]
         return 1 / share if self.shows_speedup else share
+
+
+def _figure(cost: float) -> str:
+    return f"{cost:.1f}" if cost < 10 and cost % 1 else f"{cost:.0f}"
 
 
 def _times(ratio: float) -> str:
@@ -81,9 +86,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         if not options.no_race:
             times[model] = work["milliseconds"] = measure("cpu_race.py", network, with_onednn=True)
         print(model, json.dumps(work), file=sys.stderr, flush=True)
-    if times:
-        print(Table(f"Milliseconds in bfloat16 on one thread. {describe_cpu()}", shows_speedup=True).markdown(times))
-    print(Table("Kernels that a GPU would launch in float16.").markdown(kernels))
+    for size, words in {"batch": "the held-out batch", "row": "one row"}.items() if times else ():
+        title = f"Milliseconds for {words}, with --target cpu, on one thread. {describe_cpu()}"
+        print(Table(title, shows_speedup=True).markdown({model: each[size] for model, each in times.items()}))
+    print(Table("Kernels that a GPU would launch in float16, with --target gpu.").markdown(kernels))
     print(Table("Megabytes written in float16, with fusion off.", unit=1e6).markdown(written))
 
 

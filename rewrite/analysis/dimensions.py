@@ -10,10 +10,9 @@ from mprewrite.analysis.shapes import Shapes
 from mprewrite.ir.data_formats import takes_channels_last
 from mprewrite.ir.frames import topological_order
 from mprewrite.ir.graph import Graph, Node, Value
+from mprewrite.ops.families import KEEPING_SHAPE, OVER_AXES, SLIDING_A_WINDOW
 
-_KEEPING_SHAPE = ops.FUSED_NORMS | {"Identity", "Snapshot", "StopGradient", "Cast", "Softmax", "BiasAdd"}
-_WINDOWS = frozenset({"Conv2D", "DepthwiseConv2dNative", "MaxPool", "AvgPool"})
-_REDUCTIONS = frozenset({"Mean", "Sum", "Max"})
+_KEEPING_SHAPE = ops.FUSED_NORMS | KEEPING_SHAPE
 
 
 class Derived(NamedTuple):
@@ -62,11 +61,11 @@ class Dimensions:
         data = self.of(node.inputs[0]) if node.inputs else None
         if not data:
             return {}
-        if node.op in _KEEPING_SHAPE or (node.op in _REDUCTIONS and node.attr("keep_dims").b):
+        if node.op in _KEEPING_SHAPE or (node.op in OVER_AXES and node.attr("keep_dims").b):
             return dict(enumerate(data))  # The size of a reduced axis is known to be 1.
-        if node.op in _WINDOWS and takes_channels_last(node) and len(data) == 4:
+        if node.op in SLIDING_A_WINDOW and takes_channels_last(node) and len(data) == 4:
             return {0: data[0], 1: self._windowed(node, data[1], 1), 2: self._windowed(node, data[2], 2)}
-        setting = self._shapes.integers(node.inputs[1]) if node.op in ("Pad", "Transpose", *_REDUCTIONS) else None
+        setting = self._shapes.integers(node.inputs[1]) if node.op in ("Pad", "Transpose", *OVER_AXES) else None
         if setting is None:
             return {}
         if node.op == "Pad":

@@ -61,7 +61,7 @@ def _advice_for_cpu(dtype: str, options: Options, machine: Machine) -> str:
     if "bfloat16" not in machine.fast_halves:
         missing = "TensorFlow has no fast bfloat16 on this CPU; for this machine, use --tune."
         return f"{cause}, and {missing}" if dtype == "float16" else missing
-    flags = "--target cpu --dtype bfloat16" if options.dtype == "float16" else "--target cpu"
+    flags = "--dtype bfloat16" if options.target == "cpu" else "--target cpu"
     return "" if (options.target, dtype) == ("cpu", "bfloat16") else f"{cause}; for this CPU, use {flags} or --tune."
 
 

@@ -14,11 +14,13 @@ IGNORING_LAYOUT = _named("Size Rank L2Loss HistogramSummary")
 INPUT_AND_OUTPUT = _named("SaveV2 RestoreV2 Assert Print IteratorGetNext")  # They compute nothing.
 KEEPING_INTEGERS = _named("Add AddV2 Sub Mul Neg Maximum Minimum MatrixBandPart")
 KEEPING_ORDER = _named("Identity Snapshot StopGradient Reshape Squeeze ExpandDims")  # Of the elements, in memory.
+KEEPING_SHAPE = _named("Identity Snapshot StopGradient Cast Softmax BiasAdd")  # Of their first operand.
 KEEPING_SPARSE_GRADIENTS = _named("Identity IdentityN Cast ConcatV2")  # They pass IndexedSlices back as they are.
 OVER_AXES = _named("Sum Mean Prod Max Min All Any EuclideanNorm ArgMax ArgMin")  # They reduce the axes in operand 1.
 WITH_A_LIST = _named("Pad PadV2 MirrorPad MirrorPadGrad Tile BroadcastTo")  # Operand 1 has an entry for each axis.
 READING_A_SHAPE = _named("Shape ShapeN Size Rank")
 REARRANGING = _named("Transpose Reshape Tile BroadcastTo ExpandDims Pack SpaceToBatchND")  # They can start a layout.
+SLIDING_A_WINDOW = _named("Conv2D DepthwiseConv2dNative MaxPool AvgPool")  # Over an image's height and width.
 # The ops of the shortest spellings, sorted. simplify leaves a layer that has just these.
 SHORTEST_GELU = ["AddV2", "Erf", "Mul", "Mul", "Mul"]
 SHORTEST_RMS_NORM = ["AddV2", "Mean", "Mul", "Rsqrt", "Square"]

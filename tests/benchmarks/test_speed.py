@@ -1,6 +1,7 @@
 """The speed tables: what they count, and how they show it."""
 
 from functools import partial
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -54,7 +55,7 @@ def test_the_race_says_whether_the_cpu_has_bfloat16(tmp_path, flags, words):
     assert words in speed.describe_cpu(tmp_path / "cpuinfo")
 
 
-def test_the_command_prints_three_tables(tmp_path, capsys, monkeypatch):
+def test_the_command_prints_four_tables(tmp_path, capsys, monkeypatch):
     converted = tmp_path / "converted"
     mprewrite.rewrite(exported("digits", tmp_path) / "model", converted, mprewrite.Options(verify=False))
     # In this process, since starting TensorFlow four times would take longer than all the rest.
@@ -62,7 +63,8 @@ def test_the_command_prints_three_tables(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(speed, "measure", lambda script, network, with_onednn: scripts[script](network, converted))
     speed.main([str(tmp_path), "digits"])
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| digits")]
-    times, launches, written = rows
-    assert (len(times), len(launches), len(written)) == (8, 6, 6)
+    times, for_one_row, launches, written = rows
+    assert len(times) == len(for_one_row) == (10 if find_spec("openvino") else 8)
+    assert (len(launches), len(written)) == (6, 6)
     assert int(launches[3]) < int(launches[2])  # Grappler casts every weight, and mprewrite none.
-    assert int(written[3]) < int(written[1])
+    assert float(written[3]) < float(written[1])

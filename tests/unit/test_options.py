@@ -32,7 +32,7 @@ def test_numpy_values_and_any_iterable_are_taken():
     [
         ({"verify": "false"}, "verify is 'false'. Give true or false"),
         ({"dtype": "float16\n"}, "--dtype is .* Give one of float16, bfloat16, float32"),
-        ({"dtype": None}, "--dtype is None"),
+        ({"target": None}, "--target is None"),
         ({"batch_size": True}, "--batch-size is True"),
         ({"tolerance": float("nan")}, "--tolerance is nan"),
         ({"tolerance": float("inf")}, "--tolerance is inf"),
