@@ -17,7 +17,7 @@ from __future__ import annotations
 
 from mprewrite.analysis.flow import executed
 from mprewrite.edit.builder import Builder, state_shape
-from mprewrite.edit.gradient_guards import GUARD_SCOPE, as_guard, set_watched
+from mprewrite.edit.gradient_guards import GUARD_SCOPE, as_guard, set_watched, without_gradient
 from mprewrite.edit.retyping import viewed_ref
 from mprewrite.ir.dtypes import FLOAT16, FLOAT32
 from mprewrite.ir.frames import Frames
@@ -26,9 +26,6 @@ from mprewrite.ir.reachability import closure
 from mprewrite.passes.context import Context
 from mprewrite.passes.gradients.gradient_functions import GradientFunctions, GuardKind
 from mprewrite.passes.gradients.regions import Edges, HalfRegion, half_regions
-
-# TensorFlow's error for a missing gradient shows nothing of ours but the op's name.
-_REFUSAL = "gradients_need_mprewrite.function_or_the_original_model"
 
 
 def guard_gradients(context: Context) -> bool:
@@ -92,8 +89,7 @@ def _refuse_gradients(program: Program) -> None:
                 continue  # A copy would read the variable ahead of the writes that the cast waits for.
             is_used = cast in served or not served or not all(_is_fetch_only(use.node) for use in cast.output.uses)
             if is_used and {cast.inputs[0].dtype, cast.output.dtype} == {FLOAT16, FLOAT32}:
-                copy = Builder.beside(cast).node("Identity", cast.inputs[0], name=f"{cast.name}/{_REFUSAL}")
-                cast.set_input(0, as_guard(copy, _REFUSAL).output)
+                cast.set_input(0, without_gradient(cast.inputs[0], cast))
     set_watched(program, False)  # Otherwise a tape would raise even for a frozen model.
 
 

@@ -49,7 +49,7 @@ class Obstacles:
     """
 
     def __init__(self, variation: Variation, known: Mapping[Node, Obstacle]) -> None:
-        self._variation, self._known = variation, known
+        self.variation, self._known = variation, known
         self._is_clear = cache(self._is_clear_throughout)
 
     def of(self, node: Node) -> Obstacle | None:
@@ -65,8 +65,8 @@ class Obstacles:
         return self._of_operands(node)
 
     def _of_operands(self, node: Node) -> Obstacle | None:
-        varying = self._variation.elements
-        if not self._variation.shapes.isdisjoint(node.inputs):
+        varying = self.variation.elements
+        if not self.variation.shapes.isdisjoint(node.inputs):
             return Obstacle.VARYING_SHAPE
         if any(use.value in varying for use in constant_operands(node)):
             return Obstacle.VARYING_CONSTANT

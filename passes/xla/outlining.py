@@ -9,7 +9,8 @@ from mprewrite.analysis.compiled import CLUSTER_ATTR, STAND_IN_ATTR
 from mprewrite.analysis.shapes import Shapes
 from mprewrite.edit.builder import Builder
 from mprewrite.edit.functions import add_argument, add_result, always_run, copy_node, copy_nodes, new_function
-from mprewrite.ir.dtypes import RESOURCE
+from mprewrite.edit.gradient_guards import without_gradient
+from mprewrite.ir.dtypes import FLOATS, RESOURCE
 from mprewrite.ir.graph import SCOPE, XLA_ATTR, Graph, Node, Value, shape_proto
 from mprewrite.passes.xla.obstacles import is_small_constant
 
@@ -37,7 +38,8 @@ class Outliner:
         outputs = [v for n in cluster for v in n.outputs if n in self._ends or any(is_reader(u.node) for u in v.uses)]
         call = self._call(cluster, outputs)
         call.add_control(*(before for node in cluster for before in node.controls if before not in members))
-        for value, result in zip(outputs, call.outputs, strict=True):
+        results = dict(zip(outputs, map(self._guarded, call.outputs), strict=True))
+        for value, result in results.items():
             value.replace_uses(result, lambda use: is_reader(use.node))
         for node in cluster:
             for user in list(filter(is_reader, node.control_users)):
@@ -47,7 +49,7 @@ class Outliner:
                 always_run(call)
         self._served = self._served - members | {call}
         if self._graph.is_top_level:
-            self._leave_stand_ins(cluster, dict(zip(outputs, call.outputs, strict=True)))
+            self._leave_stand_ins(cluster, results)
         else:
             self._graph.remove(cluster)
 
@@ -72,12 +74,16 @@ class Outliner:
         function.function.attr["_input_shapes"].list.SetInParent()
         op = "StatefulPartitionedCall" if function.function.signature.is_stateful else "PartitionedCall"
         builder = Builder(self._graph, f"{SCOPE}/compiled", cluster[0].device)
-        marks = {XLA_ATTR: True, CLUSTER_ATTR: True}
-        call = builder.node(op, passed, Tout=[value.dtype for value in outputs], f=function.name, **marks)
+        call = builder.node(op, passed, Tout=[value.dtype for value in outputs], f=function.name)
+        call.proto.attr[XLA_ATTR].b = call.proto.attr[CLUSTER_ATTR].b = True
         call.proto.attr["_output_shapes"].list.shape.extend(shape_proto(self._shapes.of(value)) for value in outputs)
         if handles := [i for i, value in enumerate(passed) if value.dtype == RESOURCE]:
             call.proto.attr["_read_only_resource_inputs"].list.i.extend(handles)
         return call
+
+    def _guarded(self, result: Value) -> Value:
+        """Refuse a gradient through a top-level call by name. TensorFlow would fail on it without saying why."""
+        return without_gradient(result, result.node) if self._graph.is_top_level and result.dtype in FLOATS else result
 
     def _is_embedded(self, value: Value) -> bool:
         # A constant's control input may be all that places the cluster in a v1 loop or branch.

@@ -12,9 +12,11 @@ _FUNCTIONS = ("function", "bare_concrete_function")
 def drop_compilation(model: Model) -> bool:
     """Remove every mark that `jit_compile` or --xla left. Return whether there was one."""
     entries = compiled_entries(model.nodes())
-    for function in filter(None, (graph.function for graph in entries)):
-        for name in (XLA_ATTR, "_noinline"):  # The second comes with the first, and would keep Grappler from fusing.
-            function.attr.pop(name, None)
+    for graph in model.graphs():
+        if graph.function is not None:
+            graph.function.attr.pop(XLA_ATTR, None)
+            if graph in entries:  # This comes with the mark, and would keep Grappler from fusing across the call.
+                graph.function.attr.pop("_noinline", None)
     for node in model.nodes():
         node.drop_attr(XLA_ATTR)
     # The object loader compiles a saved method that this field marks.

@@ -5,10 +5,11 @@ Reading a model removes them, so no analysis or pass meets one. They are added a
 
 from __future__ import annotations
 
+from mprewrite.edit.builder import Builder
 from mprewrite.edit.variables.object_graph import remove_where
 from mprewrite.ir.calls import callees, reachable_functions, referenced_functions
 from mprewrite.ir.captures import GRADIENT_ATTR
-from mprewrite.ir.graph import SCOPE, Graph, Node, Program
+from mprewrite.ir.graph import SCOPE, Graph, Node, Program, Value
 from mprewrite.ir.model import Model
 from mprewrite.ir.variable_collections import TRAINABLE, parse_definition, variable_collections, variable_definitions
 from mprewrite.ops import CALLS
@@ -16,6 +17,8 @@ from mprewrite.ops import CALLS
 GUARD_SCOPE = f"{SCOPE}/gradient_guard"
 GUARD_ATTR = "_mprewrite_guard"  # On each op of a guard. It survives loading and saving again, which names may not.
 RULE_ATTR = "_mprewrite_gradient_rule"  # On one op of each guard's gradient function.
+# TensorFlow's error for a missing gradient shows nothing of ours but the op's name.
+_REFUSAL = "gradients_need_mprewrite.function_or_the_original_model"
 
 
 def as_guard(node: Node, gradient: str = "") -> Node:
@@ -24,6 +27,12 @@ def as_guard(node: Node, gradient: str = "") -> Node:
     if gradient:
         node.proto.attr[GRADIENT_ATTR].s = gradient.encode()
     return node
+
+
+def without_gradient(value: Value, beside: Node) -> Value:
+    """Return a copy of the tensor through which any gradient raises, as a guard that is named after `beside`."""
+    copy = Builder.beside(beside).node("Identity", value, name=f"{beside.name}/{_REFUSAL}")
+    return as_guard(copy, _REFUSAL).output
 
 
 def remove_guards(model: Model) -> None:

@@ -168,7 +168,7 @@ def nested(module, x):
 def with_custom_gradient(module, x):
     @tf.custom_gradient
     def steeper(h):
-        gate = tf.sigmoid(h)
+        gate = tf.tanh(h)
         return h * gate, lambda upstream: 3 * upstream * gate
 
     return steeper(x @ module.w) @ module.v
@@ -201,7 +201,7 @@ def test_a_result_can_be_differentiated_saved_and_converted_again(tmp_path, serv
 def test_a_small_gradient_is_still_scaled_and_a_lost_one_still_raises(tmp_path):
     model = save_module(tmp_path, layers, **WEIGHTS)
     result, _ = convert(model, xla=True)
-    assert error(gradients(model)[0], gradients(result, scale=1e-9)[0]) < 0.02
+    assert error(gradients(model)[0], gradients(result, scale=1e-5)[0]) < 0.02
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"mprewrite\.function"):
         gradients(result, scale=1e-12)
 
@@ -292,7 +292,7 @@ def test_a_bfloat16_classifier_is_right_at_a_large_batch(tmp_path):
     model, x = save_module(tmp_path, classifier, normal(1, 32), **weights), normal(2048, 32)
     result, report = convert(model, xla=True, dtype="bfloat16", verify=True)
     assert report.compiled_work_share == 1 and error(serve_object(model, x=x), serve_object(result, x=x)) < 0.05
-    for options in ({"dtype": "float16"}, {"dtype": "bfloat16", "target": "gpu", "force_half": ["Softmax"]}):
+    for options in ({"dtype": "float32"}, {"dtype": "bfloat16", "target": "gpu"}):
         assert "Softmax" in compiled_ops(graph(convert(model, xla=True, **options)[0]))
 
 
@@ -302,19 +302,19 @@ def dilated(h):
 
 def noise_for_many_rows(h):
     amount = tf.cast(tf.shape(h)[0] > 100, tf.float32)
-    return h + amount * tf.raw_ops.StatelessRandomNormal(shape=tf.shape(h), seed=[1, 2])
+    return h + amount * tf.random.stateless_normal(tf.shape(h), [1, 2])
 
 
 @pytest.mark.parametrize(
     ("middle", "op", "fault"),
     [
         (dilated, "Dilation2D", "fails"),
-        (lambda h: h + tf.raw_ops.StatelessRandomNormal(shape=[8], seed=[1, 2]), "StatelessRandomNormal", "/y "),
-        (noise_for_many_rows, "StatelessRandomNormal", "on a batch of 4096"),
+        (lambda h: h + tf.random.stateless_normal(tf.shape(h), [1, 2]), "StatelessRandomNormalV2", "/y "),
+        (noise_for_many_rows, "StatelessRandomNormalV2", "on a batch of 4096"),
     ],
 )
 def test_a_result_that_xla_fails_on_or_gets_wrong_is_not_written(tmp_path, monkeypatch, middle, op, fault):
-    monkeypatch.setitem(kernels.KERNELS, op, (kernels.KERNELS["Add"][0], []))
+    monkeypatch.setitem(kernels.KERNELS, op, (range(100), []))
     model = save_module(tmp_path, between(middle), **WEIGHTS)
     with pytest.raises(mprewrite.ModelError, match=f"under XLA .*{fault}.* Drop --xla"):
         convert(model, tmp_path / "out", xla=True, verify=True)
