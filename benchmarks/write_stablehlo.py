@@ -1,4 +1,4 @@
-"""Write StableHLO for the float32, Grappler and mprewrite forms of each model, for time_stablehlo.py to run."""
+"""Write StableHLO for the float32, Grappler, mprewrite and --xla forms of each model, for time_stablehlo.py to run."""
 
 import argparse
 import shlex
@@ -13,7 +13,8 @@ from lowering import Lowered, lower
 from networks import DIGITS, TRAINING_STEP, convert, exported
 from stablehlo_folder import BASELINE, StablehloFolder
 
-FORMS = (BASELINE, "grappler", "mprewrite")
+FORMS = (BASELINE, "grappler", "mprewrite", "xla")
+OWN_FLAGS = {"mprewrite": [], "xla": ["--xla"]}  # Of the forms that mprewrite converts.
 # Large enough that an H100 spends its time in kernels, not in launching them. Digits is there for its outputs.
 GPU_BATCHES = {
     DIGITS: 128,
@@ -33,10 +34,10 @@ def lower_form(network: Path, form: str, batch: int | None, flags: Sequence[str]
     """Lower one form of a network, for its held-out inputs repeated to `batch` rows."""
     with np.load(network / "heldout.npz") as heldout:
         inputs = {name: np.resize(rows, (batch or len(rows), *rows.shape[1:])) for name, rows in heldout.items()}
-    if form != "mprewrite":
+    if form not in OWN_FLAGS:
         return lower(network / "model", inputs, with_grappler=form == "grappler")
     with tempfile.TemporaryDirectory() as scratch:
-        return lower(convert(network, Path(scratch, "model"), flags), inputs)
+        return lower(convert(network, Path(scratch, "model"), [*flags, *OWN_FLAGS[form]]), inputs)
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -45,7 +46,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--networks", type=Path, default=Path("out/benchmark"), help="where exported models are kept")
     parser.add_argument("--models", nargs="+", default=list(GPU_BATCHES), help=f"default: {' '.join(GPU_BATCHES)}")
     parser.add_argument("--forms", nargs="+", choices=FORMS, default=FORMS)
-    parser.add_argument("--label", default="mprewrite", help="the mprewrite form's name, to keep several side by side")
+    parser.add_argument("--label", default="mprewrite", help="the mprewrite form's name; the xla form adds -xla")
     parser.add_argument("--flags", type=shlex.split, default=[], help="for mprewrite, as in --flags='--target gpu'")
     parser.add_argument("--batch", type=int, help="rows for every model, in place of sizes that suit an H100")
     options = parser.parse_args(argv)
@@ -60,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     folder, failures = StablehloFolder(options.folder), []
     for model in options.models:
         for form in options.forms:
-            label = options.label if form == "mprewrite" else form
+            label = {"mprewrite": options.label, "xla": f"{options.label}-xla"}.get(form, form)
             try:
                 network = exported(model, options.networks)
                 lowered = lower_form(network, form, options.batch or GPU_BATCHES.get(model), options.flags)

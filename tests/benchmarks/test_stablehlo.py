@@ -15,7 +15,7 @@ from stablehlo_folder import StablehloFolder
 from training_step import save_training_step
 
 JAX_PYTHON = Path(__file__).parents[2] / ".venv" / "jax" / "bin" / "python"
-FORMS = ["float32", "grappler", "mprewrite"]
+FORMS = ["float32", "grappler", "mprewrite", "mprewrite-xla"]
 needs_jax = pytest.mark.skipif(not JAX_PYTHON.exists(), reason="needs the JAX environment of `make test-slow`")
 
 
@@ -58,8 +58,8 @@ def time_forms(folder, *arguments):
 def test_grappler_casts_float32_weights_and_mprewrite_stores_half_ones(folder):
     forms = folder.manifest()["digits"]
     dtypes = {label: {argument["dtype"] for argument in form["arguments"]} for label, form in forms.items()}
-    assert dtypes == {"float32": {"float32"}, "grappler": {"float32"}, "mprewrite": {"float32", "float16"}}
-    assert ["xf16>" in folder.program("digits", label) for label in FORMS] == [False, True, True]
+    assert [dtypes[label] for label in FORMS] == 2 * [{"float32"}] + 2 * [{"float32", "float16"}]
+    assert ["xf16>" in folder.program("digits", label) for label in FORMS] == [False, True, True, True]
 
 
 @pytest.mark.slow
