@@ -13,9 +13,9 @@ from mprewrite.ir.graph import Graph, Node
 from mprewrite.ir.model import Model
 
 FAMILY = "api_implements"
-_DEVICE = "api_preferred_device"
+DEVICE = "api_preferred_device"
 _FORWARD_NAME, _BACKWARD_NAME = _PARTNERS = ("forward_function_name", "backward_function_name")
-SWAP_ATTRS = (FAMILY, _DEVICE, *_PARTNERS)
+SWAP_ATTRS = (FAMILY, DEVICE, *_PARTNERS)
 
 
 def _text(graph: Graph, attr: str) -> bytes:
@@ -27,7 +27,7 @@ def is_swappable(graph: Graph) -> bool:
 
 
 def prefers_gpu(graph: Graph) -> bool:
-    return _text(graph, _DEVICE) == b"GPU"
+    return _text(graph, DEVICE) == b"GPU"
 
 
 def families(model: Model) -> list[list[Graph]]:
@@ -70,9 +70,9 @@ def matching_parameters(family: list[Graph]) -> list[tuple[Node, ...]] | None:
         [_floats(taken), *(graph.results for graph in backward)],
         [_floats(returned), *(graph.arguments[:gradient_count] for graph in backward)],
     ]
-    for device in dict.fromkeys(_text(graph, _DEVICE) for graph in (*forward, *backward)):
-        saved = [graph.results[len(returned) :] for graph in forward if _text(graph, _DEVICE) == device]
-        alike.append(saved + [g.arguments[gradient_count:] for g in backward if _text(g, _DEVICE) == device])
+    for device in dict.fromkeys(_text(graph, DEVICE) for graph in (*forward, *backward)):
+        saved = [graph.results[len(returned) :] for graph in forward if _text(graph, DEVICE) == device]
+        alike.append(saved + [g.arguments[gradient_count:] for g in backward if _text(g, DEVICE) == device])
     if any(len({tuple(node.type_of("T") for node in each) for each in lists}) > 1 for lists in alike):
         return None
     return [group for lists in alike for group in zip(*lists, strict=True)]

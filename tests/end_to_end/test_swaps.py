@@ -17,7 +17,7 @@ from support.graphs import dense, error, findings, normal, rewritten, v1, v1_gra
 from support.models import model_from
 from support.saved import convert, meta_graph, save_module, serve_object, stored
 from support.trainers import Net, X, assert_trains_alike, plain_step, save_trainer
-from support.virtual_gpu import nodes_in_use, optimized, type_check
+from support.virtual_gpu import cudnn_dtypes, nodes_in_use, optimized, type_check, unversioned
 
 
 def swappable(generic, twin, twin_device="GPU"):
@@ -74,26 +74,15 @@ def recurrent_trainer(tmp_path_factory):
     return cache(lambda layer: save_trainer(tmp_path_factory.mktemp(layer), net=Recurrent(LAYERS[layer])))
 
 
-def cudnn_dtypes(folder):
-    """The dtype of each cuDNN op that a GPU would run, once the swapped graph has passed the type check."""
-    type_check(graph := optimized(meta_graph(folder)))
-    on_gpu = nodes_in_use(graph)
-    found = (node for node in on_gpu if node.op.startswith("Cudnn"))
-    return sorted((unversioned(node.op), tf.as_dtype(node.attr["T"].type).name) for node in found)
-
-
-def unversioned(op):
-    """Which version of a cuDNN op a layer uses depends on the release of Keras."""
-    return op.removesuffix("V3")
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("layer", LAYERS)
 def test_recurrent_training_reaches_cudnn_in_half_both_ways(recurrent_trainer, layer):
     model = recurrent_trainer(layer)
     out, report = convert(model, on_virtual_gpu=False, skip=["prune-variables"])
     before = sorted(unversioned(n.op) for n in nodes_in_use(optimized(meta_graph(model))) if n.op.startswith("Cudnn"))
-    assert cudnn_dtypes(out) == [(op, "float16") for op in before] and any("Backprop" in op for op in before)
+    assert cudnn_dtypes(meta_graph(out)) == [(op, "float16") for op in before] and any(
+        "Backprop" in op for op in before
+    )
     assert report.half_work_share == 1 and findings(report, "scaled") and not findings(report, "warning")
     if layer == "gru":
         assert_trains_alike(model, out)
@@ -108,7 +97,7 @@ def test_masked_sequence_layer_trains_in_half_in_cudnn(tmp_path):
 
     model = save_trainer(tmp_path, net=Masked(lambda: tf_keras.layers.LSTM(8, return_sequences=True)))
     out, report = convert(model, on_virtual_gpu=False, skip=["prune-variables"])
-    assert {dtype for _, dtype in cudnn_dtypes(out)} == {"float16"} and report.half_work_share == 1
+    assert {dtype for _, dtype in cudnn_dtypes(meta_graph(out))} == {"float16"} and report.half_work_share == 1
     assert_trains_alike(model, out)
 
 
@@ -116,7 +105,7 @@ def test_masked_sequence_layer_trains_in_half_in_cudnn(tmp_path):
 def test_unscaled_recurrent_gradient_keeps_both_cudnn_ops_float32(recurrent_trainer):
     out, _ = convert(recurrent_trainer("gru"), on_virtual_gpu=False, skip=["loss-scale"])
     training, serving = [("CudnnRNN", "float32"), ("CudnnRNNBackprop", "float32")], [("CudnnRNN", "float16")]
-    assert cudnn_dtypes(out) == sorted(training + serving)
+    assert cudnn_dtypes(meta_graph(out)) == sorted(training + serving)
 
 
 @pytest.mark.slow
@@ -128,7 +117,7 @@ def test_recurrent_layer_is_half_with_its_weights(tmp_path, layer, is_masked):
     )
     model = save_module(tmp_path, lambda m, x: net(x), ids, weights=net.weights)
     out, report = convert(model, on_virtual_gpu=False)
-    assert cudnn_dtypes(out) == [("CudnnRNN", "float16")] and report.half_work_share == 1
+    assert cudnn_dtypes(meta_graph(out)) == [("CudnnRNN", "float16")] and report.half_work_share == 1
     assert {array.dtype.name for array in stored(out).values() if array.size > 100} == {"float16"}
     assert error(serve_object(model, x=ids), serve_object(out, x=ids)) < 0.01
     assert_scratch_space_is_never_cast(out)
@@ -153,7 +142,7 @@ def test_recurrent_layer_with_extreme_weights_stays_float32(tmp_path):
     layer.build((None, 2, 4))
     model = save_module(tmp_path, lambda m, x: layer(tf.reshape(x * 1e-6, [-1, 2, 4])), weights=layer.weights)
     out, _ = convert(model, on_virtual_gpu=False)
-    assert cudnn_dtypes(out) == [("CudnnRNN", "float32")]
+    assert cudnn_dtypes(meta_graph(out)) == [("CudnnRNN", "float32")]
     assert error(serve_object(model, x=X), serve_object(out, x=X)) < 0.01
 
 

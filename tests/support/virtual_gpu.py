@@ -130,3 +130,16 @@ def assert_fits_a_gpu(model):
         custom = {node.op for node in nodes_in_use(meta.graph_def) if not op_def_registry.get(node.op)} - functions
         assert not custom, f"the virtual GPU cannot check {sorted(custom)}"
         type_check(optimized(meta))
+
+
+def cudnn_dtypes(meta):
+    """The dtype of each cuDNN op that a GPU would run, once the swapped graph has passed the type check."""
+    type_check(graph := optimized(meta))
+    on_gpu = nodes_in_use(graph)
+    found = (node for node in on_gpu if node.op.startswith("Cudnn"))
+    return sorted((unversioned(node.op), tf.as_dtype(node.attr["T"].type).name) for node in found)
+
+
+def unversioned(op):
+    """Which version of a cuDNN op a layer uses depends on the release of Keras."""
+    return op.removesuffix("V3")

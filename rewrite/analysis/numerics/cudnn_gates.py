@@ -72,7 +72,7 @@ class _BiasReader:
             return self._tail(self._passed[node], steps - 1) if node in self._passed else _UNKNOWN
         if term.math in (Math.CONSTANT, Math.VARIABLE, Math.SHAPE) or node.op == "Fill":
             return self._stored(term)
-        if term.original and (node.op in KEEPING_ORDER or term.math is not Math.COPY):
+        if term.original and (node.op in (*KEEPING_ORDER, "IdentityN") or term.math is not Math.COPY):
             return self._tail(term.original, steps - 1)
         if node.op == "Split" and len(self._ranges.extents.shape(term) or (0,)) == 1:
             whole = self._tail(term.operands[0], steps - 1)

@@ -5,19 +5,15 @@ Keras's own export names inputs differently from version to version, and may sto
 
 from __future__ import annotations
 
-import inspect
 import re
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import wraps
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import tensorflow as tf
 
 from mprewrite.formats import protobufs
 from mprewrite.frontends.keras.interface import arguments_of, layers_of, output_names
+from mprewrite.frontends.keras.recurrent import portable_recurrent_layers
 from mprewrite.ir.naming import distinct
 from mprewrite.ir.tensorflow_internals import SavedModel
 
@@ -48,7 +44,7 @@ def save_keras_model(model: Any, folder: Path) -> None:
         return output_names(model, root.serve(*tf.nest.pack_sequence_as(specs, tensors)))
 
     root = _Root()
-    with _portable_recurrent_layers(model):
+    with portable_recurrent_layers(model):
         root.serve = tf.function(serve, input_signature=specs)
         trace = root.serve.get_concrete_function()
         by_handle = {id(variable.handle): variable for variable in trace.variables}
@@ -85,36 +81,3 @@ def _resources(model: Any, handles: list[int]) -> list[Any]:
     if any(type(getattr(table, "_initializer", None)).__name__ == "NullInitializer" for table in used):
         raise ValueError("one of its lookup layers has no vocabulary, which an HDF5 file of Keras 3 does not keep")
     return used
-
-
-@contextmanager
-def _portable_recurrent_layers(model: Any) -> Iterator[None]:
-    """Within this context, make Keras 3's recurrent layers trace neither cuDNN ops nor unused dropout masks.
-
-    They would choose a cuDNN op if this machine has a GPU, and advance their seeds to draw masks that nothing reads.
-    """
-    with ExitStack() as undo:
-        for layer in layers_of(model):
-            if vars(layer).get("use_cudnn") == "auto":
-                undo.enter_context(patch.object(layer, "use_cudnn", False))
-            if hasattr(layer, "cell") and (cells := list(filter(_draws_masks, layers_of(layer)))):
-                undo.enter_context(patch.object(layer, "call", _masking_only_in_training(layer.call, cells)))
-        yield
-
-
-def _draws_masks(layer: Any) -> bool:
-    return "recurrent_dropout" in vars(layer) and hasattr(layer, "get_dropout_mask")
-
-
-def _masking_only_in_training(call: Callable[..., Any], cells: list[Any]) -> Callable[..., Any]:
-    """Return a recurrent layer's `call` with its cells' dropout off, unless it is called with training=True."""
-
-    @wraps(call)
-    def wrapper(*arguments: Any, **keywords: Any) -> Any:
-        training = (inspect.signature(call).bind(*arguments, **keywords).arguments | keywords).get("training")
-        with ExitStack() as undo:
-            for cell in cells if training is None or training is False else ():
-                undo.enter_context(patch.multiple(cell, dropout=0.0, recurrent_dropout=0.0))
-            return call(*arguments, **keywords)
-
-    return wrapper
