@@ -140,6 +140,32 @@ def gain_control(power):
     return power / (tf.reduce_mean(power, 0) + 1e-12)
 
 
+def log_power_of_frames(x, reduce):
+    """The logarithm of a statistic of a power spectrum, which has the axes example, frame and bin."""
+    return tf.math.log(reduce(power_spectrum(x[:, None] * np.linspace(1, 2, 32, dtype="f")[:, None])) + 1e-12)
+
+
+def restored(x):
+    """A network whose activation is spelled with a magnitude, which makes its outputs look like a spectrum's."""
+    for seed, width in enumerate((16, 16, x.shape[-1])):
+        x = dense(x, width, seed=seed)
+        x = 0.6 * x + 0.4 * tf.abs(x)
+    return x
+
+
+def decibels(ratio):
+    return 10 * tf.math.log(ratio) / np.float32(np.log(10))
+
+
+def energy(x, axis=-1):
+    return tf.reduce_sum(tf.square(x), axis, keepdims=True)
+
+
+def scale_invariant_sdr(estimate, reference):
+    target = tf.reduce_sum(estimate * reference, -1, keepdims=True) / energy(reference) * reference
+    return decibels(energy(target) / energy(estimate - target))
+
+
 def cosines():
     return tf.cos(tf.range(128.0)[:, None] * tf.range(1.0, 64.0) * (2 * np.pi / 128))
 
@@ -339,6 +365,10 @@ SPECTRA = {
         ("basis made in the graph", lambda x: tf.math.log(tf.matmul(tf.square(tf.matmul(x, cosines())), BANDS)), 2),
         ("gain control", lambda x: gain_control(power_spectrum(x)), 2),
         ("log of a rectified band", lambda x: tf.math.log(tf.matmul(tf.abs(tf.matmul(x, COSINES)), BANDS)), 2),
+        ("mean over time", lambda x: log_power_of_frames(x, lambda power: tf.reduce_mean(power, 1)), 2),
+        ("peak over time", lambda x: log_power_of_frames(x, lambda power: tf.reduce_max(power, 1)), 2),
+        ("one wide band", lambda x: tf.math.log(tf.reduce_sum(power_spectrum(x)[:, 30:], 1)), 2),
+        ("bands as sums", lambda x: tf.math.log(tf.reduce_sum(tf.reshape(power_spectrum(x), [-1, 3, 21]), 2)), 2),
         ("log of mixed powers", lambda x: tf.math.log(tf.matmul((x * 1e-4) ** 2, np.abs(normal(128, 8)))), 1),
     ]
 }
@@ -403,4 +433,21 @@ LOOK_ALIKES = {
     "sampled latent": Case(lambda x: dense(dense(x) + tf.exp(dense(x, seed=1) * 0.5) * X)),
     "gated layer": Case(lambda x: dense(tf.nn.gelu((h := dense(x, 16))[:, :8], approximate=True) * h[:, 8:])),
 }
-CASES = OUT_OF_RANGE | OUTPUTS | LONG_SUMS | DIFFERENCES | SPECTRA | COORDINATES | LOOK_ALIKES
+TOTALS = {
+    name: Case(build, {"x": normal(4, 6, 20, 32)}, distance=absolute_error, limit=0.05)
+    for name, build in {
+        "PSNR": lambda x: tf.image.psnr(restored(x), x, 1.0),
+        "PSNR of linear layers": lambda x: tf.image.psnr(dense(dense(x), 32), x, 1.0),
+        "PSNR of a crop": lambda x: tf.image.psnr(restored(x)[:, 1:-1], x[:, 1:-1], 1.0),
+        "log MSE of each channel": lambda x: tf.math.log(tf.reduce_mean((restored(x) - x) ** 2, [1, 2])),
+        "log MSE of the batch": lambda x: tf.math.log(tf.reduce_mean(tf.math.squared_difference(restored(x), x))),
+        "log of nested means": lambda x: tf.math.log(tf.reduce_mean(tf.reduce_mean(restored(x) ** 2, [2, 3]), 1)),
+        "log of a mean magnitude": lambda x: tf.math.log(tf.reduce_mean(tf.abs(restored(x) - x), [1, 2, 3])),
+        "log of a norm": lambda x: tf.math.log(tf.math.reduce_euclidean_norm(restored(x), [1, 2, 3])),
+        "RMSE in decibels": lambda x: 2 * decibels(tf.sqrt(tf.reduce_mean((x - restored(x)) ** 2, [1, 2, 3]))),
+        "SNR of each segment": lambda x: decibels(energy(x) / energy(x - restored(x))),
+        "SI-SDR": lambda x: scale_invariant_sdr(restored(x) * 0.3 + x, x),
+        "gain": lambda x: decibels(energy(restored(x), [1, 2, 3]) / energy(x, [1, 2, 3])),
+    }.items()
+}
+CASES = OUT_OF_RANGE | OUTPUTS | LONG_SUMS | DIFFERENCES | SPECTRA | TOTALS | COORDINATES | LOOK_ALIKES

@@ -13,6 +13,7 @@ from mprewrite import ops
 from mprewrite.analysis.numerics.estimates import Range, Trait, middle
 from mprewrite.analysis.numerics.ranges import Ranges
 from mprewrite.analysis.numerics.terms import Term
+from mprewrite.analysis.numerics.totals import Totals
 from mprewrite.ir.dtypes import BYTES, INTEGERS
 from mprewrite.ir.reachability import closure
 from mprewrite.ops.schema import Math
@@ -37,13 +38,15 @@ class Demand(enum.Flag):
     REMAINDER = enum.auto()  # That holds of 1 less the sum of its squares, as for what a projection leaves.
     LOGARITHM = enum.auto()  # Its small elements count as much as its large ones.
     QUIET = enum.auto()  # That holds of its square, so noise from its loud elements must not cover its quiet ones.
+    OVERALL = enum.auto()  # It reaches a logarithm only as part of a total over a whole signal.
     STATE = enum.auto()  # It is a carried state, its gate or its update, so its errors add up from step to step.
     LOGIT = enum.auto()  # It becomes such a gate.
 
 
 POSITION = Demand.EXACT | Demand.PHASE
 _SMALL = Demand.NEAR_ZERO | Demand.LOGARITHM
-_SIGNAL = Demand.COMPLEMENT | Demand.REMAINDER | Demand.DISTANCE | Demand.QUIET
+_SIGNAL = Demand.COMPLEMENT | Demand.REMAINDER | Demand.DISTANCE | Demand.QUIET | Demand.OVERALL
+_FAINT = Demand.LOGARITHM | Demand.QUIET
 _ORDER = POSITION | Demand.RESOLUTION
 _ARITHMETIC = _ORDER | _SMALL | _SIGNAL | Demand.NONZERO
 _FIT = Demand.FINITE | Demand.OPERAND
@@ -54,7 +57,7 @@ PASSED_ON: dict[Math, Demand] = {
     **dict.fromkeys((Math.ADD, Math.NEGATE, Math.MULTIPLY), _ARITHMETIC),
     **dict.fromkeys((Math.MAXIMUM, Math.MINIMUM, Math.POWER, Math.OTHER), _ARITHMETIC & ~Demand.QUIET),
     **dict.fromkeys((Math.SUM, Math.MEAN), _ORDER | _SMALL | _SIGNAL),
-    **dict.fromkeys((Math.ABSOLUTE, Math.LARGEST, Math.SMALLEST), _ORDER | _SMALL),
+    **dict.fromkeys((Math.ABSOLUTE, Math.LARGEST, Math.SMALLEST), _ORDER | _SMALL | Demand.OVERALL),
     **dict.fromkeys((Math.RAMP, Math.SATURATE, Math.EXPONENTIAL, Math.LOGARITHM, Math.ROUND), _ORDER),
     **dict.fromkeys((Math.SOFTMAX, Math.LOG_SOFTMAX), _ORDER),
     **dict.fromkeys((Math.STEP, Math.ANGLE, Math.PERIODIC, Math.NORMALIZE, Math.FACTORIZE, Math.INDICATOR), POSITION),
@@ -73,6 +76,7 @@ class Demands:
         self._ranges, self._state, gradients = ranges, state, ranges.seeds.gradients
         matmuls = (term for term in terms if term.math is Math.MATMUL and term.value not in gradients)
         self._inner = closure((operand for term in matmuls for operand in term.operands), lambda term: term.operands)
+        self._totals = Totals(terms, ranges)
         self.kept_matmuls: dict[Term, Rule] = {}
         self._demands = {term: _of_callers(term) | (Demand.STATE if term in state else Demand.NONE) for term in terms}
         stale = set(terms)
@@ -126,9 +130,14 @@ class Demands:
             return visible | (_FIT if is_kept else Demand.OPERAND)
         return visible | (demand & _FIT if result.is_wide or result.has(Trait.GUARDED) else Demand.FINITE)
 
+    def _on_elements(self, term: Term) -> Demand:
+        """Return the term's demands. In a total over a whole signal, no quiet element counts."""
+        demand = self._demands[term]
+        return demand & ~_FAINT | Demand.OVERALL if demand & _FAINT and term in self._totals else demand
+
     def _through(self, term: Term) -> Demand:
         """Return the demands on a term that are demands on its operands too."""
-        demand, result = self._demands[term] & PASSED_ON[term.math], self._ranges[term]
+        demand, result = self._on_elements(term) & PASSED_ON[term.math], self._ranges[term]
         if not demand or term.value in self._ranges.seeds.scaled:
             return Demand.NONE
         operands = self._ranges.operands(term)
@@ -159,12 +168,13 @@ class Demands:
             demand |= Demand.RESOLUTION
         if Demand.NEAR_ZERO in demand and not result.sign and any(abs(each.scalar or 0) == 1 for each in operands):
             demand |= Demand.COMPLEMENT
-        if result.has(Trait.DIFFERENCE) and demand & (Demand.DISTANCE | Demand.NEAR_ZERO):
+        is_error = Demand.OVERALL in demand and self._totals.meets_reference(term)  # It dwarfs half's noise.
+        if result.has(Trait.DIFFERENCE) and demand & (Demand.DISTANCE | Demand.NEAR_ZERO) and not is_error:
             demand |= Demand.QUIET
         return demand
 
     def _through_matmul(self, term: Term) -> Demand:
-        demand, operands = self._demands[term], self._ranges.operands(term)
+        demand, operands = self._on_elements(term), self._ranges.operands(term)
         if term in self._state or (Demand.STATE in demand and not self._ranges[term].has(Trait.VARIES)):
             self.kept_matmuls[term] = Rule.STATE
         if demand & POSITION and self._moves_positions(term, demand):
@@ -268,7 +278,7 @@ def _of_callers(term: Term) -> Demand:
 
 def _under_square(demand: Demand) -> Demand:
     """Return what a demand on a square means for the tensor that is squared."""
-    passed = demand & (_ORDER | Demand.NONZERO | Demand.LOGARITHM | Demand.COMPLEMENT)
+    passed = demand & (_ORDER | Demand.NONZERO | Demand.LOGARITHM | Demand.COMPLEMENT | Demand.OVERALL)
     passed |= Demand.NEAR_ZERO if Demand.REMAINDER in demand else Demand.NONE
     passed |= Demand.DISTANCE if Demand.NEAR_ZERO in demand else Demand.NONE
     return passed | Demand.QUIET if Demand.LOGARITHM in demand else passed

@@ -45,6 +45,10 @@ class Extents:
             return width or math.inf
         return _count(shape[axis] for axis in axes) if shape and axes is not None else None
 
+    def result_shape(self, term: Term) -> Shape | None:
+        """Return the shape of what the term's op gives, even if the term is a step within that op."""
+        return self._shapes_in(term.body).of(term.value)
+
     def reduces_last_axis(self, term: Term) -> bool:
         shape, axes = self._reduced_axes(term)
         return axes is not None and not {-1, len(shape or ()) - 1}.isdisjoint(axes)
@@ -135,7 +139,7 @@ class Extents:
         """Return the term's shape, with -1 only where no more can be found out."""
         if term.is_step:
             return self.shape(term.operands[0]) if term.math is Math.NEGATE else None
-        return self._shapes_in(term.body).of(term.value)
+        return self.result_shape(term)
 
     def _find_shapes_in(self, body: Body) -> LikelyShapes:
         if body.call is None:
