@@ -10,7 +10,7 @@ import numpy as np
 from mprewrite.edit.builder import Builder
 from mprewrite.ir.dtypes import FLOAT32, INT32
 from mprewrite.ir.frames import Frames
-from mprewrite.ir.graph import SCOPE, Value
+from mprewrite.ir.graph import SCOPE, Use, Value
 
 TAPS = "mprewrite_taps"  # The shared name of the variable in which taps record.
 SAMPLED_ELEMENTS = 128
@@ -46,20 +46,34 @@ def add_taps(values: Iterable[tuple[int, Value]], rows: int, statistic: Statisti
     shape = (max(rows, 1), 2 if is_range else SAMPLED_ELEMENTS)
     frames = cache(Frames)
     for row, value in values:
-        graph, uses = value.node.graph, list(value.uses)
-        builder = Builder(graph, f"{SCOPE}/tap{row}")
-        builder = builder.within(value) if frames(graph).has_control_flow else builder
+        uses = list(value.uses)
+        builder = tap_builder(value, row, frames(value.node.graph))
         flat = builder.value("Reshape", builder.cast(value, FLOAT32), builder.constant([-1], INT32))
-        on_cpu = Builder(graph, builder.scope, "/device:CPU:0", builder.anchor)
-        handle = on_cpu.value("VarHandleOp", dtype=FLOAT32, shape=shape, shared_name=TAPS)
+        on_cpu, handle = taps_variable(builder, shape)
         op = "ResourceScatterMax" if is_range else "ResourceScatterUpdate"
         record = on_cpu.node(op, handle, builder.constant(row, INT32), statistic(builder, flat))
         # Consumers wait for the tap, so it runs exactly when they do and holds no tensor for long.
-        passed_on = builder.after(value, record)
-        for use in uses:
-            use.node.set_input(use.position, passed_on)
-        if graph.is_top_level and not uses and len(value.node.outputs) == 1:  # It is fetched, by name.
-            name = value.node.name
-            graph.rename(value.node, f"{name}/{SCOPE}_tapped")
-            builder.after(passed_on, name=name)
+        put_in_place(value, builder.after(value, record), uses, builder)
     return shape
+
+
+def tap_builder(value: Value, row: int, frames: Frames) -> Builder:
+    """Return a builder for ops that run when the value is computed."""
+    builder = Builder(value.node.graph, f"{SCOPE}/tap{row}")
+    return builder.within(value) if frames.has_control_flow else builder
+
+
+def taps_variable(builder: Builder, shape: tuple[int, int]) -> tuple[Builder, Value]:
+    """Return a builder for the device of the taps' variable, and a handle of that variable."""
+    on_cpu = Builder(builder.graph, builder.scope, "/device:CPU:0", builder.anchor)
+    return on_cpu, on_cpu.value("VarHandleOp", dtype=FLOAT32, shape=shape, shared_name=TAPS)
+
+
+def put_in_place(value: Value, replacement: Value, uses: list[Use], builder: Builder) -> None:
+    """Give these readers the replacement. A top-level value without readers is fetched, so it gives up its name."""
+    for use in uses:
+        use.node.set_input(use.position, replacement)
+    if builder.graph.is_top_level and not uses and len(value.node.outputs) == 1:
+        name = value.node.name
+        builder.graph.rename(value.node, f"{name}/{SCOPE}_tapped")
+        builder.after(replacement, name=name)

@@ -19,6 +19,7 @@ FLOAT16: int = tf.float16.as_datatype_enum
 BFLOAT16: int = tf.bfloat16.as_datatype_enum
 INT32: int = tf.int32.as_datatype_enum
 INT64: int = tf.int64.as_datatype_enum
+UINT32: int = tf.uint32.as_datatype_enum
 BOOL: int = tf.bool.as_datatype_enum
 STRING: int = tf.string.as_datatype_enum
 RESOURCE: int = tf.resource.as_datatype_enum
@@ -26,7 +27,7 @@ VARIANT: int = tf.variant.as_datatype_enum
 
 HALVES = frozenset({FLOAT16, BFLOAT16})
 FLOATS = HALVES | {FLOAT32, FLOAT64}
-WIDE_INTEGERS = frozenset({INT32, INT64, tf.uint32.as_datatype_enum, tf.uint64.as_datatype_enum})
+WIDE_INTEGERS = frozenset({INT32, INT64, UINT32, tf.uint64.as_datatype_enum})
 BYTES = frozenset({tf.int8.as_datatype_enum, tf.uint8.as_datatype_enum})
 INTEGERS = WIDE_INTEGERS | BYTES | {tf.int16.as_datatype_enum, tf.uint16.as_datatype_enum}
 COMPLEXES = frozenset({tf.complex64.as_datatype_enum, tf.complex128.as_datatype_enum})
@@ -63,9 +64,10 @@ class HalfFormat:
     dtype: int
     largest: float
     smallest_normal: float
+    fraction_bits: int
 
 
 HALF_FORMATS = {
-    "float16": HalfFormat("float16", FLOAT16, 65504.0, 2.0**-14),
-    "bfloat16": HalfFormat("bfloat16", BFLOAT16, 3.3895e38, 2.0**-126),
+    "float16": HalfFormat("float16", FLOAT16, 65504.0, 2.0**-14, 10),
+    "bfloat16": HalfFormat("bfloat16", BFLOAT16, 3.3895e38, 2.0**-126, 7),
 }

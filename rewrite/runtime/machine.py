@@ -129,7 +129,7 @@ class _SessionRunner:
                 job = self._job([trial])
                 loaded[endpoint] = self._call(self._seconds(job, [trial]), hold, key, job)
             feeds = {endpoint.inputs[name].tensor: array for name, array in trial.batch.items()}
-            return loaded[endpoint] or self._call(SAMPLE_SECONDS, run_held, key, feeds)
+            return loaded[endpoint] or self._call(SAMPLE_SECONDS, run_held, key, feeds, trial.taps)
 
         keys.add(key)
         try:

@@ -56,6 +56,7 @@ class Run:
     targets: list[str] = field(default_factory=list)
     updated: list[str] = field(default_factory=list)  # Variables whose change is wanted.
     may_merge: bool = False  # Whether it may share one call of the session with other runs.
+    taps: Array | None = None  # What the taps' variable holds at the start, in place of -1.
 
 
 @dataclass
@@ -141,7 +142,8 @@ class LoadedJob:
             if job.taps:
                 with tf.device("/device:CPU:0"):
                     taps = tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=job.taps, shared_name=TAPS)
-                    self._clear_taps = tf.raw_ops.AssignVariableOp(resource=taps, value=tf.fill(job.taps, -1.0))
+                    self._first_taps = tf.fill(job.taps, -1.0)
+                    self._clear_taps = tf.raw_ops.AssignVariableOp(resource=taps, value=self._first_taps)
                     self._taps = _read(taps.op)
             self.session = tf.compat.v1.Session(config=config)
             stack.callback(lambda: self.session.close())  # A rewind replaces it.
@@ -201,7 +203,7 @@ class LoadedJob:
             self.session.run([self._nudges[name] for name in watched])
         skipped, before = self._values(self._skips), self._values(watched)
         if self._job.taps:
-            self.session.run(self._clear_taps)
+            self.session.run(self._clear_taps, {} if run.taps is None else {self._first_taps: run.taps})
         outputs, _ = self.session.run([run.fetches, run.targets], run.feeds)
         after = self.session.run(watched) if watched else {}
         changes = {n: Change.between(before[n], after[n]) for n in watched if after[n].shape == before[n].shape}
@@ -304,11 +306,11 @@ def hold(key: int, job: Job) -> None:
         _HELD[key] = LoadedJob(job, stack), job.runs[0], stack.pop_all()
 
 
-def run_held(key: int, feeds: dict[str, Array]) -> Outcome:
+def run_held(key: int, feeds: dict[str, Array], taps: Array | None = None) -> Outcome:
     """Make the held job's run with these inputs."""
     loaded, run, _ = _HELD[key]
     with failures():
-        return loaded.run(replace(run, feeds=feeds))
+        return loaded.run(replace(run, feeds=feeds, taps=taps))
 
 
 def release(key: int) -> None:

@@ -13,7 +13,7 @@ from mprewrite.analysis.endpoints import Endpoint
 from mprewrite.errors import CannotRun, NoKernel, RunFailed, UsageError
 from mprewrite.inputs.probes import Prober
 from mprewrite.inputs.samples.matching import Feeds, Samples
-from mprewrite.ir.dtypes import Batch, bytes_of
+from mprewrite.ir.dtypes import Array, Batch, bytes_of
 from mprewrite.ir.model import Model
 from mprewrite.judging.distances import non_finite
 from mprewrite.runtime.jobs import JobMaker
@@ -33,6 +33,7 @@ class Trial:
     fallbacks: list[Batch] = field(default_factory=list)  # Other made-up inputs, should the model refuse these.
     number: int | None = None  # Of a sample, its place among the endpoint's.
     group: int = 0  # The same for batches that were cut from one set of examples.
+    taps: Array | None = None  # What the taps' variable holds when a streamed run starts.
 
     @property
     def key(self) -> TrialKey:

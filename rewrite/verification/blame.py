@@ -1,4 +1,4 @@
-"""Ranking half ops by how much of the output's error they are likely to cause."""
+"""Ranking half ops by where the error jumps, for the faults that no rehearsal can measure."""
 
 from __future__ import annotations
 

@@ -17,6 +17,7 @@ from mprewrite.analysis.analyses import Analyses
 from mprewrite.analysis.flow import carries_numbers
 from mprewrite.analysis.work import Work
 from mprewrite.edit import taps
+from mprewrite.edit.rounding import add_rounding
 from mprewrite.errors import CannotRun
 from mprewrite.inputs.probes import other_ids
 from mprewrite.ir.cloning import clone_model
@@ -32,11 +33,15 @@ from mprewrite.passes.variant import Variant
 from mprewrite.reasons import Reason, Rule
 from mprewrite.report import Range
 from mprewrite.runtime.machine import Machine
+from mprewrite.runtime.observations import Judged
 from mprewrite.runtime.sessions import Outcome
 from mprewrite.runtime.side_by_side import Runner, side_by_side
 from mprewrite.runtime.trials import Result, Trial, TrialKey, Trials
 from mprewrite.verification import blame, calibration
+from mprewrite.verification.harms import Harms, find_harms
 from mprewrite.verification.other_traces import OtherTraces
+from mprewrite.verification.parts import Part, find_parts, rounding_places
+from mprewrite.verification.rehearsal import Rehearsal, faulty_outputs
 
 _RANGE_RULES = (Rule.MAGNITUDE, Rule.MEASURED_RANGE)
 
@@ -188,6 +193,41 @@ class Measurer:
         shape = taps.add_taps(found, len(values), statistic)
         return self._machine.runner(Analyses(model), self.variant.target, shape)
 
+    def harms(self, plan: Plan, failures: list[Judged], tolerance: float) -> list[Harms]:
+        """Return, for each endpoint, the half layers behind its faulty outputs and the harm that each does.
+
+        Raise CannotRun if rounding in the float32 model cannot show that.
+        """
+        found, rehearsed = [], dict[object, tuple[list[Part], Harms]]()
+        for failed in failures:
+            parts = self._parts(plan, failed)
+            # Errors that agree to the last bit come from another trace of the same layers, such as `__call__`.
+            likeness = tuple(each.error for each in failed.outputs), tuple(part.is_matmul for part in parts)
+            if likeness not in rehearsed:
+                rehearsed[likeness] = parts, self._rehearse(plan, parts, failed, tolerance)
+            alike, harms = rehearsed[likeness]
+            found.append(harms.moved(dict(zip(alike, parts, strict=True))))
+        return found
+
+    def _parts(self, plan: Plan, failed: Judged) -> list[Part]:
+        endpoint = failed.endpoint
+        find = self.variant.model.programs[endpoint.program].main.find
+        fed = [value for given in endpoint.inputs.values() if (value := find(given.tensor))]
+        outputs = [value for name in faulty_outputs(failed) if (value := find(endpoint.outputs[name]))]
+        if endpoint.updated or not (parts := find_parts(self.variant.training, plan, fed, outputs, self.costs)):
+            raise CannotRun("no half op of a forward pass leads to the fault")
+        return parts
+
+    def _rehearse(self, plan: Plan, parts: list[Part], failed: Judged, tolerance: float) -> Harms:
+        endpoint, target, model = failed.endpoint, self.variant.target, clone_model(self.variant.model)
+        nodes = list(endpoint.nodes(model.programs[endpoint.program]))
+        shape = add_rounding(rounding_places(nodes, plan, parts), len(parts), target.half)
+        trials = (trial for trial in chain(self._trials.kept, self._trials.later()) if trial.endpoint is endpoint)
+        with self._machine.runner(Analyses(model), target, shape).streaming() as run, suppress(CannotRun):
+            rehearsal = Rehearsal(run, parts, target.half, failed, tolerance)
+            return find_harms(rehearsal, rehearsal.choose_cases(trials))
+        raise CannotRun("the fault cannot be rehearsed")  # Only now, so that the worker has unloaded the model.
+
     def suspects(self, rewrite: Context, faults: list[Judgement]) -> list[list[NodeKey]]:
         """Return the half ops in groups, those that most likely cause the faults first."""
         half = list(rewrite.plan.half_ops())
@@ -205,8 +245,9 @@ class Measurer:
             return [[key] for key in reversed(half)]
         return blame.suspects(errors, self.variant.training.flow, half)
 
+    @cached_property
     def costs(self) -> dict[NodeKey, float]:
-        """Return each matmul's share of the work that the trials do. Other traces of the same layers follow in step."""
+        """Each matmul's share of the work that the trials do. Other traces of the same layers follow in step."""
         costs: dict[NodeKey, float] = defaultdict(float)
         for node, share in Work(self.variant.training.flow).shares().items():
             costs[node.key] += share if node in self.nodes else 0

@@ -13,9 +13,8 @@ from mprewrite.passes.precision.plan import Evidence
 from mprewrite.reasons import Rule
 from mprewrite.verification.candidates import Candidate
 from mprewrite.verification.measuring import Measurer
+from mprewrite.verification.ranking import Groups, Ranking
 from mprewrite.verification.verdicts import Verdict
-
-Groups = list[list[NodeKey]]
 
 _GROWTH = 4
 _MOST_REFINEMENTS = 4
@@ -52,12 +51,9 @@ class Search:
 
     def repair(self, failed: Candidate) -> Candidate:
         """Return a candidate without faults, however many ops that keeps in float32."""
-        if failed.failure:
-            groups = self.measurer.suspects_of_failure(failed.half, failed.fault)
-        else:
-            groups = self.measurer.suspects(failed.context, failed.faults)
+        ranking = self._ranking(failed)
         try:
-            best = fewest_pins(groups, self._pinning(failed, failed.fault), lambda each: not each.fault)
+            best = fewest_pins(ranking, self._pinning(failed, failed.fault), lambda each: not each.fault)
         except CannotRun as reason:
             cure = "Give fewer or smaller samples, or name the ops at fault with --keep-float32"
             raise ModelError(f"In half, {failed.fault}, and the search for a cure ended: {reason}. {cure}.") from None
@@ -69,10 +65,21 @@ class Search:
         self.verdict.gave_up(failed, best, failed.fault, failed.faults)
         return best
 
+    def _ranking(self, failed: Candidate) -> Ranking:
+        """Rank the half ops by the harm that they do for their work or, if that cannot be measured, by suspicion."""
+        if failed.failure:
+            return Ranking.by_suspicion(self.measurer.suspects_of_failure(failed.half, failed.fault))
+        if not any(judgement.is_broken for judgement in failed.faults):
+            faulty = [each for each in failed.judged if each.on_samples and any(j.fault for j in each.judgements)]
+            with suppress(CannotRun):
+                harms = self.measurer.harms(failed.context.plan, faulty, self.options.tolerance)
+                return Ranking.by_harm(harms, failed.half)
+        return Ranking.by_suspicion(self.measurer.suspects(failed.context, failed.faults))
+
     def reduce_probe_error(self, doubted: Candidate) -> Candidate:
         """Return a candidate without large errors on made-up inputs if one costs little, or else `doubted`."""
         groups = affordable(
-            self.measurer.suspects(doubted.context, doubted.doubts), self.measurer.costs(), _MOST_WORK_FOR_A_DOUBT
+            self.measurer.suspects(doubted.context, doubted.doubts), self.measurer.costs, _MOST_WORK_FOR_A_DOUBT
         )
         causes = {doubt.label: f"{doubt.label} {doubt.fault} on made-up inputs" for doubt in doubted.doubts}
 
@@ -92,7 +99,8 @@ class Search:
             attempt = self._pinning(doubted, cause)
             # Stopping just below the threshold would leave most of the error for the sake of an op or two.
             target = max(min(2 * error(most), _CURED), error(most), self.options.tolerance)
-            best = fewest_pins(groups, attempt, lambda each: cured_by(each) >= curable and error(each) <= target)
+            ranking = Ranking.by_suspicion(groups)
+            best = fewest_pins(ranking, attempt, lambda each: cured_by(each) >= curable and error(each) <= target)
         except CannotRun:
             return doubted
         best = best if cured_by(best) >= curable else most
@@ -104,21 +112,20 @@ class Search:
 
 
 def fewest_pins(
-    groups: Groups, attempt: Callable[[Groups], Candidate], holds: Callable[[Candidate], bool]
+    ranking: Ranking, attempt: Callable[[Groups], Candidate], holds: Callable[[Candidate], bool]
 ) -> Candidate:
     """Pin ever more of the groups until a candidate holds, then give back what a few bisections allow.
 
     If none holds, return the one with every group pinned. Raise CannotRun if a run dies before one holds.
     """
-    too_few, enough = 0, min(1, len(groups))
+    groups, too_few, enough, step = ranking.groups, ranking.fewest - 1, ranking.first_try, ranking.first_step
     while not holds(best := attempt(groups[:enough])):
         if enough == len(groups):
             return best
-        too_few, enough = enough, min(enough * _GROWTH, len(groups))
+        too_few, enough, step = enough, ranking.after(enough, step), step * _GROWTH
     with suppress(CannotRun):
         for _ in range(_MOST_REFINEMENTS):
-            if enough - too_few > 1:
-                middle = (too_few + enough) // 2
+            if middle := ranking.between(too_few, enough):
                 candidate = attempt(groups[:middle])
                 too_few, enough, best = (too_few, middle, candidate) if holds(candidate) else (middle, enough, best)
     return best
