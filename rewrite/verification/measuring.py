@@ -214,7 +214,7 @@ class Measurer:
         find = self.variant.model.programs[endpoint.program].main.find
         fed = [value for given in endpoint.inputs.values() if (value := find(given.tensor))]
         outputs = [value for name in faulty_outputs(failed) if (value := find(endpoint.outputs[name]))]
-        if endpoint.updated or not (parts := find_parts(self.variant.training, plan, fed, outputs, self.costs)):
+        if endpoint.updated or not (parts := find_parts(self.variant.training, plan, fed, outputs)):
             raise CannotRun("no half op of a forward pass leads to the fault")
         return parts
 
@@ -245,9 +245,8 @@ class Measurer:
             return [[key] for key in reversed(half)]
         return blame.suspects(errors, self.variant.training.flow, half)
 
-    @cached_property
     def costs(self) -> dict[NodeKey, float]:
-        """Each matmul's share of the work that the trials do. Other traces of the same layers follow in step."""
+        """Return each matmul's share of the work that the trials do. Other traces of the same layers follow in step."""
         costs: dict[NodeKey, float] = defaultdict(float)
         for node, share in Work(self.variant.training.flow).shares().items():
             costs[node.key] += share if node in self.nodes else 0

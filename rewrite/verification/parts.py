@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from mprewrite import ops
 from mprewrite.analysis.flow import Flow, carries_numbers
-from mprewrite.analysis.sizes import Sizes
+from mprewrite.analysis.implementations import alternatives
+from mprewrite.analysis.multiply_adds import MultiplyAdds
 from mprewrite.analysis.training.steps import Training
 from mprewrite.ir.dtypes import BOOL, FLOATS, INTEGERS
 from mprewrite.ir.graph import ARGUMENT, Node, NodeKey, Use, Value
@@ -30,36 +30,40 @@ class Part:
     cost: float = 0.0  # What keeping it in float32 gives up, as a share of the work.
 
 
-def find_parts(
-    training: Training, plan: Plan, fed: list[Value], outputs: list[Value], work: Mapping[NodeKey, float]
-) -> list[Part]:
-    """Return the parts from inputs to outputs, with those of one branch together. `work` is each matmul's."""
-    flow, sizes = training.flow, Sizes(training.flow, training.use)
+def find_parts(training: Training, plan: Plan, fed: list[Value], outputs: list[Value]) -> list[Part]:
+    """Return the parts from inputs to outputs, with those of one branch together."""
+    flow = training.flow
     values = _in_order(flow, outputs)
     varying = flow.downstream(fed, _reads_elements)
     chosen_from = flow.upstream((use.value for v in values for use in _choices(v.node)), _reads_elements)
+    # One pin in a Keras LSTM or GRU keeps all of its cuDNN form float32, so such a function is a single part.
+    fused = {graph: called for called in alternatives(flow.model) for graph in flow.with_callees([called])}
     layers: dict[Value, int] = {}
-    parts: dict[tuple[int, bool, bool], Part] = {}
-    amounts: dict[bool, dict[Part, float]] = {True: defaultdict(float), False: defaultdict(float)}
-    seen: set[NodeKey] = set()
+    parts: dict[object, Part] = {}
+    members: dict[NodeKey, tuple[Part, Value]] = {}
     for position, value in enumerate(values, 1):
-        node, is_matmul = value.node, value.node.op in ops.HALF_BY_DEFAULT
+        node, leads = value.node, value in chosen_from
+        is_matmul = node.op in ops.HALF_BY_DEFAULT or node.graph in fused
         inherited = (layers.get(use.value, 0) for use in flow.sources(value) if _reads_elements(use))
-        layers[value] = position if is_matmul else max(inherited, default=0)
+        layer = layers[value] = position if is_matmul else max(inherited, default=0)
         # What only moves a weight takes the dtype of the op that reads it.
         rounds = node.op not in _ONLY_PASS_ON and (value in varying or node.op not in ops.MOVEMENT)
-        if rounds and plan.is_half(node) and node.key not in seen:
-            seen.add(node.key)
-            layer, leads = layers[value], value in chosen_from
-            part = parts.setdefault((layer, not is_matmul, leads), Part(layer, is_matmul, leads))
+        if rounds and plan.is_half(node) and node.key not in members:
+            part = parts.setdefault(fused.get(node.graph, (layer, is_matmul, leads)), Part(layer, is_matmul, leads))
             part.keys.append(node.key)
-            size = sizes.elements(value) * sizes.repeats(node)
-            amounts[is_matmul][part] += work.get(node.key, 0.0) if is_matmul else size
-    for is_matmul, whole in ((True, 1.0), (False, _COST_OF_ALL_LIGHT_OPS)):
-        total = sum(amounts[is_matmul].values()) or 1
-        for part, amount in amounts[is_matmul].items():
-            part.cost = whole * amount / total
-    return [parts[place] for place in sorted(parts)]
+            members[node.key] = part, value
+    _add_costs(list(members.values()), MultiplyAdds(flow, training.use))
+    return sorted(parts.values(), key=lambda part: (part.layer, not part.is_matmul))
+
+
+def _add_costs(members: list[tuple[Part, Value]], sizes: MultiplyAdds) -> None:
+    """Charge each part for its results: a matmul's by its multiply-adds, and a light op's by its size."""
+    heavy = [(part, sizes.of(v.node)) for part, v in members if v.node.op in ops.HALF_BY_DEFAULT]
+    light = [(part, sizes.elements(v) * sizes.repeats(v.node)) for part, v in members if not part.is_matmul]
+    for amounts, whole in ((heavy, 1.0), (light, _COST_OF_ALL_LIGHT_OPS)):
+        total = sum(amount for _, amount in amounts) or 1
+        for part, amount in amounts:
+            part.cost += whole * amount / total
 
 
 def rounding_places(nodes: list[Node], plan: Plan, parts: list[Part]) -> list[tuple[int, Value | Use]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -11,6 +12,7 @@ from mprewrite.verification.harms import Harms
 
 Groups = list[list[NodeKey]]
 
+_GROWTH = 4
 _LEAST_GAIN = 0.01  # The share of the work that makes one more try worth its time.
 _LEAST_STEP = 0.04
 # A pin that costs 1% of the work and removes 4% of the harm that the outputs can bear is kept, for inputs not yet seen.
@@ -26,7 +28,7 @@ class Ranking:
     fewest: int  # So many groups are pinned in any case.
     first_try: int  # How many groups to pin first.
     first_step: float  # How much more to pay if that is too few.
-    past_jumps: int = 0  # With this many pinned, no choice can change. Growth stops there before it goes on.
+    past_jumps: int = 0  # With this many pinned, no choice can change. Growth starts afresh from there.
 
     @classmethod
     def by_suspicion(cls, groups: Groups) -> Ranking:
@@ -57,7 +59,16 @@ class Ranking:
         first_try = max(bargains, needed)
         return cls(groups, prices, bargains, first_try, max(prices[first_try] / 4, _LEAST_STEP), past_jumps)
 
-    def after(self, count: int, step: float) -> int:
+    def growing(self) -> Iterator[int]:
+        """Yield ever larger numbers of groups, up to all of them."""
+        count, step = self.first_try, self.first_step
+        yield count
+        while count < len(self.groups):
+            count = self._after(count, step)
+            step = self.first_step if count == self.past_jumps else step * _GROWTH
+            yield count
+
+    def _after(self, count: int, step: float) -> int:
         """Return how many groups can be pinned for `step` more than `count` groups cost, and at least one more."""
         more = max(bisect_right(self.prices, self.prices[count] + step) - 1, count + 1)
         return min(more, self.past_jumps) if count < self.past_jumps else more
@@ -65,5 +76,5 @@ class Ranking:
     def between(self, too_few: int, enough: int) -> int | None:
         """Return a number of groups that costs about halfway between, unless it could save next to nothing."""
         gap = self.prices[enough] - self.prices[too_few]
-        middle = self.after(too_few, gap / 2)
+        middle = self._after(too_few, gap / 2)
         return middle if middle < enough and self.prices[enough] - self.prices[middle] >= _LEAST_GAIN else None

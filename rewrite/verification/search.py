@@ -16,7 +16,6 @@ from mprewrite.verification.measuring import Measurer
 from mprewrite.verification.ranking import Groups, Ranking
 from mprewrite.verification.verdicts import Verdict
 
-_GROWTH = 4
 _MOST_REFINEMENTS = 4
 _CURED = 0.03  # What rounding alone leaves, even in bfloat16.
 _MOST_WORK_FOR_A_DOUBT = 0.1 + 1e-9
@@ -79,7 +78,7 @@ class Search:
     def reduce_probe_error(self, doubted: Candidate) -> Candidate:
         """Return a candidate without large errors on made-up inputs if one costs little, or else `doubted`."""
         groups = affordable(
-            self.measurer.suspects(doubted.context, doubted.doubts), self.measurer.costs, _MOST_WORK_FOR_A_DOUBT
+            self.measurer.suspects(doubted.context, doubted.doubts), self.measurer.costs(), _MOST_WORK_FOR_A_DOUBT
         )
         causes = {doubt.label: f"{doubt.label} {doubt.fault} on made-up inputs" for doubt in doubted.doubts}
 
@@ -118,11 +117,13 @@ def fewest_pins(
 
     If none holds, return the one with every group pinned. Raise CannotRun if a run dies before one holds.
     """
-    groups, too_few, enough, step = ranking.groups, ranking.fewest - 1, ranking.first_try, ranking.first_step
-    while not holds(best := attempt(groups[:enough])):
-        if enough == len(groups):
-            return best
-        too_few, enough, step = enough, ranking.after(enough, step), step * _GROWTH
+    groups, too_few = ranking.groups, ranking.fewest - 1
+    for enough in ranking.growing():
+        if holds(best := attempt(groups[:enough])):
+            break
+        too_few = enough
+    else:
+        return best
     with suppress(CannotRun):
         for _ in range(_MOST_REFINEMENTS):
             if middle := ranking.between(too_few, enough):

@@ -2,11 +2,12 @@
 
 import pytest
 import tensorflow as tf
+import tf_keras
 
 from mprewrite.verification.measuring import Measurer
 from mprewrite.verification.verifying import Verifier
 from support.graphs import dense, error, normal, rewritten, run
-from support.saved import convert
+from support.saved import convert, serve_object
 
 ROWS, OTHER_ROWS = {"x": normal(2048, 8)}, {"x": normal(2048, 8, seed=1)}
 FEW_ROWS = {"x": normal(64, 8)}
@@ -163,3 +164,15 @@ def test_detections_that_cross_a_threshold_keep_the_head_of_the_boxes_half():
 
     result = searched(build, {"x": normal(8192, 8)}, dtype="bfloat16", tolerance=0.02)
     assert kept(result) == {"backbone", "scores"} and result.error() < 0.02
+
+
+@pytest.mark.slow
+def test_recurrent_layer_counts_with_the_work_of_its_cudnn_form(tmp_path):
+    tf_keras.utils.set_random_seed(0)
+    given, x = tf_keras.Input((12, 8), name="x"), normal(32, 12, 8)
+    model = tf_keras.Model(given, tf_keras.layers.Dense(8)(tf_keras.layers.LSTM(64)(given)))
+    model.save(tmp_path / "model")
+    unchecked, _ = convert(tmp_path / "model", tmp_path / "unchecked", dtype="bfloat16")
+    tolerance = 0.97 * error(model(x).numpy(), serve_object(unchecked, x=x))
+    out, report = convert(tmp_path / "model", verify=True, samples={"x": x}, dtype="bfloat16", tolerance=tolerance)
+    assert report.half_work_share > 0.9 and error(model(x).numpy(), serve_object(out, x=x)) <= tolerance
