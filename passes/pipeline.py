@@ -16,7 +16,7 @@ from mprewrite.ir.verifier import faults, wiring_faults
 from mprewrite.options import PASS_NAMES
 from mprewrite.passes.context import Context, Pass
 from mprewrite.passes.freezing.freeze import freeze
-from mprewrite.passes.freezing.fusions import keep_fusions
+from mprewrite.passes.freezing.fusions import keep_fusions, reveal_operands
 from mprewrite.passes.gradients.guarding import guard_gradients
 from mprewrite.passes.layout.channels_last import channels_last
 from mprewrite.passes.precision.insert_casts import insert_casts
@@ -51,6 +51,7 @@ def _downgrade_ops(context: Context) -> bool:
 # From the source to a form that the analyses can follow.
 NORMALIZATIONS: tuple[Pass, ...] = (
     inline_compiled,
+    reveal_operands,
     Pass("dataset-loops", lambda context: respell_dataset_loops(context.model)),
     Pass("separate-pipelines", lambda context: separate_pipelines(context.model)),
 )

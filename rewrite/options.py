@@ -48,6 +48,7 @@ SUPPORTING_PASS_NAMES = (
     "keep-fusions",
     "restore-gelus",
     "retire-variables",
+    "reveal-operands",
     "separate-pipelines",
     "settle-swaps",
     "specialize",

@@ -88,12 +88,12 @@ class Choice:
 
     def _is_its_own(self, handle: Value, variable: Variable) -> bool:
         """Return whether the handle always stands for this variable, and leaves no function but a loop's body."""
+        graph = handle.node.graph
         sources = (use.value for use in self._flow.crossed_from.get(handle, ()))
         if any(self._use.variables_at.get(value) != [variable] for value in (handle, *sources)):
             return False
-        if any(use.node.op == "IdentityN" or use.node.op in self._model.programs[0].functions for use in handle.uses):
+        if any(use.node.op == "IdentityN" or use.node.op in graph.program.functions for use in handle.uses):
             return False
-        graph = handle.node.graph
         sites = self._flow.sites.get(graph, [])
         is_body = bool(sites) and all(site.op in ops.LOOPS and callees(site)[-1] is graph for site in sites)
         return is_body or all(use.node.op != RESULT for use in handle.uses)

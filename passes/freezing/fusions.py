@@ -19,6 +19,7 @@ from __future__ import annotations
 
 import math
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -29,10 +30,21 @@ from mprewrite.analysis.shapes import Shapes
 from mprewrite.edit.builder import Builder
 from mprewrite.ir.dtypes import HALVES
 from mprewrite.ir.frames import Frames
-from mprewrite.ir.graph import Node, Value
+from mprewrite.ir.graph import Node
 from mprewrite.passes.context import Context, named_pass
 
 _FEWEST_ELEMENTS = 2**14
+_HIDING_ATTR = "_mprewrite_neutral"
+
+
+@named_pass("reveal-operands")
+def reveal_operands(context: Context) -> bool:
+    """Take out the placeholders of an earlier rewrite, so that no pass takes them for inputs."""
+    hiding = [node for node in context.model.nodes() if _HIDING_ATTR in node.proto.attr]
+    for node in hiding:
+        node.output.replace_uses(node.inputs[0])
+        node.graph.remove([node])
+    return bool(hiding)
 
 
 @named_pass("keep-fusions")
@@ -67,8 +79,9 @@ def _add_zeros(matmul: Node, features: int) -> Node:
 
 
 def _hide_if_neutral(node: Node, neutral: float, flow: Flow, shapes: Shapes) -> bool:
-    operand: Value = node.inputs[1]
+    operand = node.inputs[1]
     if uniform_value(operand, flow) != neutral:
         return False
-    node.set_input(1, Builder.beside(node).value("PlaceholderWithDefault", operand, shape=shapes.of(operand)))
+    attrs: dict[str, Any] = {"shape": shapes.of(operand), _HIDING_ATTR: True}
+    node.set_input(1, Builder.beside(node).value("PlaceholderWithDefault", operand, **attrs))
     return True

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from mprewrite import ops
 from mprewrite.edit.builder import Builder, state_shape
 from mprewrite.ir.data_formats import takes_channels_last
-from mprewrite.ir.dtypes import INT32, WIDE_INTEGERS
+from mprewrite.ir.dtypes import FLOAT32, INT32, WIDE_INTEGERS
 from mprewrite.ir.frames import topological_order
 from mprewrite.ir.graph import RESULT, Node, Shape, Use, Value
 from mprewrite.passes.simplify.dense import as_rows, dense_ending_at, with_leading_axes
@@ -225,7 +225,7 @@ class _Narrowing:
         builder, shape, pick = Builder.beside(value.node), self._narrow_shape(value), self._own_pick(value)
         kept = [pick.get(axis, slice(None)) for axis in range(-len(shape), 0)]
         strides = [each.step or 1 for each in kept]
-        if len(shape) == 4 and max(strides) > 1:  # Many times as fast as a slice, on a CPU.
+        if len(shape) == 4 and max(strides) > 1 and value.dtype == FLOAT32:  # Many times as fast as a slice, on a CPU.
             picked = builder.value("AvgPool", value, ksize=[1] * 4, strides=strides, padding="VALID")
         else:
             lists = [each.start or 0 for each in kept], [each.stop or 0 for each in kept], strides

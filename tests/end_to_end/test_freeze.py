@@ -233,6 +233,14 @@ def test_a_cpu_result_is_right_at_any_batch_size_and_runs_fused(tmp_path, networ
         assert not {"Erf", "Tanh", "Relu", "_MklNativeFusedBatchNormV3", "_MklBatchMatMulV2"} & kernels.keys()
 
 
+def test_a_cpu_result_goes_back_to_plain_float32(tmp_path):
+    model = blocks.save_v2(tmp_path, transformer)
+    plain, _ = convert(convert(model, target="cpu")[0], dtype="float32")
+    nodes = all_nodes(meta_graph(plain).graph_def)
+    assert not [node for node in nodes if any(attr.type == BFLOAT16 for attr in node.attr.values())]
+    assert_serves_alike(model, plain, normal(*blocks.SHAPE))
+
+
 def test_a_live_function_refuses_to_freeze():
     with pytest.raises(mprewrite.UsageError, match="freeze does not apply"):
         mprewrite.function(lambda x: x, mprewrite.Options(freeze=True))
