@@ -55,7 +55,8 @@ def compile_with_xla(context: Context) -> bool:
         report.changed |= is_compiled != was_compiled
         is_edited |= is_compiled
     elif by_author := compiled_functions(context.model.nodes()):
-        report.compiled_work_share = Work(context.analyses.flow).share_of(lambda node: node.graph in by_author)
+        compiled = {node for function in by_author for node in function}
+        report.compiled_work_share = _share(compiled, Work(context.analyses.flow).shares())
     if is_edited:
         settle_swaps(context)
     return is_edited
@@ -64,8 +65,8 @@ def compile_with_xla(context: Context) -> bool:
 def _compile(context: Context) -> bool:
     """Outline every cluster that is worth a call, and report on the rest. Return whether there was one."""
     analyses, flow, model = context.analyses, context.analyses.flow, context.model
-    shapes, work = Shapes(model), Work(flow)
-    variation, shares, by_author = Variation(flow, shapes), work.shares(), compiled_functions(model.nodes())
+    shapes, shares, by_author = Shapes(model), Work(flow).shares(), compiled_functions(model.nodes())
+    variation = Variation(flow, shapes)
     known = {value.node: Obstacle.NAMED for value in model.fed_values()}
     if context.recipe.target.runs_on_cpu:
         known |= dict.fromkeys(miscompiled_on_a_cpu(flow), Obstacle.MISCOMPILED)
@@ -77,14 +78,20 @@ def _compile(context: Context) -> bool:
         selections = [each for program in model.programs for each in select(analyses, program, obstacles, barred)]
         clusters = [cluster for each in selections for cluster in each.clusters]
         compiled.update(node for cluster in clusters for node in with_called(cluster))
+        idle = {node for each in selections for node in each.graph if node not in each.served}
+        shares = {node: share for node, share in shares.items() if node not in idle}
         left = {node: obstacles.of(node) for node in shares if node not in compiled}
         for each in (each for each in selections if each.clusters):
             if each.graph.is_top_level and not analyses.training.trains:
                 set_watched(each.graph.program, False)  # Otherwise a tape would raise even for a frozen model.
             Outliner(each.graph, each.served, each.ends, shapes).outline(each.clusters)
-    context.report.compiled_work_share = work.share_of(compiled.__contains__, shares)
+    context.report.compiled_work_share = _share(compiled, shares)
     _note(context, len(clusters), bool(by_author), left)
     return bool(clusters)
+
+
+def _share(compiled: set[Node], shares: dict[Node, float]) -> float:
+    return sum(share for node, share in shares.items() if node in compiled) / (sum(shares.values()) or 1)
 
 
 def _note(context: Context, count: int, has_compiled_input: bool, left: dict[Node, Obstacle | None]) -> None:

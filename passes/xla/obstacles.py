@@ -13,7 +13,7 @@ from mprewrite.analysis.implementations import is_swappable
 from mprewrite.edit.gradient_guards import GUARD_ATTR
 from mprewrite.ir.calls import callees, reachable_functions
 from mprewrite.ir.captures import gradient_rule
-from mprewrite.ir.dtypes import FLOATS, RESOURCE, STRING
+from mprewrite.ir.dtypes import FLOATS, RESOURCE, STRING, VARIANT
 from mprewrite.ir.graph import ARGUMENT, RESULT, Graph, Node
 from mprewrite.passes.xla.kernels import KERNELS, constant_operands, has_kernel, unchecked_operands
 from mprewrite.passes.xla.variation import Variation
@@ -92,7 +92,9 @@ class Obstacles:
 def _is_passive(node: Node) -> bool:
     if node.op == "ReadVariableOp":
         return node.output.dtype in FLOATS
-    return is_small_constant(node) or (node.op in _PLUMBING and all(v.dtype != STRING for v in node.outputs))
+    if node.op == ARGUMENT:  # Only its readers show that a handle is a variable's, and not a table's.
+        return bool(node.output.uses) if node.output.dtype == RESOURCE else node.output.dtype not in (STRING, VARIANT)
+    return is_small_constant(node) or node.op in _PLUMBING
 
 
 def _has_uncompiled_gradient(node: Node) -> bool:

@@ -10,8 +10,10 @@ from mprewrite.analysis.endpoints import find_endpoints
 from mprewrite.analysis.flow import executed, is_composite
 from mprewrite.analysis.implementations import is_swappable
 from mprewrite.analysis.work import computes, is_heavy
+from mprewrite.edit.gradient_guards import remove_guards
 from mprewrite.ir.calls import callees, reachable_functions
 from mprewrite.ir.captures import GRADIENT_ATTR
+from mprewrite.ir.cloning import clone_model
 from mprewrite.ir.dtypes import FLOATS
 from mprewrite.ir.graph import Graph, Node, Program
 from mprewrite.passes.xla.clusters import find_clusters
@@ -65,7 +67,10 @@ def _in_function(graph: Graph, captured: Container[Node]) -> dict[Node, None]:
 
 def _at_top_level(analyses: Analyses, program: Program) -> tuple[dict[Node, None], dict[Node, None]]:
     """Return the nodes that the endpoints run, and those that they fetch."""
-    own = [each for each in find_endpoints(analyses.training, None) if analyses.model.programs[each.program] is program]
+    unguarded = clone_model(analyses.model)  # A guard would hide a loose end, or pass for one.
+    remove_guards(unguarded)
+    index = analyses.model.programs.index(program)
+    own = [each for each in find_endpoints(Analyses(unguarded).training, None) if each.program == index]
     names = (name.partition(":")[0] for endpoint in own for name in (*endpoint.outputs.values(), *endpoint.targets))
     served = {node: None for endpoint in own for node in endpoint.nodes(program) if node.graph is program.main}
     return served, {program.main.nodes[name]: None for name in names}

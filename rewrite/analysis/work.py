@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from mprewrite import ops
 from mprewrite.analysis.flow import Flow
@@ -80,27 +80,19 @@ class Work:
         self._flow, self._graphs = flow, gpu_path(flow)
         self.heavy = [node for graph in self._graphs for node in graph if is_heavy(node)]
 
-    def multiply_adds(self) -> dict[Node, int]:
-        """Each heavy op's multiply-adds, by estimate."""
-        estimates = MultiplyAdds(self._flow, VariableUse(self._flow), self._graphs)
-        return {node: estimates.of(node) for node in self.heavy}
-
     def shares(self) -> dict[Node, float]:
-        """Each heavy op's part of all multiply-adds."""
-        amounts = self.multiply_adds()
+        """Each heavy op's part of all multiply-adds, by estimate."""
+        multiply_adds = MultiplyAdds(self._flow, VariableUse(self._flow), self._graphs)
+        amounts = {node: multiply_adds.of(node) for node in self.heavy}
         total = sum(amounts.values())
         return {node: amount / total for node, amount in amounts.items()}
 
     def half_share(self) -> float:
         """Return the share of all multiply-adds that is done in half, from 0 to 1."""
-        return self.share_of(is_half)
-
-    def share_of(self, counts: Callable[[Node], bool], shares: dict[Node, float] | None = None) -> float:
-        """Return the share of all multiply-adds that some of the ops do. `shares` saves estimating them again."""
-        chosen = list(filter(counts, self.heavy))
-        if len(chosen) in (0, len(self.heavy)):
-            return float(bool(chosen))
-        return sum(map((shares or self.shares()).__getitem__, chosen))
+        half = list(filter(is_half, self.heavy))
+        if len(half) in (0, len(self.heavy)):
+            return float(bool(half))
+        return sum(map(self.shares().__getitem__, half))
 
     def out_of_reach(self) -> list[Node]:
         """The heavy ops that are not half, and that no pass can make so."""

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
 from mprewrite.analysis.analyses import Analyses
 from mprewrite.analysis.endpoints import Endpoint
-from mprewrite.analysis.sizes import NOMINAL_DIMENSION
-from mprewrite.analysis.work import Work
 from mprewrite.edit.compilation import drop_compilation
 from mprewrite.errors import CannotRun, ModelError, PastLimit, RunFailed
 from mprewrite.inputs.resizing import stretched
@@ -18,12 +17,13 @@ from mprewrite.ir.dtypes import bytes_of
 from mprewrite.passes.context import Context
 from mprewrite.runtime.machine import Machine
 from mprewrite.runtime.sessions import Outcome
-from mprewrite.runtime.trials import Trial
+from mprewrite.runtime.trials import Result, Trial
 from mprewrite.verification.candidates import Candidate
 from mprewrite.verification.written import TIMES_OWN_ERROR, rerun_error
 
 _FAR_OFF = 0.1
-_MOST_ROWS, _MOST_BYTES, _MOST_MULTIPLY_ADDS = 4096, 2**24, 10**10  # For the large batch.
+# The large batch grows until it passes a limit, or is no longer quick without XLA.
+_MOST_ROWS, _MOST_BYTES, _QUICK_SECONDS, _GROWTH = 4096, 2**24, 0.25, 4
 
 
 def refusal(finished: Context, fault: str) -> ModelError:
@@ -62,12 +62,12 @@ def _fault_at_other_sizes(rerun: Candidate, machine: Machine) -> str:
     """Compare the result with its uncompiled self, on one row and on many. Return what goes wrong, if anything."""
     finished, plain = rerun.context, clone_model(rerun.context.model)
     drop_compilation(plain)
-    work_per_row = sum(Work(finished.analyses.flow).multiply_adds().values()) // NOMINAL_DIMENSION
-    most_rows = min(_MOST_ROWS, _MOST_MULTIPLY_ADDS // max(work_per_row, 1))
-    firsts = {
-        trial: known for first, known in rerun.first_outcomes.items() for trial in _resized(first, known, most_rows)
-    }
-    expected = machine.runner(Analyses(plain), finished.recipe.target).run(list(firsts))
+    runner = machine.runner(Analyses(plain), finished.recipe.target)
+    with runner.streaming() as run:
+        firsts = {
+            trial: known for first, known in rerun.first_outcomes.items() for trial in _resized(first, known, run)
+        }
+    expected = runner.run(list(firsts))
     actual = machine.runner(finished.analyses, finished.recipe.target).run(list(firsts))
     for trial, known in firsts.items():
         if isinstance(uncompiled := expected[trial], RunFailed):
@@ -79,16 +79,26 @@ def _fault_at_other_sizes(rerun: Candidate, machine: Machine) -> str:
     return ""
 
 
-def _resized(trial: Trial, outcome: Outcome, most_rows: int) -> Iterator[Trial]:
+def _resized(trial: Trial, outcome: Outcome, run: Callable[[Trial], Result]) -> Iterator[Trial]:
     """Yield the trial with its rows dropped and with them repeated, if it writes nothing and its batch size is free."""
     endpoint, rows = trial.endpoint, trial.examples
     free = [name for name, array in trial.batch.items() if array.ndim and (endpoint.inputs[name].shape or (-1,))[0] < 0]
     if not rows or not free or endpoint.writes or endpoint.updated:
         return
+
+    def with_rows(count: int) -> Trial:
+        return Trial(endpoint, stretched(trial.batch, {(name, 0): count for name in free}), trial.is_sample)
+
+    def is_quick(count: int) -> bool:
+        start = time.monotonic()
+        return not isinstance(run(with_rows(count)), RunFailed) and time.monotonic() - start < _QUICK_SECONDS
+
     size = sum(map(bytes_of, (*trial.batch.values(), *outcome.outputs.values())))
-    many = max(rows, min(most_rows, rows * _MOST_BYTES // max(size, 1)))
-    for count in sorted({1, many} - {rows}):
-        yield Trial(endpoint, stretched(trial.batch, {(name, 0): count for name in free}), trial.is_sample)
+    many, most = rows, min(_MOST_ROWS, rows * _MOST_BYTES // max(size, 1))
+    run(trial)  # This loads the model.
+    while many < most and is_quick(many):
+        many = min(many * _GROWTH, most)
+    yield from map(with_rows, sorted({1, many} - {rows}))
 
 
 def _difference(

@@ -171,7 +171,7 @@ class Verifier:
 
     def check_compilation(self, finished: Context) -> None:
         """Run a checked result again if finishing changed what XLA compiles. Raise ModelError if it no longer holds."""
-        if compile_with_xla.name in finished.edited_by and finished.report.errors:
+        if compile_with_xla.name in finished.edited_by and finished.report.device:
             try:
                 rerun = self._compare(finished, Evidence())
             except CannotRun as reason:

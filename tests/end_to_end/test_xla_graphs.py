@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import mprewrite
 from support.compiled import compiled_calls, compiled_ops
-from support.graphs import dense, error, normal, rewritten, run, v1, v1_graph
+from support.graphs import dense, error, graph_of, normal, rewritten, run, v1, v1_graph
 from support.saved import convert, loaded_session, meta_graph, serve_object, serve_session
 from support.trainers import assert_trains_alike, save_v1_trainer, v1_loss
 
@@ -36,12 +36,20 @@ def test_converting_again_compiles_anew_or_gives_the_plain_graph_back():
         assert all(error(run(first.before, name, x=X), run(again, name, x=X)) < 0.01 for name in ("y:0", "hidden:0"))
 
 
+def test_a_loose_end_that_became_half_is_compiled():
+    with v1_graph() as graph:
+        tf.nn.relu(dense(v1.placeholder(tf.float32, [None, 8], "x")), name="y")
+    result, report = mprewrite.rewrite_graph(graph.as_graph_def(), mprewrite.Options(xla=True))
+    assert report.compiled_work_share == 1 and "MatMul" not in executed_ops(result, "y")
+    assert error(run(graph.as_graph_def(), x=X), run(result, x=X)) < 0.01
+
+
 def test_a_tensor_that_the_user_feeds_is_not_bypassed():
-    after = rewritten(two_layers, xla=True, inputs=None).before
+    before = graph_of(two_layers, x=X)
     options = mprewrite.Options(xla=True, inputs=["hidden"], outputs=["y"])
-    result, report = mprewrite.rewrite_graph(after, options)
+    result, report = mprewrite.rewrite_graph(before, options)
     assert compiled_calls(result) and report.verdict == "probed"
-    assert error(run(after, hidden=X), run(result, hidden=X)) < 0.01
+    assert error(run(before, hidden=X), run(result, hidden=X)) < 0.01
 
 
 def in_a_loop(x):
