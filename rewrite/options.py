@@ -58,7 +58,7 @@ SCALE_TUNING = ("initial_scale", "growth_steps", "min_scale")  # The options tha
 _NOT_FOR_LIVE_FUNCTIONS = {
     "makes no trial run": ("samples", "columns", "batch_size", "pixel_range", "tolerance", "metrics", "require"),
     "writes no file": ("onnx", "opset", "dry_run"),
-    "takes jit_compile instead": ("xla",),
+    "leaves compiling to tf.function": ("xla",),
     "takes its inputs and outputs from the function": ("signature", "inputs", "outputs"),
 }
 
