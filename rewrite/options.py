@@ -63,7 +63,7 @@ _NOT_FOR_LIVE_FUNCTIONS = {
     "times nothing": ("tune", "min_speedup"),
     "runs on your own variables": ("freeze",),
     "writes no file": ("onnx", "opset", "dry_run"),
-    "takes jit_compile instead": ("xla",),
+    "leaves compiling to tf.function": ("xla",),
     "takes its inputs and outputs from the function": ("signature", "inputs", "outputs"),
 }
 
