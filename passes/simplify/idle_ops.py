@@ -5,8 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from mprewrite.analysis.shapes import Shapes, fits_within
-from mprewrite.edit.builder import Builder
-from mprewrite.ir.captures import GRADIENT_ATTR
 from mprewrite.ir.data_formats import takes_channels_last
 from mprewrite.ir.graph import Node, Value
 from mprewrite.passes.simplify.editor import ADDS, Editor, either_way
@@ -91,16 +89,3 @@ def _same_padding(size: int, window: int, stride: int) -> tuple[int, int] | None
         return None
     total = max(window - (size % stride or stride), 0)
     return total // 2, total - total // 2
-
-
-def drop_swish_gradients(editor: Editor) -> None:
-    """Take the custom gradient off each x * sigmoid(x). It only saves memory in training, and it hinders fusion."""
-    for marker in editor.nodes({"IdentityN"}):
-        product = editor.producer(marker.inputs[0], "Mul")
-        if not product or GRADIENT_ATTR not in marker.proto.attr or any(v.uses for v in marker.outputs[1:]):
-            continue
-        for operand, gate in either_way(product):
-            sigmoid = editor.producer(gate, "Sigmoid")
-            if sigmoid and editor.source(sigmoid.inputs[0]) is editor.source(operand):
-                editor.replace(marker.output, Builder.beside(marker).value("Identity", product.output))
-                break

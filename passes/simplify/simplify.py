@@ -26,7 +26,7 @@ from mprewrite.passes.simplify.dense import flatten_matmuls
 from mprewrite.passes.simplify.editor import ADDS, COPIES, Editor
 from mprewrite.passes.simplify.folding import fold_into_layers
 from mprewrite.passes.simplify.fused_norms import fuse_layer_norms
-from mprewrite.passes.simplify.idle_ops import absorb_pads, absorb_transposes, drop_idle_ops, drop_swish_gradients
+from mprewrite.passes.simplify.idle_ops import absorb_pads, absorb_transposes, drop_idle_ops
 from mprewrite.passes.simplify.known import Known
 from mprewrite.passes.simplify.layer_norms import respell_layer_norms
 from mprewrite.passes.simplify.lookups import gather_from_reads
@@ -35,6 +35,7 @@ from mprewrite.passes.simplify.norm_gains import fold_norm_gains
 from mprewrite.passes.simplify.precomputing import store_in_constants, store_in_variables
 from mprewrite.passes.simplify.projections import join_projections
 from mprewrite.passes.simplify.residuals import fuse_residual_sums
+from mprewrite.passes.simplify.swishes import drop_swish_gradients
 from mprewrite.passes.simplify.unread import skip_unread_pixels, skip_unread_rows
 from mprewrite.passes.simplify.weights import Weights
 from mprewrite.targets.target import SIMPLIFICATIONS

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from mprewrite.ir.dtypes import BOOL, BYTES, FLOATS, INT32, INT64
 from mprewrite.ir.graph import Node, Use
+from mprewrite.ops.families import CHECKING_DIVISORS, CHECKING_INDICES
 
 _INDICES = frozenset({INT32, INT64})
 _NUMBERS = FLOATS | _INDICES | {BOOL}
@@ -49,8 +50,6 @@ KERNELS: dict[str, tuple[frozenset[int], list[str]]] = {
     for listed, dtypes in ((_ON_FLOATS, FLOATS), (_ON_NUMBERS, _NUMBERS), (_ON_BYTES_TOO, _NUMBERS | BYTES))
     for op, _, constants in (entry.partition(":") for entry in listed.split())
 }
-_LOOKUPS = ("Gather", "GatherV2", "GatherNd", "ResourceGather")
-_DIVISIONS = ("Div", "RealDiv", "FloorDiv", "FloorMod")
 
 
 def has_kernel(node: Node) -> bool:
@@ -72,5 +71,5 @@ def constant_operands(node: Node) -> list[Use]:
 
 def unchecked_operands(node: Node) -> list[Use]:
     """Return the operands for which TensorFlow may raise where XLA makes up a result: indices and integer divisors."""
-    is_checked = node.op in _LOOKUPS or (node.op in _DIVISIONS and node.output.dtype not in FLOATS)
+    is_checked = node.op in CHECKING_INDICES or (node.op in CHECKING_DIVISORS and node.output.dtype not in FLOATS)
     return [Use(node, 1)] if is_checked else []

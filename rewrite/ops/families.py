@@ -7,6 +7,8 @@ def _named(names: str) -> frozenset[str]:
 
 # The starts of the names of ops whose dtype is part of what they mean.
 BOUND_TO_A_FORMAT = ("Placeholder", "Bitcast", "Decode", "Parse", "Serialize", "Ref", "PyFunc", "XlaCallModule")
+CHECKING_DIVISORS = _named("Div RealDiv FloorDiv FloorMod")  # On integers, they raise an error where XLA does not.
+CHECKING_INDICES = _named("Gather GatherV2 GatherNd ResourceGather")  # Likewise, for an index out of range.
 FINISHING_A_STATISTIC = _named("Identity Add AddV2 Mul RealDiv Sqrt Rsqrt Reciprocal Pow")  # From a sum to a divisor.
 FUSED_WITH_A_MATMUL = _named("Relu Relu6 Elu LeakyRelu Tanh Sigmoid")  # By oneDNN, if a bias comes between.
 FUSING_A_BIAS = _named("MatMul Conv2D Conv3D DepthwiseConv2dNative")  # Runtimes fuse these with a BiasAdd after them.

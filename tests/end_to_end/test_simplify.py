@@ -320,3 +320,21 @@ def test_tied_table_is_looked_up_in_its_value_so_that_reads_do_not_copy_it(tmp_p
     assert any(node.op == "ResourceGather" for node in all_nodes(meta_graph(out).graph_def)) != is_tied
     assert stored(out)["table/.ATTRIBUTES/VARIABLE_VALUE"].dtype == np.float16
     assert error(serve_object(model, x=ids), serve_object(out, x=ids)) < 0.005
+
+
+@pytest.mark.parametrize(
+    "rule", [lambda dy, h: dy, lambda dy, h: dy * tf.sigmoid(h), lambda dy, h: -dy * tf.sigmoid(h) * (1 + h)]
+)
+def test_a_swish_keeps_a_gradient_that_is_not_its_own(tmp_path, rule):
+    @tf.custom_gradient
+    def swish(h):
+        return h * tf.sigmoid(h), lambda dy: rule(dy, h)
+
+    model, gradients = save_module(tmp_path, lambda m, x: swish(x @ m.w) @ m.w, w=normal(8, 8, scale=0.3)), []
+    for folder in (model, convert(model, dtype="bfloat16")[0]):
+        loaded, x = tf.saved_model.load(str(folder)), tf.constant(normal(4, 8))
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = loaded.serve(x)["y"]
+        gradients.append(tape.gradient(y, x).numpy())
+    assert error(*gradients) < 0.03
