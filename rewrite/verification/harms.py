@@ -12,7 +12,7 @@ from mprewrite.verification.parts import Part
 from mprewrite.verification.rehearsal import Effect, Rehearsal
 
 _FIRST_STRETCHES = 8
-_MOST_RUNS = 20
+_MOST_RUNS = 18
 _LEAST_STAKE = 0.01  # The share of the work that makes two more runs worth their time.
 _LEAST_REPRODUCED = 0.3  # Of the real error. With less, its cause is something other than rounding.
 _FINER, _PROPORTION = 1 / 64, 2.5  # An ordinary error shrinks with rounding's steps, to within this factor.

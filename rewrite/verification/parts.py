@@ -16,6 +16,7 @@ from mprewrite.ops.schema import Math
 from mprewrite.passes.precision.plan import Plan
 
 _COST_OF_ALL_LIGHT_OPS = 0.25  # Beside 1 for all the matmuls: in float32 they move more bytes, and need casts.
+_EXACT = ops.computing(Math.MAXIMUM, Math.MINIMUM, Math.ABSOLUTE, Math.NEGATE)  # Their results need no rounding.
 _ONLY_PASS_ON = ops.STORED | ops.SHAPE_READERS | ops.CALLERS | {ARGUMENT}
 
 
@@ -75,7 +76,9 @@ def rounding_places(nodes: list[Node], plan: Plan, parts: list[Part]) -> list[tu
         operands = [use for use in node.reads() if use.slot in slots and use.dtype in FLOATS and carries_numbers(use)]
         foreign = [use for use in operands if rows.get(use.value.node.key) != row and not use.value.port.is_ref]
         results = [value for value in node.outputs if value.slot in slots and value.dtype in FLOATS]
-        if node.op not in ops.MOVEMENT:
+        if node.op in _EXACT:
+            places += [(row, use) for use in foreign]
+        elif node.op not in ops.MOVEMENT:
             places += [*((row, use) for use in foreign), *((row, value) for value in results)]
         elif node.op not in ops.V1_CONTROL_FLOW and (foreign or not operands):
             places += [(row, value) for value in results]  # That spares rounding a whole table for a few rows.
