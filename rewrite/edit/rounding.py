@@ -10,7 +10,7 @@ from functools import cache
 
 from mprewrite.edit.builder import Builder
 from mprewrite.edit.taps import put_in_place, tap_builder, taps_variable
-from mprewrite.ir.dtypes import FLOAT16, FLOAT32, INT32, UINT32, HalfFormat
+from mprewrite.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT32, UINT32, HalfFormat
 from mprewrite.ir.frames import Frames
 from mprewrite.ir.graph import Use, Value
 
@@ -40,8 +40,11 @@ def add_rounding(places: Iterable[tuple[int, Value | Use]], rows: int, half: Hal
 
 def _rounded(builder: Builder, value: Value, row: Value, half: HalfFormat) -> Value:
     half_step, dropped_bits, offset = builder.node("Unpack", row, num=SETTING_WIDTH).outputs
+    # Most rows are off in any one run, and going round their ops saves as much time as the model itself takes.
+    untouched, value = builder.node("Switch", value, builder.cast(half_step, BOOL)).outputs
     if half.dtype == FLOAT16:  # bfloat16 underflows only where float32 does.
         value = builder.value("Sub", builder.value("AddV2", value, offset), offset)
     bits = builder.value("AddV2", builder.value("Bitcast", value, type=UINT32), builder.cast(half_step, UINT32))
     kept_bits = builder.value("Invert", builder.cast(dropped_bits, UINT32))
-    return builder.value("Bitcast", builder.value("BitwiseAnd", bits, kept_bits), type=FLOAT32)
+    rounded = builder.value("Bitcast", builder.value("BitwiseAnd", bits, kept_bits), type=FLOAT32)
+    return builder.value("Merge", [untouched, rounded])
