@@ -118,7 +118,9 @@ class _Survey:
         error = stretch.effect.error
         if stretch.is_final or not error:
             return 0
-        return _cost(stretch.parts) * (error / max(error, self._allowed)) ** 2
+        # Work is only estimated, so many layers count for something even if they seem to cost nothing.
+        cost = max(_cost(stretch.parts), len(stretch.parts) / len(self._rehearsal.parts) / 2)
+        return cost * (error / max(error, self._allowed)) ** 2
 
     def harms(self) -> Harms:
         """Return each layer with an equal share of its stretch's harm."""
