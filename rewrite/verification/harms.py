@@ -12,7 +12,7 @@ from mprewrite.verification.parts import Part
 from mprewrite.verification.rehearsal import Effect, Rehearsal
 
 _FIRST_STRETCHES = 8
-_MOST_RUNS = 20
+_MOST_RUNS = 18
 _LEAST_STAKE = 0.01  # The share of the work that makes two more runs worth their time.
 _LEAST_REPRODUCED = 0.3  # Of the real error. With less, its cause is something other than rounding.
 _FINER, _PROPORTION = 1 / 64, 2.5  # An ordinary error shrinks with rounding's steps, to within this factor.
@@ -118,7 +118,9 @@ class _Survey:
         error = stretch.effect.error
         if stretch.is_final or not error:
             return 0
-        return _cost(stretch.parts) * (error / max(error, self._allowed)) ** 2
+        # Work is only estimated, so many layers count for something even if they seem to cost nothing.
+        cost = max(_cost(stretch.parts), len(stretch.parts) / len(self._rehearsal.parts) / 2)
+        return cost * (error / max(error, self._allowed)) ** 2
 
     def harms(self) -> Harms:
         """Return each layer with an equal share of its stretch's harm."""
