@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from mprewrite.analysis.compiled import compiled_functions
 from mprewrite.analysis.work import Work
 from mprewrite.driver.converting import Conversion, convert
-from mprewrite.driver.tuning.forms import compilations_to_try, forms_to_try
+from mprewrite.driver.tuning.forms import compilations_to_try, forms_to_try, is_outdone
 from mprewrite.driver.tuning.racing import has_many_shapes, race, timed_trials
 from mprewrite.errors import ModelError
 from mprewrite.flags import as_flags
@@ -16,7 +16,7 @@ from mprewrite.gates import unmet_gates
 from mprewrite.inputs.samples.matching import Samples
 from mprewrite.ir.model import Model
 from mprewrite.judging.judge import allowances
-from mprewrite.options import Options
+from mprewrite.options import Options, freezes
 from mprewrite.passes.context import Context
 from mprewrite.passes.freezing.freeze import freeze
 from mprewrite.passes.pipeline import Announce
@@ -26,7 +26,6 @@ from mprewrite.runtime.machine import Machine
 
 _STAGE = "tune"
 _NOISE = 1.02  # Within this of the fastest, the plainer form wins.
-_CONTENDING = 1.1  # A compiled form that is slower than this, beside the best one, is not worth checking.
 _ABOVE_TOLERANCE, _FAILED = "above tolerance", "failed"
 
 
@@ -71,6 +70,8 @@ class Tuner:
         """Enter every form, and return the first conversion. Raise its error if no form converts."""
         first, errors = None, list[ModelError]()
         for options in forms_to_try(self._options, self._machine):
+            if first and is_outdone(options, self._source, [entry.row for entry in self._eligible()]):
+                continue
             try:
                 earlier = first.verifier if first else None
                 conversion = convert(self._source, options, self._machine, self._samples, self._announce, earlier)
@@ -80,7 +81,7 @@ class Tuner:
                 self._reject(self._entries[-1], str(error))
                 continue
             first = first or conversion
-            is_idle = options.freeze and freeze.name not in conversion.result.edited_by
+            is_idle = freezes(options) and freeze.name not in conversion.result.edited_by
             if conversion is first or not (is_idle and options.dtype == "float32"):
                 self._enter(conversion)
         if first is None:
@@ -90,7 +91,9 @@ class Tuner:
     def _enter(self, conversion: Conversion) -> None:
         assert conversion.verifier is not None
         options, is_compiled = conversion.options, bool(compiled_functions(self._source.nodes()))
-        for xla in compilations_to_try(options, is_compiled, has_many_shapes(conversion.verifier.trials)):
+        for xla in compilations_to_try(
+            options, self._options, is_compiled, has_many_shapes(conversion.verifier.trials)
+        ):
             finished = conversion.with_xla(xla)
             finished.finish(self._announce)
             is_recompiled = compile_with_xla.name in finished.result.edited_by
@@ -103,17 +106,16 @@ class Tuner:
             self._entries.append(_Entry(row, missed.context))
 
     def _choose(self) -> _Entry:
-        """Return the fastest entry that holds. Compiled ones are checked only now, and only if they might win."""
+        """Return the fastest entry that holds. Compiled ones are checked only now, and only if they would win."""
         for entry in sorted((each for each in self._entries if not each.is_checked), key=_time):
-            if entry.conversion and _time(entry) <= _CONTENDING * min(
-                map(_time, self._eligible()), default=_time(entry)
-            ):
+            if entry.conversion and all(_NOISE * _time(entry) < _time(other) for other in self._eligible()):
                 self._check(entry, entry.conversion)
             elif entry.conversion:
                 entry.row, entry.conversion = replace(entry.row, verdict=VERDICTS[0], error=None), None
         if not (eligible := self._eligible()):
             raise ModelError(f"No form of the model holds: {self._findings[0].detail}")
-        return next(entry for entry in eligible if _time(entry) <= _NOISE * min(map(_time, eligible)))
+        fastest = [entry for entry in eligible if _time(entry) <= _NOISE * min(map(_time, eligible))]
+        return min(fastest, key=lambda entry: (entry.row.half_work_share > 0, len(entry.row.flags)))
 
     def _eligible(self) -> list[_Entry]:
         """Return the entries that hold: those that meet the gates and have the best verdict, if there are any."""
