@@ -19,25 +19,27 @@ from mprewrite.passes.context import Context
 from mprewrite.passes.precision.weights import storage_obstacle
 from mprewrite.passes.selection import user_choices
 
-# Half of what a graph file may hold, since TensorFlow copies a graph's constants as it inlines and optimizes it.
-MOST_FROZEN_BYTES = 2**30
-_TOO_LARGE = "one graph file has no room for it"
+# TensorFlow copies a graph's constants some 20 times as it loads and optimizes it.
+MOST_FROZEN_BYTES = 2**30  # Half of what a graph file may hold.
+_MOST_BYTES_UNASKED = 2**28  # If only the target implies freezing.
+_LARGE_TABLE_BYTES = 2**23
 
 
 class Choice:
     """Sorts the variables that the model reads and never writes.
 
     `frozen` has those that become constants, each with its reads, and `kept` the others, each with the reason.
+    `by_name` has the nodes that something refers to by name, and that must stay.
     """
 
     def __init__(self, context: Context) -> None:
         self._model = model = context.model
         self._flow, self._use = context.analyses.flow, context.analyses.use
         self._choices = user_choices(model, context.options)
-        self._by_name = {node for each in model.programs for node in (*needed_by_name(each), *each.captured_nodes())}
+        self.by_name = {node for each in model.programs for node in (*needed_by_name(each), *each.captured_nodes())}
         self._fed = {value.node for value in model.fed_values()}
         self._keys = Counter(variable.key for variable in model.variables)
-        self._frames = cache(Frames)
+        self._frames, self._is_asked = cache(Frames), bool(context.options.freeze)
         self.slots = variables_with_slots(model)
         self.frozen: dict[Variable, list[Use]] = {}
         self.kept: dict[Variable, str] = {}
@@ -61,7 +63,7 @@ class Choice:
 
         def is_idle(node: Node) -> bool:
             is_copy = node.graph.is_top_level and node.op in ("ReadVariableOp", "Identity")
-            return is_copy and node not in self._by_name and loads.issuperset(node.successors())
+            return is_copy and node not in self.by_name and loads.issuperset(node.successors())
 
         shapes = [use for use in accesses.inspections if use.node.op == "VariableShape"]
         return [use for use in (*accesses.reads, *shapes) if not is_idle(use.node)]
@@ -72,7 +74,7 @@ class Choice:
             return obstacle
         if any(not self._choices.get(node, (True,))[0] for node in variable.handles):
             return "--keep-float32 names it"
-        if any(handle.node in self._by_name for handle in handles) or any(read.node in self._fed for read in reads):
+        if any(handle.node in self.by_name for handle in handles) or any(read.node in self._fed for read in reads):
             return "it is fed or fetched by name"
         if self._keys[variable.key] > 1 or variable.slice_spec:
             return "it is one part of a stored tensor"
@@ -84,6 +86,9 @@ class Choice:
             return "the model asks whether it is initialized"
         if any(not self._is_settled(slot) or self._reads(slot) for slot in self.slots.get(variable, ())):
             return "an optimizer keeps state for it"
+        is_table = all(read.node.op in ops.LOOKUPS for read in reads)
+        if is_table and not self._is_asked and self._size(variable, reads) > _LARGE_TABLE_BYTES:
+            return "a large lookup table gains nothing as a constant; --freeze makes it one"
         return ""
 
     def _is_its_own(self, handle: Value, variable: Variable) -> bool:
@@ -105,16 +110,18 @@ class Choice:
 
     def _keep_largest(self) -> None:
         constants = (node.constant for node in self._model.nodes() if node.constant is not None)
-        room = MOST_FROZEN_BYTES - sum(constant.ByteSize() for constant in constants)
-        for variable in sorted(self.frozen, key=self._size):
-            room -= self._size(variable)
-            if room < 0 and self.frozen[variable]:
+        most = MOST_FROZEN_BYTES if self._is_asked else _MOST_BYTES_UNASKED
+        room = most - sum(constant.ByteSize() for constant in constants)
+        sizes = {variable: self._size(variable, reads) for variable, reads in self.frozen.items() if reads}
+        for variable in sorted(sizes, key=sizes.__getitem__):
+            room -= sizes[variable]
+            if room < 0:
                 del self.frozen[variable]
-                self.kept[variable] = _TOO_LARGE
+                self.kept[variable] = f"there is no room for it within {most // 2**20} MiB of constants"
 
-    def _size(self, variable: Variable) -> int:
+    def _size(self, variable: Variable, reads: list[Use]) -> int:
         """Return the bytes that the variable would add to the file, where each meta graph needs its own copy."""
         assert self._model.checkpoint and variable.key
-        copies = len({read.node.graph.program for read in self.frozen[variable]})
+        copies = len({read.node.graph.program for read in reads})
         elements = math.prod(self._model.checkpoint.stored[variable.key][1])
         return copies * elements * int(tf.as_dtype(variable.dtype).size)

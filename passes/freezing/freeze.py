@@ -26,14 +26,14 @@ import tensorflow as tf
 from mprewrite.edit.builder import Builder
 from mprewrite.edit.functions import add_result, new_function
 from mprewrite.edit.retyping import drop_idle_casts
-from mprewrite.edit.variables.moving import mark_rest_of_lists, needed_by_name
+from mprewrite.edit.variables.moving import mark_rest_of_lists
 from mprewrite.edit.variables.reads import read_from
 from mprewrite.edit.variables.removal import remove_variables
 from mprewrite.formats.checkpoints import read_tensors
 from mprewrite.ir.dtypes import HALVES, Array, numpy_dtype
 from mprewrite.ir.graph import SCOPE, Graph, Node, Program, Use, Value, shape_proto
 from mprewrite.ir.model import Model, Variable
-from mprewrite.options import freezes
+from mprewrite.options import freezes, stores_half_weights
 from mprewrite.passes.context import Context, named_pass
 from mprewrite.passes.freezing.choosing import Choice
 from mprewrite.wording import counted
@@ -54,15 +54,21 @@ def freeze(context: Context) -> bool:
         return False
     gone = list(dict.fromkeys([*choice.frozen, *(s for each in choice.frozen for s in choice.slots.get(each, ()))]))
     mark_rest_of_lists(model, context.analyses.use, gone)
-    _replace_reads(model, {variable: reads for variable, reads in choice.frozen.items() if reads})
+    by_name = choice.by_name
+    read = {variable: reads for variable, reads in choice.frozen.items() if reads}
+    may_round = stores_half_weights(context.options)
+    dtypes = {each: _stored_dtype(each, reads, by_name) if may_round else each.dtype for each, reads in read.items()}
+    context.report.half_weights += sum(dtype != variable.dtype for variable, dtype in dtypes.items())
+    _replace_reads(model, read, dtypes, by_name)
     remove_variables(model, gone)
     _report(context, gone)
     return True
 
 
-def _replace_reads(model: Model, reads_of: dict[Variable, list[Use]]) -> None:
+def _replace_reads(
+    model: Model, reads_of: dict[Variable, list[Use]], dtypes: dict[Variable, int], by_name: set[Node]
+) -> None:
     assert model.checkpoint is not None
-    by_name = {node for program in model.programs for node in (*needed_by_name(program), *program.captured_nodes())}
     variable_at = {variable.key: variable for variable in reads_of if variable.key}
     # Weights that the same graphs read share one function.
     groups: dict[tuple[Graph, ...], dict[Variable, Array]] = defaultdict(dict)
@@ -70,7 +76,7 @@ def _replace_reads(model: Model, reads_of: dict[Variable, list[Use]]) -> None:
     for key, array in read_tensors(model.checkpoint, variable_at):
         variable = variable_at[key]
         reads = reads_of[variable]
-        content = array.astype(numpy_dtype(_stored_dtype(variable, reads, by_name)), copy=False)
+        content = array.astype(numpy_dtype(dtypes[variable]), copy=False)
         graphs = sorted({read.node.graph for read in reads}, key=order.__getitem__)
         for program in dict.fromkeys(graph.program for graph in graphs):
             groups[tuple(graph for graph in graphs if graph.program is program)][variable] = content

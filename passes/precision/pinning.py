@@ -21,7 +21,7 @@ from mprewrite.edit.retyping import is_fetch_adapter, viewed_ref
 from mprewrite.idioms.reductions import accumulates_safely
 from mprewrite.ir.captures import GRADIENT_ATTR, captures
 from mprewrite.ir.dtypes import FLOAT32, HALVES
-from mprewrite.ir.graph import Graph, Node, Slot, Value
+from mprewrite.ir.graph import Graph, Node, Slot, Use, Value
 from mprewrite.passes.precision.marks import is_marked
 from mprewrite.passes.precision.plan import Evidence, Policy
 from mprewrite.passes.precision.shrinking import Fit, Weight, faint_rows, find_weights, fits, large_tables
@@ -78,6 +78,7 @@ class Pinning:
         weights = find_weights(self._flow, self._use)
         self._pin(faint_rows(weights, self._flow, variant.target.half), Rank.HAZARD, Rule.NEAR_ZERO())
         self._pin_user_choices(weights)
+        self._pin_layer_norms()
         self._pin_alternatives()
         self.tables = self._fitting(large_tables(weights, self._flow))
         shrunk = self._fitting(weights) if policy.stores_all_weights else []
@@ -203,6 +204,17 @@ class Pinning:
                 is_half, pattern = choice
                 self._pin([slot], Rank.USER, (Rule.FORCE_HALF if is_half else Rule.KEEP_FLOAT32)(pattern), is_half)
 
+    def _pin_layer_norms(self) -> None:
+        """Keep a fused layer norm float32 if its input has to be: the mean that it takes off may dwarf the rest."""
+        for norm in (node for node in self._flow.live_nodes if _is_layer_norm(node)):
+            moved = self._flow.upstream(norm.inputs[:1], self._is_passed_on)
+            pins = (self.pin_of(value.slot) for value in moved if value.slot and computes(value.node))
+            if pin := next((pin for pin in pins if pin and not pin.is_half), None):
+                self._pin([norm.output.slot], Rank.CAUTION, pin.reason)
+
+    def _is_passed_on(self, use: Use) -> bool:
+        return carries_numbers(use) and self._flow.is_copy(use)
+
     def _pin_alternatives(self) -> None:
         """Keep a function float32 if the one that it may be swapped for is: no analysis or check sees it run."""
         flow = self._flow
@@ -261,6 +273,11 @@ class Pinning:
                 node.op in ops.SHAPE_READERS and node.inputs[0] in related
             ):
                 self._pin([slot], Rank.CAUTION, Rule.UNRELATED())
+
+
+def _is_layer_norm(node: Node) -> bool:
+    """Return whether the node is a batch norm that takes its statistics from a reshaped tensor, as in Keras 2."""
+    return node.op in ops.FUSED_NORMS and node.attr("is_training").b and node.inputs[0].node.op == "Reshape"
 
 
 def is_narrowing_cast(node: Node, to: int | None = None) -> bool:

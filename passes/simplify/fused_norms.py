@@ -8,6 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from mprewrite import ops
+from mprewrite.analysis.compiled import compiled_functions
 from mprewrite.analysis.marks import NORM_PART_ATTR
 from mprewrite.edit.builder import Builder, state_shape
 from mprewrite.idioms.norms import Norm, Product, norms_at
@@ -32,8 +33,8 @@ def fuse_layer_norms(editor: Editor, known: Known) -> None:
     is_for_cpu = editor.context.recipe.target.device == "cpu"
     if not is_for_cpu and any("Conv" in node.op and node.op in ops.MATMULS for node in editor.flow.live_nodes):
         return  # Among half convolutions, Grappler would transpose the batch norm's data on a GPU.
-    view = TensorFlowView(editor, known)
-    for root in view.steps(Kind.POWER):
+    view, compiled = TensorFlowView(editor, known), compiled_functions(editor.model.nodes())
+    for root in (step for step in view.steps(Kind.POWER) if step.result.node.graph not in compiled):
         if norms := [norm for norm in norms_at(view, root) if _is_layer_norm(norm, editor)]:
             longest = max(norms, key=lambda norm: len(norm.inner))
             editor.replace(longest.end, _fused(longest, editor, is_for_cpu))

@@ -225,7 +225,7 @@ class _Narrowing:
         builder, shape, pick = Builder.beside(value.node), self._narrow_shape(value), self._own_pick(value)
         kept = [pick.get(axis, slice(None)) for axis in range(-len(shape), 0)]
         strides = [each.step or 1 for each in kept]
-        if len(shape) == 4 and max(strides) > 1 and value.dtype == FLOAT32:  # Many times as fast as a slice, on a CPU.
+        if len(shape) == 4 and max(strides) > 1 and value.dtype == FLOAT32:  # Many times as fast as a slice.
             picked = builder.value("AvgPool", value, ksize=[1] * 4, strides=strides, padding="VALID")
         else:
             lists = [each.start or 0 for each in kept], [each.stop or 0 for each in kept], strides

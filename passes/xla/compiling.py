@@ -13,6 +13,7 @@ The gradient guards stay outside, where they can raise. So do all writes, which 
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextlib import ExitStack
 
 from mprewrite.analysis.compiled import compiled_functions
@@ -21,7 +22,7 @@ from mprewrite.analysis.work import Work
 from mprewrite.edit.compilation import drop_compilation
 from mprewrite.edit.gradient_guards import set_watched
 from mprewrite.ir.captures import gradient_rules
-from mprewrite.ir.graph import Node
+from mprewrite.ir.graph import Graph, Node
 from mprewrite.passes.context import Context, named_pass
 from mprewrite.passes.swapping import settle_swaps
 from mprewrite.passes.xla.captured import following_captures
@@ -85,9 +86,18 @@ def _compile(context: Context) -> bool:
             if each.graph.is_top_level and not analyses.training.trains:
                 set_watched(each.graph.program, False)  # Otherwise a tape would raise even for a frozen model.
             Outliner(each.graph, each.served, each.ends, shapes).outline(each.clusters)
+    _hide_layer_norms(compiled_functions(model.nodes()))
     context.report.compiled_work_share = _share(compiled, shares)
     _note(context, len(clusters), bool(by_author), left)
     return bool(clusters)
+
+
+def _hide_layer_norms(functions: Iterable[Graph]) -> None:
+    """Use the older batch norm op in Keras 2's layer norms. oneDNN would make a kernel of the newer that XLA lacks."""
+    for node in (node for function in functions for node in function if node.op == "FusedBatchNormV3"):
+        if node.attr("is_training").b and node.attr("data_format").s == b"NCHW" and not node.outputs[-1].uses:
+            node.drop_attr("_output_shapes")
+            node.become("FusedBatchNormV2", keep=node.proto.attr)
 
 
 def _share(compiled: set[Node], shares: dict[Node, float]) -> float:

@@ -49,7 +49,7 @@ def _convert(source: Model, options: Options, worker: Worker, samples: Samples, 
     if options.min_speedup is not None:
         announce("time the result")
         given, (own,) = race(conversion, [conversion.result], machine)
-        report.speedup = round(given / own, 3) if own else 0.0
+        report.speedup = round(given / own, 3) if isinstance(own, float) else 0.0
     if report.device == "CPU" and report.half_work_share:
         report.advice = _advice_for_cpu(report.dtype, options, machine)
     return conversion

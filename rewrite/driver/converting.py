@@ -67,14 +67,14 @@ def convert(
         return Conversion(options, compiler, None, best_result(compiler, compiler.default_recipe, _unchecked(compiler)))
     verifier = Verifier(compiler, machine, samples, announce, earlier)
     verifier.prepare(compiler.default_recipe)
-    latest: list[Candidate] = []
+    verified: list[Candidate] = []
 
     def rewrite(variant: Variant) -> Context:
-        latest[:] = [verifier.verify(variant)]
-        return latest[0].context
+        verified.append(verifier.verify(variant))
+        return verified[-1].context
 
     result = best_result(compiler, compiler.default_recipe, rewrite)
-    return Conversion(options, compiler, verifier, result, verifier.replays(latest[0]), latest[0].unsearched)
+    return Conversion(options, compiler, verifier, result, verifier.replays(verified[-1]), verified[0].unsearched)
 
 
 def _unchecked(compiler: Compiler) -> Callable[[Variant], Context]:

@@ -69,8 +69,8 @@ class Machine:
         jobs = [self._timed_job(model, trials) for model, trials in contenders]
         return self.worker.call(SAMPLE_SECONDS, time_alternately, jobs, runs)
 
-    def race(self, models: Sequence[Analyses], trials: list[Trial]) -> list[list[float]]:
-        """Return the seconds that each model took for all the trials, in each of its turns. One that fails has none."""
+    def race(self, models: Sequence[Analyses], trials: list[Trial]) -> list[list[float] | RunFailed]:
+        """Return the seconds that each model took for all the trials, in each of its turns, or its failure."""
         return self.worker.call(SAMPLE_SECONDS, race, [self._timed_job(model, trials) for model in models])
 
     def _timed_job(self, model: Analyses, trials: list[Trial]) -> Job:

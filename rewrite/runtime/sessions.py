@@ -94,7 +94,9 @@ def failures(*others: type[Exception]) -> Iterator[None]:
         text = re.sub(r"\{\{function_node [^}]*\}\} *", "", str(getattr(error, "message", error)))
         nodes = re.findall(r"\{\{node ([^}]+)\}\}|Detected at node '?([^' ]+)", text)
         lines = [
-            line.strip() for line in text.splitlines() if line.strip() and not line.startswith(("Graph ex", "Det"))
+            line.strip()
+            for line in text.splitlines()
+            if line.strip() and not line.startswith(("Graph ex", "Detected at"))
         ]
         cause = next((line for line in lines if not line.startswith(("Node:", "File", "[[", "<stack"))), "an error")
         place = f" (at {max(nodes[0])})" if nodes else ""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from itertools import count, cycle, islice
 from typing import Any
 
@@ -42,16 +42,20 @@ def time_alternately(jobs: list[Job], rounds: int) -> tuple[list[list[float]], l
     return seconds, [_LOST_FUSIONS] if loses_fusions else []
 
 
-def race(jobs: list[Job]) -> list[list[float]]:
-    """Return each job's seconds for all its runs, turn by turn. One that is far behind stops early."""
+def race(jobs: list[Job]) -> list[list[float] | RunFailed]:
+    """Return each job's seconds for all its runs, turn by turn, or its failure. One that is far behind stops early."""
+    failed: dict[int, RunFailed] = {}
     seconds: list[list[float]] = [[] for _ in jobs]
     sessions: dict[int, Any] = {}
     with ExitStack() as stack:
         for i, job in enumerate(jobs):
-            with suppress(RunFailed), failures():
-                session = LoadedJob(job, stack).session
-                _seconds(session, job.runs * _WARM_UP_RUNS_PER_BATCH)
+            try:
+                with failures():
+                    session = LoadedJob(job, stack).session
+                    _seconds(session, job.runs * _WARM_UP_RUNS_PER_BATCH)
                 sessions[i], job.graph = session, b""
+            except RunFailed as failure:
+                failed[i] = failure
         end = time.perf_counter() + _RACE_SECONDS
         for turn in count(1):
             for i in sorted(sessions, reverse=bool(turn % 2)):
@@ -63,7 +67,7 @@ def race(jobs: list[Job]) -> list[list[float]]:
                 # The first job is what the others are measured against, and the fastest may yet be rejected.
                 limit = _FAR_BEHIND * min(seconds[0] or [float("inf")])
                 sessions = {i: session for i, session in sessions.items() if min(seconds[i]) <= limit}
-    return seconds
+    return [failed.get(i, each) for i, each in enumerate(seconds)]
 
 
 def _seconds(session: Any, runs: Sequence[Run]) -> float:

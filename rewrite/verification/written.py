@@ -37,6 +37,7 @@ _ROUNDING, TIMES_OWN_ERROR = 0.02, 3
 _MOST_FLIPS, _FEWEST_LABELS = 0.5, 8
 _LOADING_SECONDS, _SECONDS_PER_NODE, _SECONDS_PER_BYTE = 120, 0.01, 1e-7
 _LARGEST_LOADED_TWICE = 2**30
+_COPIES_OF_A_CONSTANT = 20  # That loading a graph makes.
 _FEW_SIGNATURES, _MOST_NODES_VISITED = 16, 200_000
 
 
@@ -104,8 +105,10 @@ class WrittenCheck:
         self._plans: list[_Plan] = []
         self._findings: list[Finding] = []
         nodes = sum(len(graph.nodes) for graph in result.model.graphs())
-        self._size = size = sum(file.stat().st_size for file in source.files())
-        self._seconds: float = _LOADING_SECONDS + round(_SECONDS_PER_NODE * nodes + _SECONDS_PER_BYTE * size)
+        size = sum(file.stat().st_size for file in source.files())
+        constants = sum(node.constant.ByteSize() for node in result.model.nodes() if node.constant is not None)
+        self._size = size + _COPIES_OF_A_CONSTANT * constants
+        self._seconds: float = _LOADING_SECONDS + round(_SECONDS_PER_NODE * nodes + _SECONDS_PER_BYTE * self._size)
         self._seconds += sum(SAMPLE_SECONDS if replay.trial.is_sample else PROBE_SECONDS for replay in replays)
         for index, program in enumerate(result.flow.model.programs):
             own = [replay for replay in replays if replay.trial.endpoint.program == index]

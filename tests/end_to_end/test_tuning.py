@@ -10,6 +10,7 @@ import mprewrite
 from mprewrite.cli.arguments import parse
 from mprewrite.cli.config import options_of
 from mprewrite.cli.main import main
+from mprewrite.errors import RunFailed
 from mprewrite.flags import as_flags
 from mprewrite.ir.dtypes import HALVES
 from mprewrite.ir.graph import XLA_ATTR
@@ -23,7 +24,7 @@ X = normal(64, 32)
 @pytest.fixture
 def model(tmp_path):
     kernels = {"w": normal(32, 64, scale=0.2), "v": normal(64, 4, scale=0.2)}
-    return save_module(tmp_path, lambda m, x: tf.nn.relu(x @ m.w) @ m.v, X, **kernels)
+    return save_module(tmp_path, lambda m, x: tf.nn.relu(x @ m.w * 0.7) @ m.v, X, **kernels)
 
 
 def tune(model, **options):
@@ -46,7 +47,7 @@ def set_times(monkeypatch):
                 is_half = any(value.dtype in HALVES for node in nodes for value in node.outputs)
                 return is_half, not model.variables, any(node.attr(XLA_ATTR).b for node in nodes)
 
-            return [[time] if (time := seconds(*traits(each.model))) else [] for each in models]
+            return [[time] if (time := seconds(*traits(each.model))) else RunFailed("no kernel") for each in models]
 
         monkeypatch.setattr(Machine, "race", race)
         monkeypatch.setattr(Machine, "fast_halves", ["bfloat16"])
@@ -98,6 +99,7 @@ def test_a_faster_form_above_the_tolerance_is_shown_and_not_written(model, set_t
     options = options_of(parse(["in.pb", "out", *looser.flags])[1])
     again = convert(model, **{**vars(options), "samples": X})[1]
     assert (again.verdict, again.half_work_share) == ("verified", 1)
+    assert max(again.errors.values()) == looser.error
 
 
 def test_flags_and_gates_narrow_the_choice(model, set_times):

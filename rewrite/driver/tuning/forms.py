@@ -14,7 +14,7 @@ from mprewrite.options import Options, freezes, stores_half_weights
 from mprewrite.report import TunedForm
 from mprewrite.runtime.machine import Machine
 
-_FEW_WEIGHTS, _MOSTLY = 2**22, 0.6
+_FEW_WEIGHTS, _MANY_WEIGHTS, _MOSTLY = 2**22, 2**26, 0.6
 
 
 def forms_to_try(options: Options, machine: Machine) -> list[Options]:
@@ -47,10 +47,11 @@ def _dtypes(options: Options, machine: Machine) -> list[str]:
 
 
 def is_outdone(options: Options, source: Model, held: list[TunedForm]) -> bool:
-    """Return whether a form is frozen float32, slow to load, and no match for a form that holds mostly in half."""
-    shapes = (shape for _, shape in source.checkpoint.stored.values()) if source.checkpoint else ()
-    is_slow = options.dtype == "float32" and freezes(options) and sum(map(math.prod, shapes)) > _FEW_WEIGHTS
-    return is_slow and any(form.half_work_share > _MOSTLY for form in held)
+    """Return whether a form is frozen float32, and too large to load or no match for one that holds mostly in half."""
+    if options.dtype != "float32" or not freezes(options) or not source.checkpoint:
+        return False
+    weights = sum(math.prod(shape) for _, shape in source.checkpoint.stored.values())
+    return weights > _MANY_WEIGHTS or (weights > _FEW_WEIGHTS and any(form.half_work_share > _MOSTLY for form in held))
 
 
 def compilations_to_try(

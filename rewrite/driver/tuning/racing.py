@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from mprewrite.analysis.analyses import Analyses
 from mprewrite.driver.converting import Conversion
-from mprewrite.errors import CannotRun, ModelError, UsageError
+from mprewrite.errors import CannotRun, ModelError, RunFailed, UsageError
 from mprewrite.options import Options
 from mprewrite.passes.context import Context
 from mprewrite.runtime.machine import Machine
@@ -35,8 +35,8 @@ def has_many_shapes(trials: Trials) -> bool:
     return len(shapes) > len({trial.endpoint for trial in trials.kept})
 
 
-def race(conversion: Conversion, results: Sequence[Context], machine: Machine) -> tuple[float, list[float | None]]:
-    """Return the milliseconds of the conversion's input and of each result, or None for a result that fails."""
+def race(conversion: Conversion, results: Sequence[Context], machine: Machine) -> tuple[float, list[float | RunFailed]]:
+    """Return the milliseconds of the conversion's input and of each result, or the failure of one."""
     assert conversion.verifier is not None
     trials = timed_trials(conversion.verifier.trials)
     if not trials:
@@ -48,11 +48,12 @@ def race(conversion: Conversion, results: Sequence[Context], machine: Machine) -
         given, *others = machine.race(models, trials)
     except CannotRun as reason:
         raise ModelError(f"The model cannot be timed: {reason}. Give fewer samples, or a --batch-size.") from None
-    if not given:
-        raise ModelError("The model cannot be timed, as it fails when it runs again. Drop --tune and --min-speedup.")
+    if isinstance(given, RunFailed):
+        raise ModelError(f"The model cannot be timed: {given}. Drop --tune and --min-speedup.")
     seconds = {id(result): each for result, each in zip(changed, others, strict=True)}
-    return _median(given) or 0.0, [_median(seconds.get(id(result), given)) for result in results]
+    own = (seconds.get(id(result), given) for result in results)
+    return _milliseconds(given), [each if isinstance(each, RunFailed) else _milliseconds(each) for each in own]
 
 
-def _median(seconds: list[float]) -> float | None:
-    return float(f"{1000 * statistics.median(seconds):.4g}") if seconds else None
+def _milliseconds(seconds: list[float]) -> float:
+    return float(f"{1000 * statistics.median(seconds):.4g}")

@@ -10,7 +10,7 @@ from mprewrite.analysis.work import Work
 from mprewrite.driver.converting import Conversion, convert
 from mprewrite.driver.tuning.forms import compilations_to_try, forms_to_try, is_outdone
 from mprewrite.driver.tuning.racing import has_many_shapes, race, timed_trials
-from mprewrite.errors import ModelError
+from mprewrite.errors import ModelError, RunFailed
 from mprewrite.flags import as_flags
 from mprewrite.gates import unmet_gates
 from mprewrite.inputs.samples.matching import Samples
@@ -55,9 +55,10 @@ class Tuner:
         timed = [entry for entry in self._entries if entry.result]
         given, times = race(first, [entry.result for entry in timed if entry.result], self._machine)
         for entry, milliseconds in zip(timed, times, strict=True):
-            entry.row = replace(entry.row, milliseconds=milliseconds)
-            if milliseconds is None:
-                self._reject(entry, "it fails when it runs again")
+            if isinstance(milliseconds, RunFailed):
+                self._reject(entry, str(milliseconds))
+            else:
+                entry.row = replace(entry.row, milliseconds=milliseconds)
         chosen = self._choose()
         assert chosen.conversion and chosen.row.milliseconds
         chosen.row, report = replace(chosen.row, chosen=True), chosen.conversion.result.report
