@@ -54,7 +54,7 @@ def keep_fusions(context: Context) -> bool:
         return False
     flow, frames, shapes, edited = context.analyses.flow, cache(Frames), Shapes(context.model), False
     for node in flow.live_nodes:
-        if NORM_PART_ATTR in node.proto.attr:
+        if NORM_PART_ATTR in node.proto.attr and node.op != "Reshape":
             edited |= _hide_if_neutral(node, 1 if node.op == "Mul" else 0, flow, shapes)
         elif (features := _packed_features(node, flow, shapes)) and not frames(node.graph).of_node(node):
             adds = [use.node for use in node.output.uses if use.node.op == "BiasAdd" and use.position == 0]

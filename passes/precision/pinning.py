@@ -11,7 +11,7 @@ from mprewrite.analysis.constants import is_weight
 from mprewrite.analysis.containers import element_slots
 from mprewrite.analysis.flow import carries_numbers
 from mprewrite.analysis.implementations import alternatives
-from mprewrite.analysis.marks import SATURATING_ATTR
+from mprewrite.analysis.marks import NORM_PART_ATTR, SATURATING_ATTR
 from mprewrite.analysis.ties import Ties
 from mprewrite.analysis.training.hazards import training_hazards
 from mprewrite.analysis.variables.optimizer_state import variables_with_slots
@@ -72,6 +72,7 @@ class Pinning:
             if slot.dtype == FLOAT32 and not is_narrowing_cast(node)
         ]
         self._pins: dict[Slot, Pin] = {}
+        self._tie_norm_parts()
         self._pin_variables()
         self._pin_by_op()
         self._pin_hazards()
@@ -95,6 +96,11 @@ class Pinning:
             known = self.pin_of(slot)
             if known is None or (rank, not is_half) > (known.rank, not known.is_half):
                 self._pins[self.ties.leader(slot)] = Pin(rank, is_half, reason)
+
+    def _tie_norm_parts(self) -> None:
+        """Give a fused layer norm one dtype throughout, as a cast inside it would undo the fusion."""
+        for node in (node for node in self._flow.live_nodes if NORM_PART_ATTR in node.proto.attr):
+            self.ties.join([slot for slot in (node.output.slot, node.inputs[0].slot) if slot])
 
     def _pin_variables(self) -> None:
         variables = [variable for variable in self._model.variables if variable.dtype == FLOAT32]

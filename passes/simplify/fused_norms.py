@@ -59,6 +59,7 @@ def _fused(norm: Norm[Value], editor: Editor, is_for_cpu: bool) -> Value:
     width = shape[-1]
     rows = as_rows(builder, norm.x, width)  # oneDNN takes no more than three axes.
     value = as_rows(builder, _normalized(builder, rows, width, norm.epsilon, is_for_cpu), width)
+    parts = [value.node]
     for op, products, neutral in (("Mul", norm.gain, 1), ("AddV2", norm.offset, 0)):
         if products and products[0].factors:
             vector = as_vector(products[0].factors[0][0], editor.shapes)
@@ -66,7 +67,10 @@ def _fused(norm: Norm[Value], editor: Editor, is_for_cpu: bool) -> Value:
             vector = builder.constant(np.full(width, neutral), FLOAT32)
         else:
             continue
-        value = state_shape(builder.value(op, value, vector, **{NORM_PART_ATTR: True}), (-1, width))
+        value = state_shape(builder.value(op, value, vector), (-1, width))
+        parts.append(value.node)
+    for node in parts if is_for_cpu else ():
+        editor.mark(node, NORM_PART_ATTR)
     return with_leading_axes(builder, value, (width,), norm.x, shape)
 
 

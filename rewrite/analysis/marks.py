@@ -12,7 +12,7 @@ MASK_ATTR = "_mprewrite_mask"
 HIDING_ATTR = "_mprewrite_hiding"
 # Marks a step toward a sigmoid that has long reached its limit when the step overflows.
 SATURATING_ATTR = "_mprewrite_saturating"
-# On the product and the sum that oneDNN fuses with the layer norm before them.
+# Marks the reshape, the product and the sum that oneDNN fuses with the batch norm before them.
 NORM_PART_ATTR = "_mprewrite_norm_part"
 
 
