@@ -35,7 +35,7 @@ from mprewrite.passes.simplify.norm_gains import fold_norm_gains
 from mprewrite.passes.simplify.precomputing import store_in_constants, store_in_variables
 from mprewrite.passes.simplify.projections import join_projections
 from mprewrite.passes.simplify.residuals import fuse_residual_sums
-from mprewrite.passes.simplify.swishes import drop_swish_gradients
+from mprewrite.passes.simplify.swishes import drop_swish_gradients, fuse_swishes
 from mprewrite.passes.simplify.unread import skip_unread_pixels, skip_unread_rows
 from mprewrite.passes.simplify.weights import Weights
 from mprewrite.targets.target import SIMPLIFICATIONS
@@ -72,6 +72,7 @@ def simplify(context: Context) -> bool:
         "joint-projections": lambda: join_projections(editor),
         "fused-sums": lambda: fuse_residual_sums(editor),
         "fused-activations": lambda: fuse_activations(editor, known),
+        "fused-swishes": lambda: fuse_swishes(editor),
         "fused-norms": lambda: fuse_layer_norms(editor, known),
         "lookups": lambda: gather_from_reads(editor),
     }

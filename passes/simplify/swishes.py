@@ -1,4 +1,4 @@
-"""Taking the custom gradient off a swish. It only saves memory in training, and it hinders fusion."""
+"""Spelling a swish, x * sigmoid(x), so that runtimes fuse it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ _GIVEN = np.array([3, -2, 1e4, 1e-3, -1, 1, -1e4, 5, 0.5], np.float32)  # Gradie
 
 
 def drop_swish_gradients(editor: Editor) -> None:
-    """Take the custom gradient off each x * sigmoid(x), unless it was saved and differs from the plain one."""
+    """Take the custom gradient off each x * sigmoid(x), unless it was saved and differs from the plain one.
+
+    That gradient only saves memory in training.
+    """
     markers = [node for node in editor.nodes({"IdentityN"}) if _ends_swish(node, editor)]
     rules = {marker: gradient_rule(marker) for marker in markers}
     plain = _plain_rules(set(filter(None, rules.values())), editor)
@@ -30,12 +33,24 @@ def drop_swish_gradients(editor: Editor) -> None:
             editor.replace(marker.output, Builder.beside(marker).value("Identity", editor.source(marker.inputs[0])))
 
 
+def fuse_swishes(editor: Editor) -> None:
+    """Let each swish read its layer's result with no copy between them, so that oneDNN fuses the two."""
+    for product in editor.nodes({"Mul"}):
+        if (x := _swished(product, editor)) and x.node.op == "BiasAdd":
+            builder = Builder.beside(product)
+            editor.replace(product.output, builder.value("Mul", builder.value("Sigmoid", x), x))
+
+
+def _swished(product: Node, editor: Editor) -> Value | None:
+    """Return x, if the product is x * sigmoid(x)."""
+    gates = ((editor.source(operand), editor.producer(gate, "Sigmoid")) for operand, gate in either_way(product))
+    return next((x for x, gate in gates if gate and editor.source(gate.inputs[0]) is x), None)
+
+
 def _ends_swish(marker: Node, editor: Editor) -> bool:
     product = editor.producer(marker.inputs[0], "Mul")
-    if not product or GRADIENT_ATTR not in marker.proto.attr or any(value.uses for value in marker.outputs[1:]):
-        return False
-    gates = ((operand, editor.producer(gate, "Sigmoid")) for operand, gate in either_way(product))
-    return any(gate and editor.source(gate.inputs[0]) is editor.source(operand) for operand, gate in gates)
+    is_custom = GRADIENT_ATTR in marker.proto.attr and not any(value.uses for value in marker.outputs[1:])
+    return bool(product and is_custom and _swished(product, editor))
 
 
 def _plain_rules(rules: set[Graph], editor: Editor) -> set[Graph]:

@@ -20,10 +20,11 @@ _LAUNCH = 512  # What starting one more kernel costs, in bytes written.
 
 _SHORTER_SPELLINGS = frozenset({"idle-ops", "transposes", "pads", "swish", "gelu", "layer-norm", "masks", "biases"})
 _FOR_EVERY_DEVICE = _SHORTER_SPELLINGS | {"fold-weights", "lookups", "unread-rows"}
+_FOR_ONEDNN = ("flat-matmuls", "fused-activations", "fused-norms", "fused-sums", "fused-swishes")
 _FOR_DEVICE = {
     "any": {"channels-last"},
     "gpu": {"fused-norms", "joint-projections"},
-    "cpu": {"channels-last", "fused-norms", "flat-matmuls", "fused-activations", "fused-sums", "unread-pixels"},
+    "cpu": {"channels-last", "unread-pixels", *_FOR_ONEDNN},
 }
 SIMPLIFICATIONS = _FOR_EVERY_DEVICE.union(*_FOR_DEVICE.values()) - {"channels-last"}
 

@@ -221,6 +221,7 @@ def before_a_stride(x, w):
     [
         (transformer, ["LayerNorm", "BiasAdd+GeluExact", "BiasAdd+GeluApproximate", "FusedMatMul+BiasAdd"]),
         (residual, ["BiasAdd+Add+Relu"]),
+        (blocks.chain("conv", "fused norm", "swish"), ["BiasAdd+_MklSwish"]),
         (before_a_stride, ["BiasAdd+Add+Relu", "AvgPool"]),
     ],
 )
