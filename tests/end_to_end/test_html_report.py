@@ -41,6 +41,19 @@ def test_verdict_plot_and_search(tmp_path):
     ]
 
 
+def test_a_tuned_run_shows_its_forms_from_the_fastest(tmp_path):
+    x = normal(4, 8)
+    page = page_of(tmp_path, graph_of(dense, x=x), verify=True, tune=True, samples=x)
+    script = """
+        const rows = [...document.querySelectorAll("#candidates tr")].slice(1);
+        return rows.map((row) => [...row.cells].map((cell) => cell.textContent));
+    """
+    rows = evaluate(page, script)
+    forms = json.loads(page.with_suffix(".json").read_text())["candidates"]
+    assert [float(row[0]) for row in rows] == sorted(form["milliseconds"] for form in forms)
+    assert [row[4] for row in rows if "written" in row[3]] == [" ".join(f["flags"]) for f in forms if f["chosen"]]
+
+
 @pytest.mark.slow
 def test_what_stayed_float32_has_a_line_for_each_reason_and_unfolds(tmp_path):
     def build(x):

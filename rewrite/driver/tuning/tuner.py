@@ -68,7 +68,7 @@ class Tuner:
         return chosen.conversion
 
     def _convert_all(self) -> Conversion:
-        """Enter every form, and return the first conversion. Raise its error if no form converts."""
+        """Enter every form, and return the first conversion that could be run. Raise an error if no form converts."""
         first, errors = None, list[ModelError]()
         for options in forms_to_try(self._options, self._machine):
             if first and is_outdone(options, self._source, [entry.row for entry in self._eligible()]):
@@ -81,7 +81,8 @@ class Tuner:
                 self._entries.append(_Entry(TunedForm(as_flags(options), _FAILED)))
                 self._reject(self._entries[-1], str(error))
                 continue
-            first = first or conversion
+            if first is None or not first.result.report.device:  # Channels-first float32 may lack a kernel here.
+                first = conversion
             is_idle = freezes(options) and freeze.name not in conversion.result.edited_by
             if conversion is first or not (is_idle and options.dtype == "float32"):
                 self._enter(conversion)
@@ -92,9 +93,8 @@ class Tuner:
     def _enter(self, conversion: Conversion) -> None:
         assert conversion.verifier is not None
         options, is_compiled = conversion.options, bool(compiled_functions(self._source.nodes()))
-        for xla in compilations_to_try(
-            options, self._options, is_compiled, has_many_shapes(conversion.verifier.trials)
-        ):
+        is_ragged = has_many_shapes(conversion.verifier.trials)
+        for xla in compilations_to_try(options, self._options, is_compiled, is_ragged):
             finished = conversion.with_xla(xla)
             finished.finish(self._announce)
             is_recompiled = compile_with_xla.name in finished.result.edited_by
@@ -145,9 +145,7 @@ class Tuner:
         assert first.verifier is not None
         trials, options, found = first.verifier.trials, self._options, []
         if not any(trial.is_sample for trial in timed_trials(trials)):
-            found.append(
-                ("warning", "the times", "are for a small made-up batch; pass --samples of the size you serve")
-            )
+            found.append(("warning", "the times", "are for a made-up batch; pass --samples of the size you serve"))
         if (report.speedup or 1) < 1 / _NOISE:
             found.append(("warning", "the result", "is slower than the input here; leave more flags open to --tune"))
         if options.dtype is None and not self._machine.fast_halves:
