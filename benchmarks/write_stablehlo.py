@@ -13,6 +13,8 @@ from lowering import Lowered, lower
 from networks import DIGITS, TRAINING_STEP, convert, exported
 from stablehlo_folder import BASELINE, StablehloFolder
 
+import mprewrite
+
 FORMS = (BASELINE, "grappler", "mprewrite", "xla")
 OWN_FLAGS = {"mprewrite": [], "xla": ["--xla"]}  # Of the forms that mprewrite converts.
 # Large enough that an H100 spends its time in kernels, not in launching them. Digits is there for its outputs.
@@ -64,6 +66,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             label = {"mprewrite": options.label, "xla": f"{options.label}-xla"}.get(form, form)
             try:
                 network = exported(model, options.networks)
+                if form == "xla" and mprewrite.inspect(network / "model").trains:
+                    continue  # --xla compiles a step in parts. Joining them would make constants of its inputs.
                 lowered = lower_form(network, form, options.batch or GPU_BATCHES.get(model), options.flags)
             except Exception:
                 traceback.print_exc()

@@ -109,7 +109,8 @@ def test_every_form_of_a_training_step_takes_a_step_on_drawn_weights(folder, net
     process, results = time_forms(folder, "--models", "small-step")
     assert (process.returncode, list(results["models"])) == (0, ["small-step"])
     rows = results["models"]["small-step"]
-    for label in FORMS:
+    assert list(rows) == FORMS[:-1]
+    for label in rows:
         loss, steps_taken = rows[label]["first_scalars"][:2]
         assert float(loss) == pytest.approx(float(rows["float32"]["first_scalars"][0]), rel=0.01)
         assert (steps_taken, rows[label]["finite"]) == ("1", True)
