@@ -16,6 +16,12 @@ class Lowered(NamedTuple):
     arguments: list[tuple[str, NDArray[Any]]]  # The name and real value of each argument of @main.
     outputs: list[str]  # @main returns these, and then each variable that it writes.
 
+    @property
+    def takes_every_argument(self) -> bool:
+        """Whether XLA took none of them for a constant."""
+        start = self.text.index("@main(")
+        return self.text.count("%arg", start, self.text.index("\n", start)) == len(self.arguments)
+
 
 def lower(model: Path, inputs: Arrays, with_grappler: bool = False) -> Lowered:
     """Lower the signature for the shapes of `inputs`. `with_grappler` applies auto_mixed_precision first."""

@@ -13,8 +13,6 @@ from lowering import Lowered, lower
 from networks import DIGITS, TRAINING_STEP, convert, exported
 from stablehlo_folder import BASELINE, StablehloFolder
 
-import mprewrite
-
 FORMS = (BASELINE, "grappler", "mprewrite", "xla")
 OWN_FLAGS = {"mprewrite": [], "xla": ["--xla"]}  # Of the forms that mprewrite converts.
 # Large enough that an H100 spends its time in kernels, not in launching them. Digits is there for its outputs.
@@ -66,12 +64,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             label = {"mprewrite": options.label, "xla": f"{options.label}-xla"}.get(form, form)
             try:
                 network = exported(model, options.networks)
-                if form == "xla" and mprewrite.inspect(network / "model").trains:
-                    continue  # --xla compiles a step in parts. Joining them would make constants of its inputs.
                 lowered = lower_form(network, form, options.batch or GPU_BATCHES.get(model), options.flags)
             except Exception:
                 traceback.print_exc()
                 failures.append(f"{model}/{label}")
+                continue
+            if form == "xla" and not lowered.takes_every_argument:
+                print(f"left out {model}/{label}: it is compiled in parts, and joining them makes constants of inputs")
                 continue
             folder.add(model, label, lowered.text, lowered.arguments, lowered.outputs)
             print(f"wrote {model}/{label}", flush=True)
