@@ -17,6 +17,7 @@ from mprewrite.options import PASS_NAMES
 from mprewrite.passes.context import Context, Pass
 from mprewrite.passes.freezing.freeze import freeze
 from mprewrite.passes.freezing.fusions import keep_fusions, reveal_operands
+from mprewrite.passes.fusing.fuse_training import fuse_training
 from mprewrite.passes.gradients.guarding import guard_gradients
 from mprewrite.passes.layout.channels_last import channels_last
 from mprewrite.passes.precision.insert_casts import insert_casts
@@ -60,6 +61,7 @@ REPAIRS: tuple[Pass, ...] = (repair_dtypes, prune_variables, master_weights, wid
 # From the reference to a variant, as a recipe says. It is still float32, and plans are made for it.
 RESPELLINGS: tuple[Pass, ...] = (
     channels_last,
+    fuse_training,
     Pass("specialize", _specialize),
     simplify,
     Pass("upgrade-ops", lambda context: upgrade_ops(context.analyses.flow.live_nodes)),

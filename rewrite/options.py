@@ -27,6 +27,7 @@ PASS_NAMES = (
     "channels-last",
     "conditional-apply",
     "finite-check",
+    "fuse-training",
     "insert-casts",
     "loss-scale",
     "master-weights",

@@ -85,12 +85,16 @@ class Editor:
         """Return whether the user asked for the node to stay float32."""
         return node in self._choices and not self._choices[node][0]
 
+    def is_selected(self, node: Node) -> bool:
+        """Return whether one of the user's patterns chooses the node's dtype."""
+        return node in self._choices
+
     def is_plain(self, node: Node) -> bool:
         """Return whether the node may be replaced: it is not fed, ordered, conditional or selected by the user."""
         if node in self._fed or node.controls or node.control_users or is_fetch_adapter(node):
             return False
         # A matmul outlives its rewrite, so the user's wish for half still finds it.
-        is_selected = self.is_kept(node) if node.op in ops.MATMULS else node in self._choices
+        is_selected = self.is_kept(node) if node.op in ops.MATMULS else self.is_selected(node)
         return not is_selected and self.is_unconditional(node)
 
     def is_unconditional(self, node: Node) -> bool:
@@ -140,6 +144,15 @@ class Editor:
             self.discard([node])
             if new.node.origin.startswith(f"{SCOPE}/") and node in self.retired:
                 new.node.origin = node.origin  # Reports go on using the name that the user knows.
+
+    def replace_ordered(self, old: Value, new: Value) -> None:
+        """Do as `replace` does, and let what waited for the old node wait for the new. The old one waits no longer."""
+        for user in list(old.node.control_users):
+            user.drop_control(old.node)
+            user.add_control(new.node)
+        for before in list(old.node.controls):
+            old.node.drop_control(before)
+        self.replace(old, new)
 
     def _answer_to_name(self, old: Value, new: Value) -> None:
         """Make a fetch of the old tensor's name run the new ops."""
@@ -193,26 +206,37 @@ class Editor:
 
     def discard(self, nodes: Iterable[Node]) -> None:
         """Remove or retire each of the nodes that no run needs any longer, and then what fed it."""
+        self._discard(nodes, lambda node: not node.controls)
+
+    def discard_ordered(self, nodes: Iterable[Node]) -> None:
+        """Do as `discard` does, even to nodes that wait for others. The caller has kept whatever order matters."""
+        self._discard(nodes, lambda node: True)
+
+    def _discard(self, nodes: Iterable[Node], may_go: Callable[[Node], bool]) -> None:
         waiting = list(nodes)
         while waiting:
             node = waiting.pop()
-            if node.graph.nodes.get(node.name) is not node or not self._is_idle(node):
+            if node.graph.nodes.get(node.name) is not node or not (may_go(node) and self._is_idle(node)):
                 continue
-            inputs = [value.node for value in node.inputs]
+            before = [value.node for value in node.inputs] + [each for each in node.controls if not each.is_stateful]
             if not node.is_public and not any(value.uses for value in node.outputs):
                 node.graph.remove([node])
             elif node in self.retired:
                 continue
             self.retired.add(node)
-            waiting += inputs
+            waiting += before
 
-    def _is_idle(self, node: Node) -> bool:
+    def is_disposable(self, node: Node) -> bool:
+        """Return whether the node is run for its results alone, and no signature or saved gradient names those."""
         if node.op in (ARGUMENT, RESULT, "Placeholder") or node in self._named or node.op in ops.CALLERS:
             return False
-        is_read = node.op in ops.RESOURCE_READS
-        if (node.is_stateful and not is_read) or node.controls or any(map(self._live_uses, node.outputs)):
+        return not node.is_stateful or node.op in ops.RESOURCE_READS
+
+    def _is_idle(self, node: Node) -> bool:
+        if not self.is_disposable(node) or any(map(self._live_uses, node.outputs)):
             return False
-        return not node.control_users or (is_read and not node.is_public)
+        is_awaited = any(user not in self.retired for user in node.control_users)
+        return not is_awaited or (node.op in ops.RESOURCE_READS and not node.is_public)
 
 
 def divided_by(factor: Array) -> Callable[[Builder, Value], Value]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Protocol
 
 from mprewrite import ops
 from mprewrite.idioms.view import FLOAT32_TOLERANCE, Dimensions, Kind, Step
@@ -10,7 +11,6 @@ from mprewrite.ir.data_formats import takes_channels_last
 from mprewrite.ir.dtypes import FLOAT32, Array
 from mprewrite.ir.graph import Node, Value
 from mprewrite.passes.simplify.editor import Editor
-from mprewrite.passes.simplify.known import Known
 
 _OPS = {
     Kind.COPY: "Identity Snapshot",
@@ -37,10 +37,15 @@ _OPS = {
 _KINDS = {op: kind for kind, names in _OPS.items() for op in names.split()}
 
 
+class Constants(Protocol):
+    def of(self, value: Value) -> Array | None:
+        """Return the elements of a small tensor, if they are the same on every run."""
+
+
 class TensorFlowView:
     """Shows the float32 ops that the editor may rewrite, and the constants that are known."""
 
-    def __init__(self, editor: Editor, known: Known) -> None:
+    def __init__(self, editor: Editor, known: Constants) -> None:
         self._editor, self._known = editor, known
 
     def producer(self, value: Value) -> Step[Value] | None:
@@ -57,7 +62,7 @@ class TensorFlowView:
             case Kind.BATCH_NORM:
                 return self._batch_norm(node)
             case Kind.MEAN | Kind.SUM:
-                axes = self._known.integers(node.inputs[1]) if node.attr("keep_dims").b else None
+                axes = self._integers(node.inputs[1]) if self._keeps_axes(node) else None
                 return Step(kind, (node.inputs[0],), value, tuple(axes)) if axes else None
             case Kind.REARRANGE:
                 return Step(kind, (node.inputs[0],), value, self._source_axes(node))
@@ -84,6 +89,13 @@ class TensorFlowView:
     def tolerance(self, value: Value) -> float:
         return FLOAT32_TOLERANCE
 
+    def _integers(self, value: Value) -> list[int] | None:
+        array = self.constant(value)
+        return None if array is None else [int(element) for element in array.ravel()]
+
+    def _keeps_axes(self, reduction: Node) -> bool:
+        return bool(reduction.attr("keep_dims").b)
+
     def _batch_norm(self, norm: Node) -> Step[Value] | None:
         programs = self._editor.model.programs if self._editor.is_named(norm) else []
         fetched = {value for program in programs for value in program.fetched_values()}
@@ -93,7 +105,7 @@ class TensorFlowView:
         return Step(Kind.BATCH_NORM, tuple(norm.inputs), norm.output, (-1,), norm.attr("epsilon").f)
 
     def _source_axes(self, move: Node) -> tuple[int, ...]:
-        if (setting := self._known.integers(move.inputs[1])) is None:
+        if (setting := self._integers(move.inputs[1])) is None:
             return ()
         if move.op == "Transpose":
             return tuple(axis % len(setting) - len(setting) for axis in setting)

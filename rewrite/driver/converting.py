@@ -10,6 +10,7 @@ from mprewrite.ir.model import Model
 from mprewrite.options import Options
 from mprewrite.passes.compiler import Compiler
 from mprewrite.passes.context import Context
+from mprewrite.passes.fusing.fuse_training import fuse_training
 from mprewrite.passes.pipeline import FINISHES, Announce, run_passes
 from mprewrite.passes.precision.plan import Evidence
 from mprewrite.passes.recipe import Recipe
@@ -87,19 +88,20 @@ def _unchecked(compiler: Compiler) -> Callable[[Variant], Context]:
 
 
 def best_result(compiler: Compiler, recipe: Recipe, rewrite: Callable[[Variant], Context]) -> Context:
-    """Return what `rewrite` makes of the recipe, or of its unsimplified form if simplifying did not help."""
+    """Return what `rewrite` makes of the recipe, or of the model's own spelling if respelling it did not help."""
     variant = compiler.build(recipe)
-    is_simplified = simplify.name in variant.context.edited_by
+    respelling = next((stage for stage in (simplify, fuse_training) if stage.name in variant.context.edited_by), None)
+    plain = recipe.unsimplified().without({fuse_training.name})
     try:
         result = rewrite(variant)
     except Incurable as fault:
-        if not is_simplified:
+        if not respelling:
             raise
-        result = rewrite(compiler.build(recipe.unsimplified()))
-        result.note("not-simplified", "the model", f"Simplifying it was given up: {fault.cause}.", stage=simplify)
+        result = rewrite(compiler.build(plain))
+        result.note("not-simplified", "the model", f"Simplifying it was given up: {fault.cause}.", stage=respelling)
     else:
-        if is_simplified and not result.plan.half_ops():  # A model that gains nothing from half stays as it is.
-            result = rewrite(compiler.build(recipe.unsimplified()))
+        if respelling and not result.plan.half_ops():  # A model that gains nothing from half stays as it is.
+            result = rewrite(compiler.build(plain))
     add_figures(result.analyses.flow, result.report)
     compiler.drop_idle_edits(result)
     return result

@@ -67,13 +67,13 @@ class Formulas(Generic[V]):
                 needed.update(step.operands)
         return steps
 
-    def is_replaceable(self, end: V) -> bool:
-        """Return whether nothing else reads a tensor between the root and `end`, and no operand broadcasts it."""
+    def is_replaceable(self, end: V, is_shared: bool = False) -> bool:
+        """Return whether no operand broadcasts the root and, unless `is_shared`, nothing else reads what follows it."""
         steps, formula = self.steps_to(end), self.of(end) or X
         inner = (value for value in steps if value != end and self._formulas[value] is not X)
         others = {self.others[each] for step in steps.values() for each in step.operands if each in self.others}
         may_grow = others and (others - formula.unknowns or grows(self._view, self.root, end))
-        return not may_grow and all(stays_inside(self._view, value, steps) for value in inner)
+        return not may_grow and (is_shared or all(stays_inside(self._view, value, steps) for value in inner))
 
     def _operand(self, value: V) -> Polynomial:
         if formula := self.of(value):

@@ -33,8 +33,11 @@ class Gelu(Generic[V]):
         return abs(factor - 1) <= self.tolerance
 
 
-def gelus_at(view: View[V], call: Step[V]) -> Iterator[Gelu[V]]:
-    """Yield the GELUs around an Erf, Erfc, Tanh or sigmoid. They differ in how many factors and copies they include."""
+def gelus_at(view: View[V], call: Step[V], is_shared: bool = False) -> Iterator[Gelu[V]]:
+    """Yield the GELUs around an Erf, Erfc, Tanh or sigmoid. They differ in how many factors and copies they include.
+
+    With `is_shared`, other ops may read their inner tensors.
+    """
     is_exact = call.kind in (Kind.ERF, Kind.ERFC)
     slope = ERF_SLOPE if is_exact else TANH_SLOPE
     for formulas in formulas_around(view, call):
@@ -50,7 +53,7 @@ def gelus_at(view: View[V], call: Step[V]) -> Iterator[Gelu[V]]:
         for end, formula in formulas.ends():
             scale = 2 * formula.coefficient(x=1) / stretch
             is_gelu = _is_modest(scale) and formula.is_close(gated * term(formula.coefficient(x=1)), formulas.tolerance)
-            if is_gelu and formulas.is_replaceable(end):
+            if is_gelu and formulas.is_replaceable(end, is_shared):
                 inner = tuple(formulas.steps_to(end))
                 yield Gelu(formulas.root, end, call.result, stretch, scale, cubic, formulas.tolerance, inner)
 

@@ -34,8 +34,11 @@ class Norm(Generic[V]):
     inner: tuple[V, ...]  # The tensors from after x up to the end.
 
 
-def norms_at(view: View[V], root: Step[V]) -> Iterator[Norm[V]]:
-    """Yield the norms around a square root or its inverse: centered ones first, and of those the shortest first."""
+def norms_at(view: View[V], root: Step[V], is_shared: bool = False) -> Iterator[Norm[V]]:
+    """Yield the norms around a square root or its inverse: centered ones first, and of those the shortest first.
+
+    With `is_shared`, other ops may read their inner tensors.
+    """
     if exponent_of(view, root, root.result) not in (0.5, -0.5):
         return
     for formulas in formulas_around(view, root):
@@ -51,7 +54,7 @@ def norms_at(view: View[V], root: Step[V]) -> Iterator[Norm[V]]:
             if not gain.terms or not (gain.unknowns | offset.unknowns) <= set(formulas.others.values()):
                 continue
             normalized = deviation * term(f=-1) * gain + offset
-            if formula.is_close(normalized, formulas.tolerance) and formulas.is_replaceable(end):
+            if formula.is_close(normalized, formulas.tolerance) and formulas.is_replaceable(end, is_shared):
                 parts = _products(gain * term(factor**-0.5), formulas), _products(offset, formulas)
                 inner = tuple(formulas.steps_to(end))
                 yield Norm(formulas.root, end, formulas.axes, is_centered, epsilon / factor, *parts, inner)

@@ -13,6 +13,7 @@ FINISHING_A_STATISTIC = _named("Identity Add AddV2 Mul RealDiv Sqrt Rsqrt Recipr
 FUSED_WITH_A_MATMUL = _named("Relu Relu6 Elu LeakyRelu Tanh Sigmoid")  # By oneDNN, if a bias comes between.
 FUSING_A_BIAS = _named("MatMul Conv2D Conv3D DepthwiseConv2dNative")  # Runtimes fuse these with a BiasAdd after them.
 IGNORING_LAYOUT = _named("Size Rank L2Loss HistogramSummary")
+IN_AN_UPDATE = _named("Identity Neg Add AddV2 Sub Mul RealDiv Square Sqrt Rsqrt Reciprocal Pow")  # Of an optimizer.
 INPUT_AND_OUTPUT = _named("SaveV2 RestoreV2 Assert Print IteratorGetNext")  # They compute nothing.
 KEEPING_INTEGERS = _named("Add AddV2 Sub Mul Neg Maximum Minimum MatrixBandPart")
 KEEPING_ORDER = _named("Identity Snapshot StopGradient Reshape Squeeze ExpandDims")  # Of the elements, in memory.

@@ -18,6 +18,7 @@ GPU_ONLY = " on a GPU alone"  # Follows a format's name in the kernel table.
 _KERNEL_FREE = CALLERS | {ARGUMENT, RESULT}
 _LAUNCH = 512  # What starting one more kernel costs, in bytes written.
 
+FUSED_TRAINING = "fuse-training"
 _SHORTER_SPELLINGS = frozenset({"idle-ops", "transposes", "pads", "swish", "gelu", "layer-norm", "masks", "biases"})
 _FOR_EVERY_DEVICE = _SHORTER_SPELLINGS | {"fold-weights", "lookups", "unread-rows"}
 _FOR_ONEDNN = ("flat-matmuls", "fused-activations", "fused-norms", "fused-sums", "fused-swishes")
@@ -54,7 +55,7 @@ class Target:
     @property
     def rewrites(self) -> frozenset[str]:
         """The passes and simplifications that respell a model for it."""
-        return _FOR_EVERY_DEVICE | _FOR_DEVICE[self.device]
+        return _FOR_EVERY_DEVICE | _FOR_DEVICE[self.device] | {FUSED_TRAINING}
 
     def may_need_gpu(self, node: Node) -> bool:
         """Return whether the node may use a kernel that a CPU lacks, or gets wrong."""

@@ -1,0 +1,62 @@
+"""Short spellings of GELU and swish. Each computes its slope in the forward pass, and keeps only that for the backward."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from mprewrite.idioms.gelus import ERF_SLOPE, TANH_SLOPE, Gelu
+from mprewrite.idioms.swishes import Swish
+from mprewrite.ir.graph import Value
+from mprewrite.passes.fusing.spelling import NodeWriter, Spelled, T, Write
+
+
+@dataclass(frozen=True)
+class Gated:
+    """An activation x * gate(u), where u = linear * x + cubic * x**3, and the gate is a sigmoid or (1 + erf) / 2."""
+
+    kind: str
+    operands: tuple[Value, ...]
+    inner: tuple[Value, ...]
+    linear: float
+    cubic: float = 0
+    has_erf: bool = False
+
+    @classmethod
+    def of_gelu(cls, gelu: Gelu[Value]) -> Gated:
+        if not gelu.cubic:
+            return cls("GELU", (gelu.x,), gelu.inner, gelu.stretch * ERF_SLOPE, has_erf=True)
+        linear = 2 * TANH_SLOPE * gelu.stretch
+        return cls("GELU", (gelu.x,), gelu.inner, linear, linear * gelu.cubic * gelu.stretch**2)
+
+    @classmethod
+    def of_swish(cls, swish: Swish[Value]) -> Gated:
+        return cls("swish", (swish.x,), swish.inner, swish.stretch)
+
+    def spell(self, write: Write[T], operands: list[T]) -> Spelled[T]:
+        (x,) = operands
+        gate, rise = (self._with_erf if self.has_erf else self._with_sigmoid)(write, x)
+        slope = write("AddV2", gate, rise)
+        return Spelled([write("Mul", x, gate)], lambda backward, gradient: [backward("Mul", gradient, slope)])
+
+    def build(self, write: NodeWriter) -> Spelled[Value]:
+        return self.spell(write, list(self.operands))
+
+    def _with_erf(self, write: Write[T], x: T) -> tuple[T, T]:
+        """Return the gate, and x times the gate's derivative."""
+        u = write("Mul", x, self.linear)
+        gate = write("AddV2", write("Mul", write("Erf", u), 0.5), 0.5)
+        bell = write("Exp", write("Sub", -0.5 * math.log(math.pi), write("Square", u)))
+        return gate, write("Mul", u, bell)
+
+    def _with_sigmoid(self, write: Write[T], x: T) -> tuple[T, T]:
+        if not self.cubic:
+            u = x if self.linear == 1 else write("Mul", x, self.linear)
+            gate = write("Sigmoid", u)
+            return gate, write("SigmoidGrad", gate, u)
+        square = write("Square", x)
+        u, growth = (
+            write("Mul", x, write("AddV2", write("Mul", square, factor * self.cubic), self.linear)) for factor in (1, 3)
+        )
+        gate = write("Sigmoid", u)
+        return gate, write("SigmoidGrad", gate, growth)

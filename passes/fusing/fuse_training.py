@@ -1,0 +1,51 @@
+"""fuse-training: give a training step's layers and updates spellings with fewer and faster ops.
+
+Before:
+    y  = x * rsqrt(variance(x) + epsilon) * gain + ...      and about 30 ops for its gradients
+    m += ...;  v += ...;  w -= rate * m / (sqrt(v) + epsilon)
+
+After:
+    y  = FusedBatchNormV3(x, gain, offset)                  and one FusedBatchNormGradV3
+    ResourceApplyAdam(w, m, v, ...)
+
+It leaves alone a model that does not train, what the user's patterns select, and a layer whose inner tensors have
+other readers, as under a second derivative.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from mprewrite.analysis.training.scaled_region import looks_backward
+from mprewrite.analysis.variables.use import is_write
+from mprewrite.passes.context import Context, named_pass
+from mprewrite.passes.fusing.layers import layers_in
+from mprewrite.passes.fusing.regions import replace_layer
+from mprewrite.passes.fusing.updates import fuse_updates
+from mprewrite.passes.precision.plan import PLANNING
+from mprewrite.passes.simplify.editor import Editor
+from mprewrite.targets.target import FUSED_TRAINING
+from mprewrite.wording import counted
+
+
+@named_pass(FUSED_TRAINING)
+def fuse_training(context: Context) -> bool:
+    """Replace the layers and updates of each graph that holds part of a step."""
+    if FUSED_TRAINING not in context.recipe.rewrites or PLANNING in context.options.skip:
+        return False
+    nodes = context.analyses.flow.live_nodes
+    backward = {node.graph for node in nodes if looks_backward(node)}
+    if not backward or not any(map(is_write, nodes)):
+        return False
+    editor, counts = Editor(context), Counter[str]()
+    updating = [graph for graph in editor.graphs if not graph.is_top_level]
+    editor.graphs = [graph for graph in editor.graphs if graph in backward]
+    for forms in layers_in(editor):
+        if replaced := next((layer for layer in forms if replace_layer(layer, editor)), None):
+            counts[replaced.kind] += 1
+    for graph in updating:
+        counts.update(fuse_updates(graph, editor))
+    editor.finish()
+    for kind, count in counts.items():
+        context.note("fused", counted(count, kind), "respelled with fewer ops")
+    return bool(counts)

@@ -1,0 +1,245 @@
+"""Finding the ops of a layer's backward pass by what they compute, and replacing the layer together with them.
+
+The layer's new spelling and the graph both run on samples. A tensor of the graph that comes out equal to a result or
+a gradient of the new spelling can be taken from that instead. So the old backward pass needs no pattern.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from mprewrite.analysis.training.linearity import linearity
+from mprewrite.analysis.training.scaled_region import looks_backward
+from mprewrite.ir.dtypes import FLOAT32
+from mprewrite.ir.graph import Node, Shape, Use, Value
+from mprewrite.ir.reachability import closure
+from mprewrite.passes.fusing.sampler import Sampler
+from mprewrite.passes.fusing.samples import Sample, random_sample, run_op
+from mprewrite.passes.fusing.spelling import Layer, NodeWriter, on_samples
+from mprewrite.passes.simplify.editor import Editor
+
+_FREE_SIZES = (37, 41, 43, 47, 53, 59, 61, 67)  # For the sizes that a graph leaves open.
+_MOST_TERMS, _LONGEST_LEAD, _MOST_UNUSED = 7, 8, 32
+
+
+@dataclass
+class _Backward:
+    """One backward pass through the layer. Its tensors are listed with the number of the gradient that they equal."""
+
+    given: Value  # The gradient of the layer's output.
+    sampler: Sampler
+    equal: dict[Value, int]
+    sums: dict[tuple[Use, ...], int]  # Terms of an AddN that has others too, such as those of a residual connection.
+
+    @property
+    def found(self) -> int:
+        return len({*self.equal.values(), *self.sums.values()})
+
+
+def replace_layer(layer: Layer, editor: Editor) -> bool:
+    """Replace a layer and its backward passes, unless something else needs a large tensor inside them.
+
+    Return whether it was replaced.
+    """
+    behind_weights = closure((weight.node for weight in layer.operands[1:]), Node.predecessors)
+    if any(value.node in behind_weights for value in layer.inner):  # As in batch renormalization.
+        return False
+    shapes = [editor.shapes.of(value) for value in layer.operands]
+    if any(shape is None or 0 in shape or len(shape) > len(_FREE_SIZES) for shape in shapes):
+        return False
+    with np.errstate(all="ignore"):
+        region = _Region(layer, [shape or () for shape in shapes], editor)
+    if region.is_replaceable():
+        region.replace()
+        return True
+    return False
+
+
+class _Region:
+    """The ops that compute a layer and its gradients."""
+
+    def __init__(self, layer: Layer, shapes: list[Shape], editor: Editor) -> None:
+        self._layer, self._editor, self._end = layer, editor, layer.inner[0]
+        self._generator = np.random.default_rng(0)
+        sizes = (tuple(_FREE_SIZES[axis] if size < 0 else size for axis, size in enumerate(each)) for each in shapes)
+        samples = [random_sample(shape, self._generator) for shape in sizes]
+        self._spelled, self._shape = layer.spell(on_samples, samples), samples[0].shape
+        self._forward = Sampler(editor, dict(zip(layer.operands, samples, strict=True)), layer.inner)
+        around = self._forward.spread([layer.operands[0]], stop=self._end)
+        self._results = self._equal(list(layer.inner), self._forward, self._spelled.results)
+        self._backwards = self._backward_passes(around) if self._results.get(self._end) == 0 else []
+        self._replaced = {*self._results, *(value for each in self._backwards for value in each.equal)}
+        self._cut = {use for each in self._backwards for terms in each.sums for use in terms}
+        self._members = self._find_members()
+        self._needed = closure(filter(self._is_seen_outside, self._members), self._needs)
+
+    def _find_members(self) -> dict[Node, None]:
+        """Return the sampled ops, with TF1's gates between them, and the unused ops that read them."""
+        given = {*self._layer.operands, *(each.given for each in self._backwards)}
+        samplers = (self._forward, *(each.sampler for each in self._backwards))
+        members = dict.fromkeys(value.node for sampler in samplers for value in sampler.samples if value not in given)
+        gates = [user for node in members for user in node.control_users if user.op == "NoOp"]
+        members |= {gate: None for gate in gates if any(user in members for user in gate.control_users)}
+        for reader in dict.fromkeys(reader for node in members for reader in node.successors()):
+            members |= dict.fromkeys(self._unused_from(reader, members))
+        return members
+
+    def _unused_from(self, start: Node, members: dict[Node, None]) -> list[Node]:
+        """Return the ops from `start` on if they lead nowhere, as a constant's gradient does, and otherwise none."""
+        found = [] if start in members else [start]
+        for node in found:  # Grows as it is walked.
+            may_be_wanted = node.is_public and not looks_backward(node)
+            if len(found) > _MOST_UNUSED or may_be_wanted or not self._editor.is_disposable(node):
+                return []
+            found += [each for each in dict.fromkeys(node.successors()) if each not in members and each not in found]
+        return found
+
+    def _equal(self, values: list[Value], sampler: Sampler, wanted: list[Sample]) -> dict[Value, int]:
+        """Return those of the tensors that equal a wanted one, each with its number."""
+        found = {}
+        for value in values:
+            sample = sampler.of(value)
+            for number, target in enumerate(wanted if sample and value.dtype == FLOAT32 else ()):
+                can_be_shaped = sample and (sample.shape == target.shape or self._stated_shape(value) is not None)
+                if sample and can_be_shaped and target.equals(sample):
+                    found[value] = number
+        return found
+
+    def _stated_shape(self, value: Value) -> Shape | None:
+        shape = self._editor.shapes.of(value)
+        return shape if shape is not None and -1 not in shape else None
+
+    def _backward_passes(self, around: list[Value]) -> list[_Backward]:
+        passes: list[_Backward] = []
+        products = (
+            use.node for value in around if value is not self._end for use in value.uses if use.node.op == "Mul"
+        )
+        for start in dict.fromkeys(value for node in products for value in node.inputs):
+            if not any(start in each.sampler.gradients for each in passes) and (best := self._best_pass(start)):
+                overlapping = [each for each in passes if each.given in best.sampler.gradients]
+                if all(best.found > each.found for each in overlapping):
+                    passes = [each for each in passes if each not in overlapping] + [best]
+        return passes
+
+    def _best_pass(self, start: Value) -> _Backward | None:
+        """Try a tensor, and then each one that leads to it, as the output's gradient. The nearest that will do wins."""
+        best = None
+        for given in itertools.islice(self._leading_to(start), _LONGEST_LEAD):
+            attempt = self._attempt(given)
+            if attempt.found > (best.found if best else 0):
+                best = attempt
+            if attempt.found == len(self._layer.operands):
+                break
+        return best
+
+    def _leading_to(self, value: Value) -> Iterator[Value]:
+        unknown = [] if self._forward.of(value) else [value]
+        while len(unknown) == 1 and self._has_input_shape(unknown[0]):
+            yield unknown[0]
+            node = unknown[0].node
+            unknown = [each for each in node.inputs if not self._forward.of(each)] if linearity(node) else []
+
+    def _has_input_shape(self, value: Value) -> bool:
+        shape = self._editor.shapes.of(value)
+        if shape is None or len(shape) != len(self._shape):
+            return shape is None
+        stated = self._editor.shapes.of(self._layer.operands[0]) or ()
+        return all(size == full or -1 in (size, full) for size, full in zip(shape, stated, strict=True))
+
+    def _attempt(self, given: Value) -> _Backward:
+        sample = random_sample(self._shape, self._generator)
+        sampler, wanted = self._forward.with_gradient(given, sample), self._spelled.gradients(on_samples, sample)
+        gradients = [value for value in sampler.spread([given]) if value in sampler.gradients]
+        equal = self._equal(gradients[1:], sampler, wanted)
+        sums = {}
+        for node in dict.fromkeys(use.node for value in gradients for use in value.uses if use.node.op == "AddN"):
+            terms = [use for use in node.reads() if use.value in sampler.gradients and use.value not in equal]
+            sizes = range(len(terms), 1, -1) if len(terms) <= _MOST_TERMS and node.output not in equal else ()
+            for part in (part for size in sizes for part in itertools.combinations(terms, size)):
+                total = run_op("AddN", [sampler.samples[use.value] for use in part])
+                if numbers := [i for i, each in enumerate(wanted) if each.shape == total.shape and each.equals(total)]:
+                    sums[part] = numbers[0]
+                    break
+        return _Backward(given, sampler, equal, sums)
+
+    def _is_seen_outside(self, node: Node) -> bool:
+        uses = (use for value in node.outputs for use in value.uses if use not in self._cut)
+        readers = [*(use.node for use in uses), *node.control_users]
+        is_read = any(each not in self._members and each not in self._editor.retired for each in readers)
+        return is_read or self._editor.is_named(node)
+
+    def _needs(self, node: Node) -> Iterator[Node]:
+        if not (node.outputs and node.output in self._replaced):
+            sources = (use.value.node for use in node.reads() if use not in self._cut)
+            yield from (each for each in (*sources, *node.controls) if each in self._members)
+
+    def _goes(self, node: Node) -> bool:
+        return node not in self._needed or not self._replaced.isdisjoint(node.outputs)
+
+    def is_replaceable(self) -> bool:
+        """Return whether the old layer's large tensors would all go, and no op that goes is the user's to choose."""
+        kept = (value for value in self._layer.inner if value.node in self._needed and value not in self._replaced)
+        is_kept = any((sample := self._forward.of(value)) and sample.shape == self._shape for value in kept)
+        is_selected = any(self._editor.is_selected(node) for node in filter(self._goes, self._members))
+        return self._results.get(self._end) == 0 and not is_kept and not is_selected
+
+    def replace(self) -> None:
+        graph = self._end.node.graph
+        write, count = NodeWriter.beside(self._end.node, self._editor.shapes), len(graph.nodes)
+        spelled = self._layer.build(write)
+        changes = [(old, self._like(write, spelled.results[number], old)) for old, number in self._results.items()]
+        sums: dict[Node, list[tuple[tuple[Use, ...], Value]]] = defaultdict(list)
+        for each in self._backwards:
+            backward = write.for_gradients()
+            gradients = spelled.gradients(backward, self._awaiting(backward, each))
+            if graph.is_top_level:
+                gradients = self._gated(backward, gradients, each)
+            changes += [(old, self._like(backward, gradients[number], old)) for old, number in each.equal.items()]
+            for terms, number in each.sums.items():
+                sums[terms[0].node].append((terms, gradients[number]))
+        added = list(graph.nodes.values())[count:]
+        for node, parts in sums.items():
+            _replace_terms(node, parts)
+        for old, new in changes:
+            if old.node in self._needed:
+                self._editor.replace_ordered(old, new)
+        self._editor.discard_ordered([*self._members, *added])
+
+    def _like(self, write: NodeWriter, new: Value, old: Value) -> Value:
+        shape = self._stated_shape(old)
+        return new if shape is None else write.reshaped(new, shape)
+
+    def _awaiting(self, write: NodeWriter, backward: _Backward) -> Value:
+        """Return the output's gradient, once all has run that the old backward ops waited for."""
+        given = backward.given
+        nodes = (value.node for value in backward.sampler.gradients if self._goes(value.node))
+        awaited = [each for node in nodes if node is not given.node for each in node.controls]
+        others = [
+            each for each in awaited if each not in self._members and each not in (given.node, *given.node.controls)
+        ]
+        if others:
+            given = write("Identity", given)
+            given.node.add_control(*others)
+        return given
+
+    def _gated(self, write: NodeWriter, gradients: list[Value], backward: _Backward) -> list[Value]:
+        """Make the weights' gradients wait for the input's. An update in place would change what that one reads."""
+        if 0 not in (*backward.equal.values(), *backward.sums.values()):
+            return gradients
+        gated = [write("Identity", gradient) for gradient in gradients[1:]]
+        for gradient in gated:
+            gradient.node.add_control(gradients[0].node)
+        return [gradients[0], *gated]
+
+
+def _replace_terms(total: Node, parts: list[tuple[tuple[Use, ...], Value]]) -> None:
+    dropped = {use for terms, _ in parts for use in terms}
+    terms = [*(use.value for use in total.reads() if use not in dropped), *(new for _, new in parts)]
+    total.proto.attr["N"].i = len(terms)
+    total.set_inputs(terms)
+    total.refresh()
