@@ -1,4 +1,4 @@
-"""Short spellings of GELU and swish. Each computes its slope in the forward pass, and keeps only that for the backward."""
+"""Short spellings of GELU and swish. Each computes its slope going forward, and keeps only that for its gradient."""
 
 from __future__ import annotations
 

@@ -47,5 +47,5 @@ def fuse_training(context: Context) -> bool:
         counts.update(fuse_updates(graph, editor))
     editor.finish()
     for kind, count in counts.items():
-        context.note("fused", counted(count, kind), "respelled with fewer ops")
+        context.note("fused", kind, f"{counted(count, 'use has', 'uses have')} a spelling with fewer ops")
     return bool(counts)

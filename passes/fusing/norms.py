@@ -31,7 +31,7 @@ class Normalized:
         shape = shapes.of(norm.x)
         parts = () if norm.gain == (Product(1, ()),) else norm.gain, norm.offset
         weights = [_only_tensor(part) if part else None for part in parts]
-        sizes = [weight and shapes.of(weight) for weight in weights]
+        sizes = [shapes.of(weight) if weight else None for weight in weights]
         if not shape or any(part and not _is_repeated(size, shape) for part, size in zip(parts, sizes, strict=True)):
             return None
         axes = tuple(axis % len(shape) for axis in norm.axes)

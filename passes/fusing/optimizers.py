@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import permutations
+from typing import Any
 
 import numpy as np
 
@@ -32,21 +33,36 @@ class Fused:
     kind: str  # What reports call it.
     op: str
     operands: tuple[Slot | Polynomial | OverRoot, ...]
-    attrs: dict[str, bool] = field(default_factory=dict)
+    attrs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def has_rate(self) -> bool:
+        """Whether its first scalar is other than 1 or -1, so that the op does a multiplication's work too."""
+        rate = next(each for each in self.operands if not isinstance(each, Slot))
+        return isinstance(rate, OverRoot) or _is_a_rate(rate)
 
 
 def fused_forms(update: UpdateFormulas, change: Polynomial) -> Iterator[Fused]:
     """Yield the ops that change the weight by this much, and its slots as the update does."""
-    rules = {0: [_descent], 1: [_momentum], 2: [_adam, _rmsprop]}.get(len(update.slots), [])
-    for rule in rules:
-        for slots in permutations(update.slots):
-            yield from rule(update, change, *slots)
+    match update.slots:
+        case []:
+            yield from _descent(update, change)
+        case [velocity]:
+            yield from _momentum(update, change, velocity)
+        case [_, _]:
+            for first, second in permutations(update.slots):
+                yield from _adam(update, change, first, second)
+                yield from _rmsprop(update, change, first, second)
+
+
+def _is_a_rate(scalar: Polynomial) -> bool:
+    return bool(scalar.unknowns) or abs(scalar.coefficient()) not in (0, 1)
 
 
 def _descent(update: UpdateFormulas, change: Polynomial) -> Iterator[Fused]:
     """weight -= rate * gradient"""
     match update.coefficients(change, GRADIENT):
-        case [step] if step.unknowns or abs(step.coefficient()) not in (0, 1):
+        case [step] if _is_a_rate(step):
             yield Fused("SGD update", "ResourceApplyGradientDescent", (-step, GRADIENT))
 
 

@@ -9,9 +9,9 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 
 from mprewrite.analysis.shapes import Shapes
-from mprewrite.edit.builder import Builder, state_shape
+from mprewrite.edit.builder import Builder
 from mprewrite.ir.dtypes import FLOAT32, INT32
-from mprewrite.ir.graph import SCOPE, Node, Shape, Value
+from mprewrite.ir.graph import SCOPE, Node, Shape, Value, shape_proto
 from mprewrite.passes.fusing.samples import Sample, run_op, sample_of
 
 T = TypeVar("T")
@@ -89,10 +89,8 @@ class NodeWriter:
         node = builder.node(op, *values, **attrs)
         if self.origin:
             node.origin = self.origin + node.name.removeprefix(builder.scope)
-        for value, shape in [(value, self.shapes.of(value)) for value in node.outputs]:
-            if shape is None:
-                break
-            state_shape(value, shape)
+        stated = [shape_proto(self.shapes.of(value)) for value in node.outputs]
+        node.proto.attr["_output_shapes"].list.shape.extend(stated)
         return node
 
     def __call__(self, op: str, /, *operands: Value | float | Shape, **attrs: Any) -> Value:

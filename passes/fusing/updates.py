@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import reduce
 
 from mprewrite.analysis.training.scaled_region import looks_backward
@@ -21,6 +23,16 @@ from mprewrite.passes.simplify.editor import Editor
 _MOST_CANDIDATES = 48
 
 
+@dataclass(frozen=True)
+class _Match:
+    """An update that decays its weight, or runs a fused op, or does both in that order."""
+
+    update: UpdateFormulas
+    decay: Polynomial  # The share of itself that the weight gains.
+    fused: Fused | None
+    region: dict[Node, None]  # The ops that go: the writes, their reads, and what is computed from those.
+
+
 def fuse_updates(graph: Graph, editor: Editor) -> Iterator[str]:
     """Fuse the updates of a function's trainable weights, and yield the kind of each.
 
@@ -30,20 +42,26 @@ def fuse_updates(graph: Graph, editor: Editor) -> Iterator[str]:
     # Slots are written before their weight, and would be taken for weights if they are marked as trainable too.
     for write in reversed([node for node in graph if node.op in SIGNS and node.type_of("dtype") == FLOAT32]):
         weights = variables_at.get(write.inputs[0], []) if write.inputs else []
-        if len(weights) == 1 and weights[0].trainable is not False and (shape := weights[0].shape) and min(shape) > 0:
-            for update in _readings(write, shape, editor):
-                (decay,) = update.coefficients(_terms_with_weight(update.change), WEIGHT) or [None]
-                if decay is not None and (kind := _fuse(update, decay, shape, editor, scalars)):
-                    yield kind
-                    break
+        shape = weights[0].shape if len(weights) == 1 and weights[0].trainable is not False else None
+        if shape and min(shape) > 0 and (match := _best_match(write, shape, editor)):
+            _replace(match, _UpdateWriter(match.update, shape, editor, scalars), editor)
+            yield match.fused.kind if match.fused else "weight decay"
 
 
-def _terms_with_weight(change: Polynomial) -> Polynomial:
-    return change - change.factor_of(weight=0)
+def _best_match(write: Node, shape: Shape, editor: Editor) -> _Match | None:
+    """Return the match with the most slots. It takes in one factor of the gradient at most: the next may unscale it."""
+    matches = []
+    for gradient in _possible_gradients(write, editor):
+        with suppress(NoFormula):
+            if match := _match(UpdateFormulas(write, gradient, editor), shape, editor):
+                if len(match.update.slots) > 1 or gradient is None:
+                    return match
+                matches.append(match)
+    return max(matches, key=lambda each: (len(each.update.slots), not each.fused or each.fused.has_rate), default=None)
 
 
-def _readings(write: Node, shape: Shape, editor: Editor) -> Iterator[UpdateFormulas]:
-    """Yield the write's formulas for each tensor that could be the gradient: one that is squared, then the farthest."""
+def _possible_gradients(write: Node, editor: Editor) -> Iterable[Value | None]:
+    """Return the tensors that a write may take for its gradient: none, those that are squared, then nearest first."""
     values = [write.inputs[1]]
     for value in values:  # Grows as it is walked.
         node = value.node
@@ -52,35 +70,32 @@ def _readings(write: Node, shape: Shape, editor: Editor) -> Iterator[UpdateFormu
         if len(values) < _MOST_CANDIDATES and (is_open or node.op == READ):
             values += [each for each in before if each not in values and editor.shapes.of(each) != ()]
     squared = [value.node.inputs[0] for value in values if value.node.op == "Square"]
-    for gradient in dict.fromkeys([None, *squared, *(value for value in values[::-1] if value.node.op != READ)]):
-        try:
-            yield UpdateFormulas(write, gradient, editor)
-        except NoFormula:
-            continue
+    return dict.fromkeys([None, *squared, *(value for value in values if value.node.op != READ)])
 
 
-def _fuse(update: UpdateFormulas, decay: Polynomial, shape: Shape, editor: Editor, scalars: SharedScalars) -> str:
-    """Replace the update if an op computes it, and return its kind, or else ""."""
-    change = update.change.factor_of(weight=0)
-    fused = next(fused_forms(update, change), None)
-    is_decay_alone = bool(decay.terms) and not change.terms and not update.slots
+def _match(update: UpdateFormulas, shape: Shape, editor: Editor) -> _Match | None:
+    rest = update.change.factor_of(weight=0)
+    decays, fused = update.coefficients(update.change - rest, WEIGHT), next(fused_forms(update, rest), None)
+    if not decays or not (fused or (decays[0].terms and not rest.terms and not update.slots)):
+        return None
     writes = [update.write, *(slot.write for slot in update.slots)]
     region = dict.fromkeys([*writes, *_stateful_steps(update, writes)])
-    if not (fused or is_decay_alone) or not _is_private(update, region, writes, shape, editor):
-        return ""
-    writer = _UpdateWriter(update, shape, editor, scalars)
+    return _Match(update, decays[0], fused, region) if _is_private(update, region, shape, editor) else None
+
+
+def _replace(match: _Match, writer: _UpdateWriter, editor: Editor) -> None:
+    region = match.region
     awaited = [before for node in region for before in node.controls if before not in region]
-    added = [*([writer.decay(decay, awaited)] if decay.terms else []), *([writer.fused(fused)] if fused else [])]
-    for node in added:
+    added = [writer.decay(match.decay, awaited)] if match.decay.terms else []
+    for node in added + ([writer.fused(match.fused)] if match.fused else []):
         node.add_control(*awaited)
         always_run(node)
         awaited = [node]
     for user in [user for node in region for user in node.control_users if user not in region]:
-        user.add_control(added[-1])
+        user.add_control(*awaited)
     operands = [value.node for node in region for value in node.inputs if value.node not in region]
-    update.write.graph.remove(region)
+    match.update.write.graph.remove(region)
     editor.discard_ordered(operands)
-    return fused.kind if fused else "weight decay"
 
 
 def _stateful_steps(update: UpdateFormulas, writes: list[Node]) -> list[Node]:
@@ -92,9 +107,7 @@ def _stateful_steps(update: UpdateFormulas, writes: list[Node]) -> list[Node]:
     return list(closure([*reads, *unused], lambda node: (each for each in node.successors() if each in steps)))
 
 
-def _is_private(
-    update: UpdateFormulas, region: dict[Node, None], writes: list[Node], shape: Shape, editor: Editor
-) -> bool:
+def _is_private(update: UpdateFormulas, region: dict[Node, None], shape: Shape, editor: Editor) -> bool:
     """Return whether the writes can become one op: nothing else sees a slot, and nothing must run between them."""
     variables_at = editor.context.analyses.use.variables_at
     slots = [variable for slot in update.slots for variable in variables_at.get(slot.handle, [])]

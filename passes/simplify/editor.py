@@ -9,6 +9,7 @@ from mprewrite import ops
 from mprewrite.analysis.flow import Flow, is_composite
 from mprewrite.analysis.implementations import is_swappable
 from mprewrite.analysis.shapes import Shapes
+from mprewrite.analysis.training.scaled_region import has_backward_scope
 from mprewrite.edit.builder import Builder, state_shape
 from mprewrite.edit.fetch_adapters import make_fetch_only
 from mprewrite.edit.retyping import hand_over_name, is_fetch_adapter, withdraw_name
@@ -266,8 +267,10 @@ def _side_result(builder: Builder, value: Value) -> Value:
 def _is_feedable_scalar(node: Node) -> bool:
     """Return whether it is a scalar constant that users may feed: one with a name of its own.
 
-    TensorFlow names a number that was written inline after the op that takes it, as in "mul/y".
+    TensorFlow names a number that was written inline after the op that takes it, as in "mul/y". That op's gradient
+    may read it too.
     """
     if node.op != "Const" or not node.is_public or node.output.shape != ():
         return False
-    return any(use.node.origin != node.origin.rpartition("/")[0] for use in node.output.uses)
+    readers = (use.node for use in node.output.uses if not has_backward_scope(use.node))
+    return any(reader.origin != node.origin.rpartition("/")[0] for reader in readers)

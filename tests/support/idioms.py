@@ -20,8 +20,11 @@ class Speller:
         self.drops_axes = drops_axes  # Whether a mean may lose its axis, and get it back later.
         self._random = None if seed is None else random.Random(seed)
 
+    def choice(self, *spellings):
+        return (self._random.choice(spellings) if self._random else spellings[0])()
+
     def either(self, *spellings):
-        result = (self._random.choice(spellings) if self._random else spellings[0])()
+        result = self.choice(*spellings)
         return tf.identity(result) if self._random and self._random.random() < 0.1 else result
 
     def _shuffled(self, operands):
@@ -85,7 +88,7 @@ def dense(x, seed):
     return tf.matmul(x, normal(WIDTH, WIDTH, seed=seed, scale=WIDTH**-0.5))
 
 
-def layer_norm(s, x):
+def layer_norm(s, x, gain=None, offset=None):
     mean = s.mean(x)
     centred = s.difference(x, mean)
     variance = s.either(
@@ -95,7 +98,8 @@ def layer_norm(s, x):
         lambda: s.difference(s.mean(s.square(x)), s.square(mean)),
         lambda: tf.maximum(s.mean(s.square(x)) - s.square(mean), 0.0),
     )
-    spread, gain, offset = s.sum(variance, 1e-3), vector(1, around=1), vector(2)
+    spread = s.sum(variance, 1e-3)
+    gain, offset = (vector(1, around=1), vector(2)) if gain is None else (gain, offset)
 
     def with_one_factor():
         factor = s.over_root(gain, spread)
@@ -109,8 +113,8 @@ def layer_norm(s, x):
     )
 
 
-def rms_norm(s, x):
-    spread, gain = s.sum(s.mean(s.square(x)), 1e-3), vector(1, around=1)
+def rms_norm(s, x, gain=None):
+    spread, gain = s.sum(s.mean(s.square(x)), 1e-3), vector(1, around=1) if gain is None else gain
     dropping = [lambda: x * tf.math.rsqrt(tf.reduce_mean(s.square(x), -1) + 1e-3)[:, :, :, None] * gain]
     return s.either(
         lambda: s.product(s.over_root(x, spread), gain),
