@@ -17,7 +17,7 @@ from sessions import Runner, frozen_runner, saved_model_runner
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
-from virtual_gpu import nodes_in_use, optimize
+from virtual_gpu import meta_graph_of, nodes_in_use, optimize
 
 SERVING = "serving_default"
 SOURCES = {"_Arg", "Const", "Placeholder", "PlaceholderWithDefault", "ReadVariableOp", "VarHandleOp", "VariableV2"}
@@ -33,8 +33,20 @@ def kernels(model: Path, with_grappler: bool = False) -> int:
     # The saved graph states its variables' shapes, which a running model knows too, and which fusion depends on.
     (saved,) = SavedModel.FromString((model / "saved_model.pb").read_bytes()).meta_graphs
     meta = MetaGraphDef(graph_def=saved.graph_def, signature_def={SERVING: saved.signature_def[SERVING]})
+    return _kernels_in(meta, auto_mixed_precision="ON" if with_grappler else "OFF")
+
+
+def step_kernels(step: tf.types.experimental.PolymorphicFunction, batch: object) -> int:
+    """Count the same for a training step. Both sides of a branch count, though Keras' side for a skip is small."""
+    concrete = step.get_concrete_function(batch)
+    meta = meta_graph_of(concrete)
+    meta.collection_def["train_op"].node_list.value.extend(op.name for op in concrete.graph.control_outputs)
+    return _kernels_in(meta, remapping="OFF")  # With oneDNN on, it would fuse as for this CPU.
+
+
+def _kernels_in(meta: MetaGraphDef, **settings: str) -> int:
     optimize(meta, optimizers=["function"])  # Only inlined ops can be placed one by one.
-    optimize(meta, auto_mixed_precision="ON" if with_grappler else "OFF")
+    optimize(meta, **settings)
     return sum(map(_launches_kernel, nodes_in_use(meta.graph_def)))
 
 

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
+from mprewrite.analysis.marks import BOUNDED_ATTR, SATURATING_ATTR
 from mprewrite.idioms.gelus import ERF_SLOPE, TANH_SLOPE, Gelu
 from mprewrite.idioms.swishes import Swish
 from mprewrite.ir.graph import Value
 from mprewrite.passes.fusing.spelling import NodeWriter, Spelled, T, Write
+
+_SATURATING, _BOUNDED = {SATURATING_ATTR: True}, {BOUNDED_ATTR: True}
 
 
 @dataclass(frozen=True)
@@ -44,9 +48,9 @@ class Gated:
 
     def _with_erf(self, write: Write[T], x: T) -> tuple[T, T]:
         """Return the gate, and x times the gate's derivative."""
-        u = write("Mul", x, self.linear)
+        u, step = write("Mul", x, self.linear), partial(write, **_SATURATING)
         gate = write("AddV2", write("Mul", write("Erf", u), 0.5), 0.5)
-        bell = write("Exp", write("Sub", -0.5 * math.log(math.pi), write("Square", u)))
+        bell = step("Exp", step("Sub", -0.5 * math.log(math.pi), step("Square", u)), **_BOUNDED)
         return gate, write("Mul", u, bell)
 
     def _with_sigmoid(self, write: Write[T], x: T) -> tuple[T, T]:
@@ -54,9 +58,9 @@ class Gated:
             u = x if self.linear == 1 else write("Mul", x, self.linear)
             gate = write("Sigmoid", u)
             return gate, write("SigmoidGrad", gate, u)
-        square = write("Square", x)
-        u, growth = (
-            write("Mul", x, write("AddV2", write("Mul", square, factor * self.cubic), self.linear)) for factor in (1, 3)
-        )
-        gate = write("Sigmoid", u)
-        return gate, write("SigmoidGrad", gate, growth)
+        step = partial(write, **_SATURATING)
+        bend = step("Mul", step("Square", x), self.cubic)
+        gate = write("Sigmoid", step("Mul", x, step("AddV2", bend, self.linear)))
+        growth = step("AddV2", step("Mul", bend, 3.0), self.linear)
+        # The second factor is 0 long before the first overflows.
+        return gate, write("MulNoNan", growth, write("SigmoidGrad", gate, x), **_BOUNDED)

@@ -21,8 +21,10 @@ from mprewrite.analysis.variables.use import is_write
 from mprewrite.passes.context import Context, named_pass
 from mprewrite.passes.fusing.layers import layers_in
 from mprewrite.passes.fusing.regions import replace_layer
+from mprewrite.passes.fusing.sums import drop_idle_sums
 from mprewrite.passes.fusing.updates import fuse_updates
 from mprewrite.passes.precision.plan import PLANNING
+from mprewrite.passes.simplify.biases import move_biases
 from mprewrite.passes.simplify.editor import Editor
 from mprewrite.targets.target import FUSED_TRAINING
 from mprewrite.wording import counted
@@ -43,9 +45,11 @@ def fuse_training(context: Context) -> bool:
     for forms in layers_in(editor):
         if replaced := next((layer for layer in forms if replace_layer(layer, editor)), None):
             counts[replaced.kind] += 1
+    drop_idle_sums(editor)
     for graph in updating:
         counts.update(fuse_updates(graph, editor))
+    move_biases(editor)
     editor.finish()
     for kind, count in counts.items():
         context.note("fused", kind, f"{counted(count, 'use has', 'uses have')} a spelling with fewer ops")
-    return bool(counts)
+    return bool(counts) or editor.edits > 0

@@ -12,6 +12,8 @@ MASK_ATTR = "_mprewrite_mask"
 HIDING_ATTR = "_mprewrite_hiding"
 # Marks a step toward a sigmoid that has long reached its limit when the step overflows.
 SATURATING_ATTR = "_mprewrite_saturating"
+# Marks the op that ends such steps in a sigmoid's place: its result is small, even if an operand has overflowed.
+BOUNDED_ATTR = "_mprewrite_bounded"
 # Marks the reshape, the product and the sum that oneDNN fuses with the batch norm before them.
 NORM_PART_ATTR = "_mprewrite_norm_part"
 

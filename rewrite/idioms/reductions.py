@@ -8,18 +8,25 @@ from mprewrite import ops
 from mprewrite.analysis.constants import constant_integers
 from mprewrite.analysis.flow import Flow, carries_numbers
 from mprewrite.analysis.marks import LARGEST_POOL
+from mprewrite.analysis.training.scaled_region import looks_backward
 from mprewrite.ir.graph import RESULT, Node, Use
 
 
 def is_attention(softmax: Node, flow: Flow) -> bool:
-    """Return whether only matmuls read the softmax's weights, perhaps after moving or gating them."""
+    """Return whether only matmuls read the softmax's weights, perhaps after moving or gating them.
+
+    Backward ops do not count.
+    """
+
+    def reads(use: Use) -> bool:
+        return carries_numbers(use) and not looks_backward(use.node)
 
     def passes_on(use: Use) -> bool:
-        return carries_numbers(use) and (flow.is_copy(use) or use.node.op == "Mul")
+        return reads(use) and (flow.is_copy(use) or use.node.op == "Mul")
 
     weights = flow.downstream([softmax.output], passes_on)
     fetched = set(softmax.graph.program.fetched_values())
-    uses = [use for value in weights for use in value.uses if carries_numbers(use)]
+    uses = [use for value in weights for use in value.uses if reads(use)]
     if not fetched.isdisjoint(weights) or any(use.node.op == RESULT and flow.is_public(use.node.graph) for use in uses):
         return False
     ends = [use for use in uses if not passes_on(use)]

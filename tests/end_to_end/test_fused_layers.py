@@ -224,10 +224,13 @@ def test_a_norm_of_raw_inputs_does_not_round_their_offset(shape, norm, dtype):
 def test_a_saved_step_is_respelled_and_verified(tmp_path):
     keras.utils.set_random_seed(0)
     root = tf.Module()
-    root.model = model = keras.Sequential(
-        [keras.Input((8,)), layers.Dense(8, "gelu"), layers.BatchNormalization(), layers.Dense(8, "silu")]
-        + [layers.LayerNormalization(), layers.Dense(4)]
-    )
+    hidden = [
+        layers.Dense(8, "gelu"),
+        layers.BatchNormalization(),
+        layers.Dense(8, "silu"),
+        layers.LayerNormalization(),
+    ]
+    root.model = model = keras.Sequential([keras.Input((8,)), *hidden, layers.Dense(4)])
     model.compile(keras.optimizers.SGD(0.05, momentum=0.9), "mse")
     root.optimizer = model.optimizer
     root.optimizer.build(model.trainable_weights)

@@ -83,7 +83,7 @@ def assert_updates_agree(start, expected, actual, tolerance=2e-4):
 
 
 def respelled(make, *batch, signature=None, steps=2, options=RESPELLING_ALONE, tolerance=2e-4):
-    """Train what `make` returns, a step and its variables, with and without mprewrite. Compare, and return the counts."""
+    """Train what `make` returns, a step and its variables, with and without mprewrite. Return what was fused."""
     results = []
     for wrap in (lambda function: function, lambda function: mixed(function, **options)):
         step, variables = make()

@@ -12,6 +12,7 @@ from functools import cache
 
 from mprewrite import ops
 from mprewrite.analysis.flow import Flow
+from mprewrite.analysis.marks import BOUNDED_ATTR
 from mprewrite.analysis.variables.use import VariableUse
 from mprewrite.ir.calls import callees, first_argument
 from mprewrite.ir.dtypes import DIFFERENTIABLE
@@ -194,7 +195,9 @@ class _Expansion:
         # An op that gives no floats still makes demands of those that it reads.
         outputs = [value for value in node.outputs if value.dtype in DIFFERENTIABLE] or node.outputs[: bool(operands)]
         for value in outputs:
-            if op.math in COMPOSITE and len(operands) == (1 if op.math is Math.NORM else len(node.inputs)):
+            if BOUNDED_ATTR in node.proto.attr:
+                term = self._add(value, Math.SATURATE, operands, body)
+            elif op.math in COMPOSITE and len(operands) == (1 if op.math is Math.NORM else len(node.inputs)):
                 term = self._take_apart(value, op.math, operands, body)
             else:
                 own = body.of([node.inputs[value.index]]) if node.op == "IdentityN" else operands
