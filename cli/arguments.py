@@ -97,7 +97,7 @@ def _rewrite_parser() -> _Parser:
     parser.add_argument("out_dir", metavar="OUT_DIR", default=None, help=where).required = False
     parser.add_argument("--version", action="version", version=f"mprewrite {metadata.version('mprewrite')}")
     add = parser.add_argument_group("precision").add_argument
-    meaning = "default float16, or bfloat16 for a CPU; float32 makes a mixed model plain again"
+    meaning = "default float16, or bfloat16 for a CPU or a bfloat16 model; float32 makes it plain"
     add("--dtype", metavar="float16|bfloat16|float32", help=meaning)
     add("--weights", metavar="auto|half|float32", help="store in half what half ops read (default), all, or nothing")
     add("--keep-float32", action="append", metavar="P", help="an op type or node-name glob to keep; repeatable")

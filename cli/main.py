@@ -17,6 +17,7 @@ from mprewrite.cli.config import options_of
 from mprewrite.cli.signals import stopping_on_signals
 from mprewrite.cli.terminal import prepare_streams, show, show_json, working
 from mprewrite.report import json_line
+from mprewrite.summary import report_warnings, rewrite_summary
 
 OUR_BUG, REFUSED, GATE_UNMET, INTERRUPTED = 1, 2, 3, 130
 
@@ -36,10 +37,10 @@ def _rewrite(given: argparse.Namespace) -> int:
     if given.json:
         show_json(report.to_json())
     elif not given.quiet:
-        show(summary.rewrite_summary(report, given.verbose))
+        show(rewrite_summary(report, given.verbose))
         if not unmet:
             show(summary.destination(None if options.dry_run else given.out_dir))
-    show(summary.warnings(report), to_stderr=True)
+    show(report_warnings(report), to_stderr=True)
     if unmet:
         show([(f"mprewrite: {unmet}", "red")], to_stderr=True)
     return GATE_UNMET if unmet else 0

@@ -63,7 +63,7 @@ _NOT_FOR_LIVE_FUNCTIONS = {
     "times nothing": ("tune", "min_speedup"),
     "runs on your own variables": ("freeze",),
     "writes no file": ("onnx", "opset", "dry_run"),
-    "leaves compiling to tf.function": ("xla",),
+    "compiles if it is given jit_compile=True": ("xla",),
     "takes its inputs and outputs from the function": ("signature", "inputs", "outputs"),
 }
 
@@ -215,7 +215,7 @@ def _split_columns(text: str) -> list[str]:
 
 
 def chosen_dtype(options: Options) -> str:
-    """Return the dtype that the user gave, or else the one that the target runs fastest."""
+    """Return the dtype that the user or `with_own_dtype` gave, or else the one that the target runs fastest."""
     return options.dtype or ("bfloat16" if options.target == "cpu" else "float16")
 
 

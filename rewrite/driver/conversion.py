@@ -25,6 +25,7 @@ from mprewrite.ir.model import Model
 from mprewrite.ir.tensorflow_internals import GraphDef, MetaGraphDef
 from mprewrite.ir.to_proto import to_meta_graph
 from mprewrite.options import Options
+from mprewrite.passes.default_dtype import with_own_dtype
 from mprewrite.passes.pipeline import Announce
 from mprewrite.report import Finding, Report
 from mprewrite.reporting.html import to_html
@@ -37,6 +38,7 @@ from mprewrite.verification.written import WrittenCheck
 
 def _convert(source: Model, options: Options, worker: Worker, samples: Samples, announce: Announce) -> Conversion:
     """Return the finished rewrite, timed if the options ask for that."""
+    options = with_own_dtype(options, source)
     machine = Machine(worker, is_cpu_only=options.target == "cpu")
     if options.tune or options.min_speedup is not None:
         refuse_absent_gpu(options, machine)

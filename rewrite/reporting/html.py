@@ -12,9 +12,9 @@ from mprewrite.analysis.flow import Flow, carries_numbers
 from mprewrite.ir.dtypes import FLOAT32, FLOATS, HALF_FORMATS, HALVES
 from mprewrite.ir.graph import ARGUMENT, RESULT, Node
 from mprewrite.ir.model import Model
+from mprewrite.kept import kept_by_rule
 from mprewrite.ops import CALLERS
 from mprewrite.report import Report, headline
-from mprewrite.reporting.kept import kept_by_rule
 
 _PLUMBING = CALLERS | ops.STORED | {"Identity", ARGUMENT, RESULT}
 

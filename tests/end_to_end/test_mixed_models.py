@@ -8,7 +8,7 @@ import tf_keras
 from tensorflow.core.protobuf import saved_model_pb2
 
 import mprewrite
-from mprewrite.cli import summary
+from mprewrite import summary
 from mprewrite.report import Finding
 from support.graphs import all_nodes, dense, error, findings, graph_of, matmul_dtypes, normal, rewritten, run, v1
 from support.saved import convert, meta_graph, save_module, serve_object, serve_session, stored

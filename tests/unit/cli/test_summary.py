@@ -4,8 +4,8 @@ import pytest
 import tensorflow as tf
 
 from mprewrite import Report
-from mprewrite.cli.summary import rewrite_summary
 from mprewrite.report import Decision, Finding
+from mprewrite.summary import rewrite_summary
 from support.graphs import dense, rewritten
 
 

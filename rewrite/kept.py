@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from mprewrite import ops
 from mprewrite.ops.families import INPUT_AND_OUTPUT
 from mprewrite.ops.schema import Tag
+from mprewrite.outcome import Decision
 from mprewrite.reasons import Rule
-from mprewrite.report import Decision
 from mprewrite.wording import counted, percent
 
 _IDLE = (
