@@ -79,24 +79,33 @@ def rewrite_graph(graph: Proto, options: Options | None = None) -> tuple[Proto, 
 
 
 @overload
-def function(fn: Callable[..., Any], options: Options | None = None) -> MixedFunction: ...
+def function(fn: Callable[..., Any], options: Options | None = None, **keywords: Any) -> MixedFunction: ...
 @overload
-def function(fn: None = None, options: Options | None = None) -> Callable[[Callable[..., Any]], MixedFunction]: ...
-def function(fn: Callable[..., Any] | None = None, options: Options | None = None) -> Callable[..., Any]:
-    """Return what `tf.function(fn)` would, but in mixed precision, and with loss scaling if it trains.
+def function(
+    fn: None = None, options: Options | None = None, **keywords: Any
+) -> Callable[[Callable[..., Any]], MixedFunction]: ...
+def function(
+    fn: Callable[..., Any] | None = None, options: Options | None = None, **keywords: Any
+) -> Callable[..., Any]:
+    """Return what `tf.function(fn, **keywords)` would, but in mixed precision, and with loss scaling if it trains.
 
     It runs on the caller's own variables, which stay as they are. Without `fn`, it returns a decorator.
     """
-    options = options or Options()
+    options, func = options or Options(), keywords.pop("func", None)  # That is tf.function's name for `fn`.
     check_live_options(options)
-    if fn is None:
-        return partial(function, options=options)
+    if fn is not None and func is not None:
+        raise UsageError("The function is given twice, as fn and as func. Drop one of them.")
+    if (fn := func if fn is None else fn) is None:
+        return partial(function, options=options, **keywords)
     if not callable(fn):
         raise UsageError(f"fn is of type {type(fn).__name__}. Give a callable, and give any options as options=.")
     from mprewrite.live.function import MixedFunction
+    from mprewrite.live.keras_files import join_models_of
 
+    mixed = MixedFunction(fn, options, keywords)
     drop_keras_trace(fn)
-    return MixedFunction(fn, options)
+    join_models_of(fn, mixed)
+    return mixed
 
 
 def inspect(model: GivenModel) -> Description:

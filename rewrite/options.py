@@ -56,6 +56,7 @@ SUPPORTING_PASS_NAMES = (
     "upgrade-ops",
     "xla",
 )
+DTYPES, TARGETS, WEIGHTS = ("float16", "bfloat16", "float32"), ("any", "gpu", "cpu"), ("auto", "half", "float32")
 IRREGULAR_FLAGS = {"inputs": "--input", "outputs": "--output", "metrics": "--metric", "verify": "--no-verify"}
 SCALE_TUNING = ("initial_scale", "growth_steps", "min_scale")  # The options that override a field of LossScale.
 _NOT_FOR_LIVE_FUNCTIONS = {
@@ -87,11 +88,11 @@ class Options:
     `Annotated` type such as those above, a `Sequence` of one, or one `| None`. A few have a syntax of their own.
     """
 
-    dtype: Annotated[str, _one_of("float16", "bfloat16", "float32")] | None = None
-    target: Annotated[str, _one_of("any", "gpu", "cpu")] = "any"
+    dtype: Annotated[str, _one_of(*DTYPES)] | None = None
+    target: Annotated[str, _one_of(*TARGETS)] = "any"
     freeze: Switch | None = None
     tune: Switch = False
-    weights: Annotated[str, _one_of("auto", "half", "float32")] = "auto"
+    weights: Annotated[str, _one_of(*WEIGHTS)] = "auto"
     keep_float32: Sequence[Text] = ()
     force_half: Sequence[Text] = ()
     inputs: Sequence[Text] = ()

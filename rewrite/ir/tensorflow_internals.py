@@ -32,6 +32,7 @@ from tensorflow.python.lib.io._pywrap_record_io import RecordIterator
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 from tensorflow.python.ops.handle_data_util import get_resource_handle_data
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+from tensorflow.python.saved_model.registration import register_checkpoint_saver
 from tensorflow.python.saved_model.save_context import in_save_context
 from tensorflow.python.trackable.base import Trackable
 from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState

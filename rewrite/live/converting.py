@@ -8,15 +8,19 @@ from mprewrite.analysis.training.backward_passes import backward_passes
 from mprewrite.analysis.training.scaled_region import looks_backward
 from mprewrite.analysis.training.steps import Training
 from mprewrite.driver.converting import best_result
-from mprewrite.gates import enforce_gates
+from mprewrite.edit.dataset_loops import respell_dataset_loops
+from mprewrite.gates import GateError, unmet_gates
 from mprewrite.ir.dtypes import FLOATS, HALVES
 from mprewrite.ir.graph import Value
 from mprewrite.ir.model import Model, Variable
 from mprewrite.live.folded_weights import refuse_folded_training
+from mprewrite.live.messages import name_options
+from mprewrite.live.step_count import count_steps
 from mprewrite.ops import LOOPS
 from mprewrite.options import Options, chosen_loss_scale
 from mprewrite.passes.compiler import Compiler
 from mprewrite.passes.context import Context, Pass
+from mprewrite.passes.default_dtype import with_own_dtype
 from mprewrite.passes.pipeline import run_passes
 from mprewrite.passes.precision.plan import Evidence
 from mprewrite.passes.repair.master_weights import master_weights
@@ -32,6 +36,7 @@ _SMALLEST_DELIBERATE_SCALE = 128
 
 def convert_trace(model: Model, name: str, options: Options) -> tuple[Context, list[Variable]]:
     """Return the rewritten model of a trace with its report, and the loss scales that the trace itself adjusts."""
+    options = with_own_dtype(options, model)
     widening, own_scales = _widen_trained_variables(model, options), list[Variable]()
     for variable in model.variables:
         variable.fixed_because = "it is the caller's own"
@@ -51,7 +56,9 @@ def convert_trace(model: Model, name: str, options: Options) -> tuple[Context, l
     report.findings[:0] = widening
     report.source, report.source_format = name, "function"
     report.verdict_detail = "mprewrite.function makes no trial run, which would change the caller's variables"
-    enforce_gates(report, options)
+    name_options(report, options)
+    if unmet := unmet_gates(report, options):
+        raise GateError(" ".join(unmet), report)
     return context, own_scales
 
 
@@ -68,6 +75,8 @@ def _rewrite(compiler: Compiler, variant: Variant) -> Context:
     is_half = any(value.dtype in HALVES for value in returned)
     evidence = Evidence({value.node.key: Rule.UNSCALED_GRADIENT() for value in returned})
     context = compiler.apply(variant, compiler.plan(variant, evidence), in_place=True)
+    if context.steps:
+        run_passes([Pass(conditional_apply.name, count_steps)], context)
     if context.loss_scale and not training.trains:
         run_passes([Pass(conditional_apply.name, _protect_weights)], context)
     if context.loss_scale and context.plan.half_ops():
@@ -93,6 +102,8 @@ def _warn_of_small_scales(training: Training, context: Context) -> None:
 
 def _widen_trained_variables(model: Model, options: Options) -> list[Finding]:
     """Make the model take in float32 the half variables that it trains, so that it can run on copies of them."""
+    if any(variable.dtype in HALVES for variable in model.variables):
+        respell_dataset_loops(model)  # Or the steps in them would not be seen.
     context = Context(model, options)
     run_passes([master_weights], context)
     detail = "is half, so it is trained through a float32 copy"

@@ -12,7 +12,7 @@ from mprewrite.ir.dtypes import FLOATS
 from mprewrite.ir.graph import SHORTENED_LIST_ATTR
 from mprewrite.ir.model import Variable
 
-_CURE = "Fine-tune the original model, or rewrite it with --weights float32, which folds nothing."
+_CURE = "Fine-tune the original model, or rewrite it with weights='float32', which folds nothing."
 
 
 def refuse_folded_training(training: Training) -> None:

@@ -12,7 +12,7 @@ import functools
 import inspect
 import operator
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -21,17 +21,23 @@ import tensorflow as tf
 from mprewrite.errors import UsageError
 from mprewrite.garbage import RARE_COLLECTION
 from mprewrite.ir import tensorflow_internals as internals
+from mprewrite.ir.dtypes import Array
 from mprewrite.ir.graph import SCOPE
-from mprewrite.ir.model import Model, Variable
+from mprewrite.ir.model import Variable
 from mprewrite.live.converting import convert_trace, loops_over_steps
+from mprewrite.live.keras_files import Resumable, join_model, join_model_class
 from mprewrite.live.keras_steps import compilation_of
+from mprewrite.live.keywords import Float32Functions, check_keywords
 from mprewrite.live.master_copies import MasterCopies, widened_inputs
+from mprewrite.live.messages import errors_naming_options
+from mprewrite.live.outer_gradients import failing_gradients
 from mprewrite.live.reading import read_trace
 from mprewrite.live.registering import register
-from mprewrite.live.stalls import StallWatch
+from mprewrite.live.skips import SkipWatch
 from mprewrite.live.state import State
 from mprewrite.live.tracing import can_leave_replica, is_in_replica, is_traced_for_rewriting, trace_call
 from mprewrite.options import Options, chosen_loss_scale
+from mprewrite.passes.context import Context
 from mprewrite.report import Report
 
 _GRADIENT_CURE = "Put the tape and the update inside the function that you give to mprewrite.function."
@@ -50,11 +56,13 @@ class _Caller(enum.Enum):
         return cls.PYTHON if tf.executing_eagerly() else cls.XLA if internals.is_compiling() else cls.GRAPH
 
 
-class MixedFunction(internals.Trackable):  # type: ignore[misc]
+class MixedFunction(internals.Trackable, Resumable):  # type: ignore[misc]
     """A function that runs in mixed precision. `report` describes its latest trace, and is None before the first."""
 
-    def __init__(self, fn: Callable[..., Any], options: Options) -> None:
+    def __init__(self, fn: Callable[..., Any], options: Options, keywords: Mapping[str, Any]) -> None:
+        check_keywords(keywords)
         self._fn: Any = fn._fn if isinstance(fn, MixedFunction) else fn
+        self._keywords: dict[str, Any] = {**(fn._keywords if isinstance(fn, MixedFunction) else {}), **keywords}
         functools.update_wrapper(self, self._fn, updated=())
         delattr(self, "__wrapped__")  # Or a tf.function around this one would unwrap it.
         with suppress(ValueError):  # A built-in has none.
@@ -62,10 +70,10 @@ class MixedFunction(internals.Trackable):  # type: ignore[misc]
         self.__name__: str = getattr(self._fn, "__name__", type(self._fn).__name__)
         self.report: Report | None = None
         self._options, self._attribute = options, ""
-        scale = chosen_loss_scale(options)
-        self._state, self._stalls = State(scale), StallWatch(scale, self._warn)
+        self._state, self._skips = State(chosen_loss_scale(options)), SkipWatch(self._warn)
         self._copies = MasterCopies(self._handle_deferred_dependencies, self._warn)
         self._compilation = compilation_of(self._fn)
+        self._float32 = Float32Functions(self._fn, self._keywords)
         self._functions: dict[_Caller, Any] = {}
         self._warnings: set[str] = set()
 
@@ -96,23 +104,27 @@ class MixedFunction(internals.Trackable):  # type: ignore[misc]
         """Forget the traces if the Keras model has been compiled again: its optimizer or loss may have changed."""
         before, self._compilation = self._compilation, compilation_of(self._fn)
         if any(map(operator.is_not, before, self._compilation)):
-            self._functions = {}
-            for name in ("_float32", "_float32_in_replicas"):
-                self.__dict__.pop(name, None)
+            self._float32, self._functions = Float32Functions(self._fn, self._keywords), {}
+            self._copies.expect_new_optimizer()
 
     def _call(self, caller: _Caller, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if caller is not _Caller.PYTHON and is_traced_for_rewriting():
             return self._float32_for(caller)(*args, **kwargs)  # An enclosing mprewrite.function rewrites it.
         result = self._function_for(caller)(*args, **kwargs)
-        self._stalls.note_call()
+        self._skips.note_call()
         return result
 
     def get_concrete_function(self, /, *args: Any, **kwargs: Any) -> Any:
         """Return the mixed-precision trace for these arguments, as a tf.function does."""
         return self._function_for(_Caller.PYTHON).get_concrete_function(*args, **kwargs)
 
+    def experimental_get_compiler_ir(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Return what XLA makes of the mixed-precision trace, as a tf.function with `jit_compile=True` does."""
+        return self._function_for(_Caller.PYTHON).experimental_get_compiler_ir(*args, **kwargs)
+
     def __set_name__(self, owner: type, name: str) -> None:
         self._attribute = name
+        join_model_class(owner)
 
     def __get__(self, instance: Any, owner: type | None = None) -> MixedFunction:
         """Bind to an instance, with state of its own. The bound method becomes an attribute, for tf.Module to track."""
@@ -125,85 +137,69 @@ class MixedFunction(internals.Trackable):  # type: ignore[misc]
             raise UsageError(f"A {type(instance).__name__} has no __dict__ to keep the state of {name} in. Add one.")
         if isinstance(known := vars(instance).get(name), MixedFunction):
             return known
-        method = MixedFunction(self._fn.__get__(instance, owner), self._options)
+        method = MixedFunction(self._fn.__get__(instance, owner), self._options, self._keywords)
         if vars(instance).setdefault(name, method) is method and isinstance(instance, internals.Trackable):
             instance._track_trackable(method, name, overwrite=True)
+        join_model(instance)
         return method
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copy and pickle the function and its scale, but no trace: those hold the original's variables."""
         values = {name: variable.numpy() for name, variable in self._state.by_name().items()}
-        return MixedFunction, (self._fn, self._options), values
+        return MixedFunction, (self._fn, self._options, self._keywords), values
 
     def __setstate__(self, values: dict[str, Any]) -> None:
         for name, value in values.items():
             self._state.find(name).assign(value)
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
-        function = self._functions.get(_Caller.PYTHON)
-        if save_type == "checkpoint" or (function is None and self._float32.input_signature is None):
-            return self._variables_by_name()
-        function = self._function_for(_Caller.PYTHON)
-        function._trackable_children(save_type, **kwargs)  # Tracing may add a set of variables.
-        return {**self._variables_by_name(), "__call__": function}
-
-    def _variables_by_name(self) -> dict[str, Any]:
-        return self._state.by_name() | self._copies.by_name()
+        saves_graphs, functions = save_type != "checkpoint", {}
+        if saves_graphs and (_Caller.PYTHON in self._functions or self._float32.plain.input_signature is not None):
+            functions["__call__"] = self._function_for(_Caller.PYTHON)
+            functions["__call__"]._trackable_children(save_type, **kwargs)  # Tracing may add a set of variables.
+        return self._state.by_name(with_watch=saves_graphs) | self._copies.by_name() | functions
 
     def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
         """Return the variable that a checkpoint names, so that it can be restored before the first trace."""
         copies = self._copies.by_name()
         return copies[name] if name in copies else self._state.find(name)
 
-    @functools.cached_property
-    def _float32(self) -> Any:
-        is_traceable = isinstance(self._fn, tf.types.experimental.PolymorphicFunction)
-        return self._fn if is_traceable else tf.function(self._fn)
+    def _saved_values(self) -> dict[str, Any]:
+        return self._state.saved_values() | self._copies.saved_values()
+
+    def _restore_values(self, values: Mapping[str, Array]) -> None:
+        self._state.restore(values)
+        self._copies.restore(values)
 
     def _function_for(self, caller: _Caller) -> Any:
         if caller not in self._functions:
-
-            def mixed(*args: Any, **kwargs: Any) -> Any:
-                with RARE_COLLECTION:
-                    return self._trace(caller, args, kwargs)
-
-            mixed.__name__ = self._float32.name
-            # TensorFlow warns of frequent traces of one code object, and would count all live functions together.
-            mixed.__code__ = mixed.__code__.replace(co_name=f"{mixed.__name__}_{id(self):x}")
-            signature = None
-            if caller is not _Caller.REPLICAS:
-                signature = self._float32.input_signature
-                with suppress(ValueError):  # A built-in has none.
-                    vars(mixed)["__signature__"] = inspect.signature(self._fn, follow_wrapped=False)
-            reduces = getattr(self._float32, "_reduce_retracing", False)
-            function = tf.function(mixed, signature, autograph=False, reduce_retracing=reduces)
+            function = self._float32.around(functools.partial(self._trace, caller), caller is _Caller.REPLICAS)
             self._functions.setdefault(caller, function)
         return self._functions[caller]
 
     def _float32_for(self, caller: _Caller) -> Any:
-        return self._float32_in_replicas if caller is _Caller.REPLICAS else self._float32
-
-    @functools.cached_property
-    def _float32_in_replicas(self) -> Any:
-        return tf.function(lambda strategy, args, kwargs: strategy.run(self._fn, args, kwargs))
+        return self._float32.in_replicas if caller is _Caller.REPLICAS else self._float32.plain
 
     def _trace(self, caller: _Caller, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Add a call of the rewritten function to the graph being traced, and return its results."""
-        trace = trace_call(self._float32_for(caller), args, kwargs)
-        captures = trace.captured_inputs
-        given = [each for each in tf.nest.flatten((args, kwargs)) if isinstance(each, tf.Variable)]
-        model = read_trace(trace, captures, [*trace.variables, *given])
-        context, own_scales = convert_trace(model, self.__name__, self._options)
-        self.report = context.report
-        for finding in context.report.findings:
-            if finding.kind == "warning":
-                self._warn(f"{finding.subject} {finding.detail}.")
-        self._stalls.checks_every_call |= loops_over_steps(context)
-        return self._call_rewritten(trace, captures, context.model, own_scales, is_compiled=caller is _Caller.XLA)
+        with RARE_COLLECTION:
+            trace = trace_call(self._float32_for(caller), args, kwargs)
+            captures = trace.captured_inputs
+            given = [each for each in tf.nest.flatten((args, kwargs)) if isinstance(each, tf.Variable)]
+            model = read_trace(trace, captures, [*trace.variables, *given])
+            with errors_naming_options(self._options):
+                context, own_scales = convert_trace(model, self.__name__, self._options)
+            self.report = context.report
+            for finding in context.report.findings:
+                if finding.kind == "warning":
+                    self._warn(f"{finding.subject} {finding.detail}.")
+            self._state.settle(context.loss_scale)
+            if loops_over_steps(context):
+                self._skips.expect_loops()
+            return self._call_rewritten(trace, captures, context, own_scales)
 
-    def _call_rewritten(
-        self, trace: Any, captures: list[Any], model: Model, own_scales: list[Variable], is_compiled: bool
-    ) -> Any:
+    def _call_rewritten(self, trace: Any, captures: list[Any], context: Context, own_scales: list[Variable]) -> Any:
+        model = context.model
         root = model.programs[0].functions[trace.name.decode()]
         added = [model.captures.get(argument) for argument in root.arguments[len(captures) :]]
         names = [variable.name.removeprefix(f"{SCOPE}/") for variable in added if variable]
@@ -215,15 +211,16 @@ class MixedFunction(internals.Trackable):  # type: ignore[misc]
         suffixes = [name.removeprefix("skipped_steps") for name in names if name.startswith("skipped_steps")]
         with ExitStack() as stack:
             for suffix in suffixes:
-                stack.enter_context(self._stalls.counting(self._state.set_of(suffix), f"loss_scale{suffix}" in names))
+                scale = context.loss_scale if f"loss_scale{suffix}" in names else None
+                stack.enter_context(self._skips.counting(self._state.set_of(suffix), scale))
             for capture, argument in zip(captures, root.arguments, strict=False):
                 if (variable := model.captures.get(argument)) and variable in own_scales and not suffixes:
                     counter = self._state.find("stalled_steps")
-                    stack.enter_context(self._stalls.following_own_scale(capture, variable.dtype, counter))
+                    stack.enter_context(self._skips.following_own_scale(capture, variable.dtype, counter))
             inputs = [*captures, *(self._state.find(name).handle for name in names)]
             for i, widened in widened_inputs(model, root, trace).items():
                 inputs[i] = stack.enter_context(self._copies.substituted(inputs[i], trace.inputs[i], widened))
-            call = internals.add_call(register(root, is_compiled), inputs)
+            call = internals.add_call(register(root, internals.is_compiling()), inputs)
         internals.set_gradient(call, functools.partial(self._differentiate, trace, bool(names)))
         for output, original in zip(call.outputs, trace.outputs, strict=True):
             output.set_shape(original.shape)
@@ -232,7 +229,7 @@ class MixedFunction(internals.Trackable):  # type: ignore[misc]
     def _differentiate(self, trace: Any, trains: bool, call: Any, *upstream: Any) -> Any:
         """Give a tape outside the function the float32 trace's gradients, because nothing would scale half ones."""
         if trains:
-            return _failing_gradients(call, f"{self.__name__} takes a training step, so it has no gradient.")
+            return failing_gradients(call, f"{self.__name__} takes a training step, so it has no gradient.")
         if not is_traced_for_rewriting(at_any_depth=True):
             self._warn(f"runs in float32 where a gradient is taken through it from outside. {_GRADIENT_CURE}")
         return internals.differentiate_instead(trace, call, upstream)
@@ -241,15 +238,3 @@ class MixedFunction(internals.Trackable):  # type: ignore[misc]
         if text not in self._warnings:
             self._warnings.add(text)
             warnings.warn(f"mprewrite.function({self.__name__}): {text}", RuntimeWarning, stacklevel=2)
-
-
-def _failing_gradients(call: Any, message: str) -> list[Any]:
-    """Return gradients that raise when they are computed. An eager tape builds them even if nobody asks for them."""
-
-    def zeros(value: Any) -> Any:
-        if content := internals.content_of(value):
-            return tf.identity(tf.zeros((), content[0])) if tf.as_dtype(content[0]).is_floating else None
-        return tf.identity(tf.zeros_like(value)) if value.dtype.is_floating else None
-
-    with tf.control_dependencies([tf.raw_ops.Assert(condition=False, data=[message])]):
-        return [zeros(value) for value in call.inputs]

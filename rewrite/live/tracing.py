@@ -14,7 +14,7 @@ from mprewrite.ir.tensorflow_internals import could_possibly_record, function_be
 _CALLING_GRAPHS: weakref.WeakSet[Any] = weakref.WeakSet()
 _DTYPE_HINT = (
     "mprewrite.function traces your code with the variables' own dtypes. If a rewritten model's half variables meet "
-    "float32 here, cast them, or rewrite the original with --weights float32."
+    "float32 here, cast them, or rewrite the original with weights='float32'."
 )
 
 

@@ -161,7 +161,7 @@ def test_resuming_half_slots_without_their_copies_warns(tmp_path):
 
 def test_half_variable_in_float32_code_is_explained():
     weight = tf.Variable(tf.ones(4, tf.float16))
-    with pytest.raises(TypeError, match="--weights float32"):
+    with pytest.raises(TypeError, match="weights='float32'"):
         mixed(lambda x: tf.reduce_sum(x) + tf.nn.l2_loss(weight))(tf.ones(4))
 
 

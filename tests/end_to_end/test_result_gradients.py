@@ -212,7 +212,7 @@ def test_fine_tuning_weights_that_were_not_folded_trains_the_original(tmp_path, 
 )
 def test_fine_tuning_that_needs_a_folded_weight_raises(tmp_path, names, choose):
     result = tf.saved_model.load(str(convert(save_v2(tmp_path, chain(*names)))[0]))
-    with pytest.raises(mprewrite.ModelError, match="--weights float32"):
+    with pytest.raises(mprewrite.ModelError, match="weights='float32'"):
         mprewrite.function(lambda: descend(result, choose(result)))()
 
 
