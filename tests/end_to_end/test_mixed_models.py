@@ -414,9 +414,10 @@ def test_trainer_moves_and_still_trains(tmp_path, save):
     assert_skips(out)
 
 
-def test_trainer_born_in_bfloat16_gets_master_weights_and_a_scale(tmp_path):
+@pytest.mark.parametrize(("asked", "half"), [("float16", "float16"), (None, "bfloat16")])
+def test_trainer_born_in_bfloat16_gets_master_weights_and_a_scale(tmp_path, asked, half):
     dtype = tf.bfloat16.as_numpy_dtype
-    out, report = convert(save_trainer(tmp_path, net=Net(dtype), dtype=tf.bfloat16), initial_scale=1024)
-    assert findings(report, "scaled") and set(matmul_dtypes(meta_graph(out).graph_def)) == {"float16"}
+    out, report = convert(save_trainer(tmp_path, net=Net(dtype), dtype=tf.bfloat16), dtype=asked, initial_scale=1024)
+    assert findings(report, "scaled") and set(matmul_dtypes(meta_graph(out).graph_def)) == {half}
     losses, state = trained(out, x=X.astype(dtype), y=normal(4, 4).astype(dtype))
     assert losses[-1] < losses[0] and state["w1"].dtype == np.float32
