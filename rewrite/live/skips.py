@@ -87,12 +87,18 @@ def _judge(variables: Mapping[str, Any], scale: LossScale | None, rate: SkipRate
     stalled, present = _read(variables["stalled_steps"]), _read(variables["loss_scale"])
     if stalled >= _PATIENCE:
         causes = _explanation(scale, f"even at the smallest loss scale, {present:g}")
-        return stalled, f"the last {stalled} steps were skipped, so nothing is being learned. {causes}"
+        return stalled, f"{_loss(stalled, stalled)} {causes}"
     counts = Counts(*(_read(variables[name]) for name in ("taken_steps", "watched_skips", "futile_skips")))
     if lost := rate.lost(counts, present):
         causes = _explanation(scale, f"although the loss scale has fallen to {present:g}, where small ones may vanish")
-        return stalled, f"{lost.skips} of the last {lost.steps} steps were skipped, so their batches are lost. {causes}"
+        return stalled, f"{_loss(lost.skips, lost.steps)} {causes}"
     return stalled, ""
+
+
+def _loss(skips: int, steps: int) -> str:
+    if skips == steps:
+        return f"the last {steps} steps were skipped, so nothing is being learned."
+    return f"{skips} of the last {steps} steps were skipped, so their batches are lost."
 
 
 def _read(variable: Any) -> Any:

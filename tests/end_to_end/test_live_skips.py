@@ -61,6 +61,11 @@ def test_steps_in_a_loop_are_counted_one_by_one(period, recwarn):
     assert ["50 of the last 200" in str(each.message) for each in recwarn] == [True] * (period == 4)
 
 
+def test_scale_that_keeps_falling_below_one_warns():
+    with pytest.warns(RuntimeWarning, match="nothing is being learned.*has fallen to"):
+        take(stepper(min_scale=1e-30)[1], 60, lambda i: True)
+
+
 def test_second_set_of_variables_is_watched():
     first, second = Net(), Net()
     step = mixed(lambda x, y: (plain_step(first, x, Y), plain_step(second, x + 0 * first.w1[0], y)))
