@@ -1,58 +1,69 @@
-"""The fused update ops of TensorFlow, and how to tell from an update's formulas that one of them computes it."""
+"""The fused update ops of TensorFlow, and how to tell from an update's formulas that they compute it."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from itertools import permutations
 from typing import Any
 
 import numpy as np
 
 from mprewrite.idioms.polynomials import Polynomial, term
-from mprewrite.passes.fusing.update_formulas import GRADIENT, ROOT, Slot, UpdateFormulas
+from mprewrite.ir.graph import Value
+from mprewrite.passes.fusing.update_formulas import GRADIENT, READ, ROOT, WEIGHT, Slot, UpdateFormulas
 
 _ONE, _ZERO = term(), term(0)
 _ROUNDING = 2e-7
 _SHARE_ROUNDING = 1e-4  # The ops take 1 - decay in float32, which is off by 1.3e-5 for a decay of 0.999.
 
 
-@dataclass(frozen=True)
-class OverRoot:
-    """A scalar that is to be divided by the square root of another."""
+class Call:
+    """An op to be written. An operand is a tensor, a formula for a scalar or the gradient, or another op's result."""
 
-    scalar: Polynomial
-    radicand: Polynomial
+    def __init__(self, op: str, *operands: Value | Polynomial | Call, **attrs: Any) -> None:
+        self.op, self.operands, self.attrs = op, operands, attrs
 
 
 @dataclass(frozen=True)
 class Fused:
-    """One op's operands after the weight. They are slots, scalars and the gradient, in the op's order."""
+    """The writes that take an update's place, in order."""
 
     kind: str  # What reports call it.
-    op: str
-    operands: tuple[Slot | Polynomial | OverRoot, ...]
-    attrs: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def has_rate(self) -> bool:
-        """Whether its first scalar is other than 1 or -1, so that the op does a multiplication's work too."""
-        rate = next(each for each in self.operands if not isinstance(each, Slot))
-        return isinstance(rate, OverRoot) or _is_a_rate(rate)
+    writes: tuple[Call, ...]
+    has_rate: bool = True  # Whether they do the work of a multiplication by the rate too.
 
 
-def fused_forms(update: UpdateFormulas, change: Polynomial) -> Iterator[Fused]:
-    """Yield the ops that change the weight by this much, and its slots as the update does."""
+def fused_form(update: UpdateFormulas) -> Fused | None:
+    """Return the ops that change the weight and its slots as the update does, if there are such ops."""
+    rest = update.change.factor_of(weight=0)
+    if not (found := update.coefficients(update.change - rest, WEIGHT)):
+        return None
+    fused = next(_without_decay(update, rest), None)
+    if not found[0].terms:
+        return fused
+    decay = _descend(update.handle, -found[0], Call(READ, update.handle))
+    if fused:
+        return replace(fused, writes=(decay, *fused.writes))
+    return None if rest.terms or update.slots else Fused("weight decay", (decay,))
+
+
+def _without_decay(update: UpdateFormulas, change: Polynomial) -> Iterator[Fused]:
     match update.slots:
         case []:
             yield from _descent(update, change)
-        case [velocity]:
-            yield from _momentum(update, change, velocity)
+        case [slot]:
+            yield from _momentum(update, change, slot)
+            yield from _plain_rmsprop(update, change, slot)
         case [_, _]:
             for first, second in permutations(update.slots):
                 yield from _adam(update, change, first, second)
                 yield from _rmsprop(update, change, first, second)
+
+
+def _descend(handle: Value, rate: Polynomial, direction: Polynomial | Call) -> Call:
+    return Call("ResourceApplyGradientDescent", handle, rate, direction)
 
 
 def _is_a_rate(scalar: Polynomial) -> bool:
@@ -61,49 +72,69 @@ def _is_a_rate(scalar: Polynomial) -> bool:
 
 def _descent(update: UpdateFormulas, change: Polynomial) -> Iterator[Fused]:
     """weight -= rate * gradient"""
-    match update.coefficients(change, GRADIENT):
-        case [step] if _is_a_rate(step):
-            yield Fused("SGD update", "ResourceApplyGradientDescent", (-step, GRADIENT))
+    if (step := update.coefficients(change, GRADIENT)) and _is_a_rate(step[0]):
+        yield Fused("SGD update", (_descend(update.handle, -step[0], GRADIENT),))
 
 
 def _momentum(update: UpdateFormulas, change: Polynomial, velocity: Slot) -> Iterator[Fused]:
     """velocity = momentum * velocity + push * gradient, with the rate either in the push or in the weight's change."""
     if not (found := update.coefficients(velocity.formula, velocity.old, GRADIENT)):
         return
-    momentum, push = found
+    (momentum, push), factors = found, update.coefficients(change, velocity.new, GRADIENT)
     for is_nesterov, step in ((False, velocity.new), (True, momentum * velocity.new + push * GRADIENT)):
-        attrs = {"use_nesterov": is_nesterov}
         if change.is_close(step, _ROUNDING):
-            yield Fused("momentum update", "ResourceApplyKerasMomentum", (velocity, -push, GRADIENT, momentum), attrs)
-        factors = update.coefficients(change, velocity.new, GRADIENT)
-        if factors and push.is_close(_ONE, 0) and change.is_close(step * factors[is_nesterov], _ROUNDING):
-            operands = (velocity, -factors[is_nesterov], GRADIENT, momentum)
-            yield Fused("momentum update", "ResourceApplyMomentum", operands, attrs)
+            op, rate = "ResourceApplyKerasMomentum", -push
+        elif factors and push.is_close(_ONE, 0) and change.is_close(step * factors[is_nesterov], _ROUNDING):
+            op, rate = "ResourceApplyMomentum", -factors[is_nesterov]
+        else:
+            continue
+        write = Call(op, update.handle, velocity.handle, rate, GRADIENT, momentum, use_nesterov=is_nesterov)
+        yield Fused("momentum update", (write,), _is_a_rate(rate))
 
 
 def _adam(update: UpdateFormulas, change: Polynomial, mean: Slot, square: Slot) -> Iterator[Fused]:
     """weight -= rate * mean / (sqrt(correction * square) + epsilon), of two moving averages."""
     first, second = _decay(update, mean, GRADIENT), _decay(update, square, GRADIENT * GRADIENT)
     step = update.coefficients(change, mean.new * term(divisor=-1))
-    divisor, radicand = (
-        update.coefficients(update.divided_by, ROOT, _ONE),
-        update.coefficients(update.radicand, square.new),
-    )
-    if first and second and step and divisor and radicand and divisor[0].is_close(_ONE, 0):
-        rate, epsilon = OverRoot(-step[0], radicand[0]), OverRoot(divisor[1], radicand[0])
-        # With both powers at 0, the op leaves the rate as it is given.
-        operands = (mean, square, _ZERO, _ZERO, rate, first, second, epsilon, GRADIENT)
-        yield Fused("Adam update", "ResourceApplyAdam", operands)
+    divisor = update.coefficients(update.divided_by, ROOT, _ONE)
+    correction = update.coefficients(update.radicand, square.new)
+    if first and second and step and divisor and correction and divisor[0].is_close(_ONE, 0):
+        rate, epsilon = (
+            each if correction[0].is_close(_ONE, 0) else Call("Mul", each, Call("Rsqrt", correction[0]))
+            for each in (-step[0], divisor[1])
+        )
+        # With both powers of the decays at 0, the op takes the rate as it is given.
+        scalars = (_ZERO, _ZERO, rate, first, second, epsilon)
+        write = Call("ResourceApplyAdam", update.handle, mean.handle, square.handle, *scalars, GRADIENT)
+        yield Fused("Adam update", (write,))
 
 
 def _rmsprop(update: UpdateFormulas, change: Polynomial, square: Slot, velocity: Slot) -> Iterator[Fused]:
     """velocity = momentum * velocity + rate * gradient / sqrt(square + epsilon), and weight -= velocity."""
-    decay = _decay(update, square, GRADIENT * GRADIENT)
     parts = update.coefficients(velocity.formula, velocity.old, GRADIENT * term(root=-1))
-    radicand = update.coefficients(update.radicand, square.new, _ONE)
-    if decay and parts and radicand and radicand[0].is_close(_ONE, 0) and change.is_close(-velocity.new, 0):
-        operands = (square, velocity, parts[1], decay, parts[0], radicand[1], GRADIENT)
-        yield Fused("RMSprop update", "ResourceApplyRMSProp", operands)
+    if parts and (found := _root_mean_square(update, square)) and change.is_close(-velocity.new, 0):
+        (momentum, rate), (decay, epsilon) = parts, found
+        handles = (update.handle, square.handle, velocity.handle)
+        yield Fused(
+            "RMSprop update", (Call("ResourceApplyRMSProp", *handles, rate, decay, momentum, epsilon, GRADIENT),)
+        )
+
+
+def _plain_rmsprop(update: UpdateFormulas, change: Polynomial, square: Slot) -> Iterator[Fused]:
+    """weight -= rate * gradient / sqrt(square + epsilon). TensorFlow's op for it would need a velocity to write."""
+    step = update.coefficients(change, GRADIENT * term(root=-1))
+    if step and (found := _root_mean_square(update, square)):
+        (decay, epsilon), read = found, Call(READ, square.handle)
+        average = _descend(square.handle, _ONE - decay, Call("Sub", read, Call("Square", GRADIENT)))
+        direction = Call("Mul", GRADIENT, Call("Rsqrt", Call("AddV2", read, epsilon)))
+        yield Fused("RMSprop update", (average, _descend(update.handle, -step[0], direction)))
+
+
+def _root_mean_square(update: UpdateFormulas, square: Slot) -> tuple[Polynomial, Polynomial] | None:
+    """Return the decay and epsilon, if the update's root is that of a moving average of squares plus epsilon."""
+    decay = _decay(update, square, GRADIENT * GRADIENT)
+    parts = update.coefficients(update.radicand, square.new, _ONE)
+    return (decay, parts[1]) if decay and parts and parts[0].is_close(_ONE, 0) else None
 
 
 def _decay(update: UpdateFormulas, slot: Slot, averaged: Polynomial) -> Polynomial | None:

@@ -40,6 +40,7 @@ class UpdateFormulas:
 
     def __init__(self, write: Node, gradient: Value | None, editor: Editor) -> None:
         self.write, self.gradient, self._editor, self._literals = write, gradient, editor, Literals(editor)
+        self.handle = write.inputs[0]
         self.slots: list[Slot] = []
         self.scalars: dict[Value, str] = {}
         self.radicand = self.divided_by = term(0)
@@ -60,7 +61,7 @@ class UpdateFormulas:
     def _of(self, value: Value) -> Polynomial:
         if value is not self.gradient and self._editor.shapes.of(value) != ():
             writes = (use.node for use in value.uses if use.node.op == ASSIGN and use.node is not self.write)
-            if (write := next(writes, None)) and write.inputs[0] is not self.write.inputs[0]:
+            if (write := next(writes, None)) and write.inputs[0] is not self.handle:
                 return self._slot(write.inputs[0]).new
         return self._computed(value)
 
@@ -85,7 +86,7 @@ class UpdateFormulas:
     def _read(self, read: Node) -> Polynomial:
         """A function orders each read after the latest write of its variable, and before the next."""
         handle = read.inputs[0]
-        if handle is self.write.inputs[0]:
+        if handle is self.handle:
             earlier = [each for each in self.write.controls if each.op != READ and handle in each.inputs]
             if read in self.write.controls and set(earlier) <= set(read.controls):
                 return WEIGHT

@@ -1,4 +1,4 @@
-"""Replacing an optimizer's arithmetic with the fused op that computes the same formula."""
+"""Replacing an optimizer's arithmetic with the fused ops that compute the same formula."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from functools import reduce
 from mprewrite.analysis.training.scaled_region import looks_backward
 from mprewrite.edit.builder import Builder, state_shape
 from mprewrite.edit.functions import always_run
-from mprewrite.idioms.polynomials import Polynomial, term
+from mprewrite.idioms.polynomials import Polynomial
 from mprewrite.ir.dtypes import FLOAT32, INT32
 from mprewrite.ir.graph import Graph, Node, Shape, Value
 from mprewrite.ir.reachability import closure
 from mprewrite.ops.families import IN_AN_UPDATE
-from mprewrite.passes.fusing.optimizers import Fused, OverRoot, fused_forms
+from mprewrite.passes.fusing.optimizers import Call, Fused, fused_form
 from mprewrite.passes.fusing.scalars import SharedScalars
-from mprewrite.passes.fusing.update_formulas import GRADIENT, READ, SIGNS, WEIGHT, NoFormula, Slot, UpdateFormulas
+from mprewrite.passes.fusing.update_formulas import GRADIENT, READ, SIGNS, NoFormula, UpdateFormulas
 from mprewrite.passes.simplify.editor import Editor
 
 _MOST_CANDIDATES = 48
@@ -25,11 +25,8 @@ _MOST_CANDIDATES = 48
 
 @dataclass(frozen=True)
 class _Match:
-    """An update that decays its weight, or runs a fused op, or does both in that order."""
-
     update: UpdateFormulas
-    decay: Polynomial  # The share of itself that the weight gains.
-    fused: Fused | None
+    fused: Fused
     region: dict[Node, None]  # The ops that go: the writes, their reads, and what is computed from those.
 
 
@@ -44,8 +41,8 @@ def fuse_updates(graph: Graph, editor: Editor) -> Iterator[str]:
         weights = variables_at.get(write.inputs[0], []) if write.inputs else []
         shape = weights[0].shape if len(weights) == 1 and weights[0].trainable is not False else None
         if shape and min(shape) > 0 and (match := _best_match(write, shape, editor)):
-            _replace(match, _UpdateWriter(match.update, shape, editor, scalars), editor)
-            yield match.fused.kind if match.fused else "weight decay"
+            _Replacer(match, shape, editor, scalars).replace()
+            yield match.fused.kind
 
 
 def _best_match(write: Node, shape: Shape, editor: Editor) -> _Match | None:
@@ -53,11 +50,12 @@ def _best_match(write: Node, shape: Shape, editor: Editor) -> _Match | None:
     matches = []
     for gradient in _possible_gradients(write, editor):
         with suppress(NoFormula):
-            if match := _match(UpdateFormulas(write, gradient, editor), shape, editor):
-                if len(match.update.slots) > 1 or gradient is None:
-                    return match
-                matches.append(match)
-    return max(matches, key=lambda each: (len(each.update.slots), not each.fused or each.fused.has_rate), default=None)
+            update = UpdateFormulas(write, gradient, editor)
+            if (fused := fused_form(update)) and _is_private(update, region := _region(update), shape, editor):
+                matches.append(_Match(update, fused, region))
+                if len(update.slots) > 1 or gradient is None:
+                    break
+    return max(matches, key=lambda each: (len(each.update.slots), each.fused.has_rate), default=None)
 
 
 def _possible_gradients(write: Node, editor: Editor) -> Iterable[Value | None]:
@@ -73,38 +71,12 @@ def _possible_gradients(write: Node, editor: Editor) -> Iterable[Value | None]:
     return dict.fromkeys([None, *squared, *(value for value in values if value.node.op != READ)])
 
 
-def _match(update: UpdateFormulas, shape: Shape, editor: Editor) -> _Match | None:
-    rest = update.change.factor_of(weight=0)
-    decays, fused = update.coefficients(update.change - rest, WEIGHT), next(fused_forms(update, rest), None)
-    if not decays or not (fused or (decays[0].terms and not rest.terms and not update.slots)):
-        return None
-    writes = [update.write, *(slot.write for slot in update.slots)]
-    region = dict.fromkeys([*writes, *_stateful_steps(update, writes)])
-    return _Match(update, decays[0], fused, region) if _is_private(update, region, shape, editor) else None
-
-
-def _replace(match: _Match, writer: _UpdateWriter, editor: Editor) -> None:
-    region = match.region
-    awaited = [before for node in region for before in node.controls if before not in region]
-    added = [writer.decay(match.decay, awaited)] if match.decay.terms else []
-    for node in added + ([writer.fused(match.fused)] if match.fused else []):
-        node.add_control(*awaited)
-        always_run(node)
-        awaited = [node]
-    for user in [user for node in region for user in node.control_users if user not in region]:
-        user.add_control(*awaited)
-    operands = [value.node for node in region for value in node.inputs if value.node not in region]
-    match.update.write.graph.remove(region)
-    editor.discard_ordered(operands)
-
-
-def _stateful_steps(update: UpdateFormulas, writes: list[Node]) -> list[Node]:
-    """Return the update's ops that must go with its writes: its reads, and what is computed from them."""
+def _region(update: UpdateFormulas) -> dict[Node, None]:
+    """Return the update's writes, every read of its slots, its own reads of the weight, and the steps after those."""
     steps = {value.node for value in update.steps}
-    reads = [value.node for value in update.steps if value.node.op == READ]
-    # A write's Python function returns a read, which is traced even if nothing takes it.
-    unused = [use.node for slot in update.slots for use in slot.handle.uses if use.node not in writes]
-    return list(closure([*reads, *unused], lambda node: (each for each in node.successors() if each in steps)))
+    accesses = [use.node for slot in update.slots for use in slot.handle.uses]
+    accesses += [update.write, *(value.node for value in update.steps if value.node.op == READ)]
+    return closure(accesses, lambda node: (each for each in node.successors() if each in steps))
 
 
 def _is_private(update: UpdateFormulas, region: dict[Node, None], shape: Shape, editor: Editor) -> bool:
@@ -121,44 +93,49 @@ def _is_private(update: UpdateFormulas, region: dict[Node, None], shape: Shape, 
     return closure(waiting, Node.successors).keys().isdisjoint(region)
 
 
-class _UpdateWriter:
-    """Adds the ops of one weight's update."""
+class _Replacer:
+    """Puts the fused ops in the place of one weight's update."""
 
-    def __init__(self, update: UpdateFormulas, shape: Shape, editor: Editor, scalars: SharedScalars) -> None:
-        self._update, self._shape, self._editor, self._scalars = update, shape, editor, scalars
-        self._builder, self._handle = Builder.beside(update.write), update.write.inputs[0]
+    def __init__(self, match: _Match, shape: Shape, editor: Editor, scalars: SharedScalars) -> None:
+        self._match, self._shape, self._editor, self._scalars = match, shape, editor, scalars
+        self._builder, region = Builder.beside(match.update.write), match.region
+        self._awaited = [before for node in region for before in node.controls if before not in region]
 
-    def decay(self, factor: Polynomial, awaited: list[Node]) -> Node:
-        read = self._builder.node(READ, self._handle, dtype=FLOAT32)
-        read.add_control(*awaited)
-        weight = state_shape(read.output, self._shape)
-        return self._builder.node("ResourceApplyGradientDescent", self._handle, self._operand(-factor), weight)
+    def replace(self) -> None:
+        region, old = self._match.region, self._match.update.write
+        for call in self._match.fused.writes:
+            write = self._builder.node(call.op, *map(self._operand, call.operands), T=FLOAT32, **call.attrs)
+            write.origin = old.origin
+            write.add_control(*self._awaited)
+            always_run(write)
+            self._awaited = [write]
+        for user in [user for node in region for user in node.control_users if user not in region]:
+            user.add_control(*self._awaited)
+        operands = [value.node for node in region for value in node.inputs if value.node not in region]
+        old.graph.remove(region)
+        self._editor.discard_ordered(operands)
 
-    def fused(self, fused: Fused) -> Node:
-        node = self._builder.node(fused.op, self._handle, *map(self._operand, fused.operands), T=FLOAT32, **fused.attrs)
-        node.origin = self._update.write.origin
-        return node
-
-    def _operand(self, operand: Slot | Polynomial | OverRoot) -> Value:
-        if isinstance(operand, Slot):
-            return operand.handle
-        if isinstance(operand, OverRoot):
-            scalar = self._operand(operand.scalar)
-            if operand.radicand.is_close(term(), 0):
-                return scalar
-            return self._step("Mul", scalar, self._step("Rsqrt", self._operand(operand.radicand)))
-        return self._gradient() if operand is GRADIENT else self._scalar(operand)
+    def _operand(self, operand: Value | Polynomial | Call) -> Value:
+        if isinstance(operand, Value):
+            return operand
+        if isinstance(operand, Polynomial):
+            return self._gradient() if operand is GRADIENT else self._scalar(operand)
+        operands = list(map(self._operand, operand.operands))
+        if operand.op != READ:
+            return self._step(operand.op, *operands)
+        read = self._builder.node(READ, *operands, dtype=FLOAT32)
+        read.add_control(*self._awaited)
+        return state_shape(read.output, self._shape)
 
     def _gradient(self) -> Value:
-        gradient = self._update.gradient
+        gradient = self._match.update.gradient
         assert gradient is not None
         if self._editor.shapes.of(gradient) == self._shape:
             return gradient
-        sizes = self._builder.constant(self._shape, INT32)
-        return state_shape(self._builder.value("BroadcastTo", gradient, sizes), self._shape)
+        return self._step("BroadcastTo", gradient, self._builder.constant(self._shape, INT32))
 
     def _scalar(self, formula: Polynomial) -> Value:
-        tensors = {name: self._scalars.first_like(value) for value, name in self._update.scalars.items()}
+        tensors = {name: self._scalars.first_like(value) for value, name in self._match.update.scalars.items()}
         products = []
         for powers, number in formula.terms.items() or [((), 0.0)]:
             factors = [tensors[name] for name, power in powers for _ in range(power)]
@@ -170,4 +147,6 @@ class _UpdateWriter:
         return reduce(lambda a, b: self._step("AddV2", a, b), products)
 
     def _step(self, op: str, *operands: Value) -> Value:
-        return self._scalars.first_like(state_shape(self._builder.value(op, *operands), ()))
+        is_scalar = all(self._editor.shapes.of(each) == () for each in operands)
+        result = state_shape(self._builder.value(op, *operands), () if is_scalar else self._shape)
+        return self._scalars.first_like(result)

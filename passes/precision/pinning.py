@@ -146,6 +146,8 @@ class Pinning:
                 self._pin([slot], Rank.BORN_HALF, Rule.HALF_IN_INPUT(), is_half=True)
             elif node.op in ops.HALF_BY_DEFAULT:
                 self._pin([slot], Rank.MATMUL, Rule.MATMUL(), is_half=True)
+            elif self._target.is_slow_in_training(node) and self._variant.training.trains:
+                self._pin([slot], Rank.CAUTION, Rule.CPU_KERNEL(f"is slow in {self._target.half.name}"))
             elif node.op == "Cast" and slot.attr == "SrcT":
                 self._pin([slot], Rank.HAZARD, Rule.CONVERSION())
             elif (rule := ops.record(node.op).kept_by) and not self._is_harmless(node):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import tensorflow as tf
+
 from mprewrite.analysis.training.backward_passes import backward_passes
 from mprewrite.analysis.training.scaled_region import looks_backward
 from mprewrite.analysis.training.steps import Training
@@ -23,6 +25,7 @@ from mprewrite.passes.context import Context, Pass
 from mprewrite.passes.default_dtype import with_own_dtype
 from mprewrite.passes.pipeline import run_passes
 from mprewrite.passes.precision.plan import Evidence
+from mprewrite.passes.recipe import Recipe
 from mprewrite.passes.repair.master_weights import master_weights
 from mprewrite.passes.training.conditional_apply import conditional_apply
 from mprewrite.passes.training.gating.finite_writes import is_protected, take_finite_values_only
@@ -43,7 +46,7 @@ def convert_trace(model: Model, name: str, options: Options) -> tuple[Context, l
     compiler = Compiler(model, options)
     # Simplifying drops multiplications by one, which are all that shows where some backward passes start.
     has_gradients = any(map(looks_backward, model.nodes()))
-    recipe = compiler.default_recipe.unsimplified() if has_gradients else compiler.default_recipe
+    recipe = _for_this_machine(compiler.default_recipe.unsimplified()) if has_gradients else compiler.default_recipe
 
     def rewrite(variant: Variant) -> Context:
         refuse_folded_training(variant.training)
@@ -60,6 +63,14 @@ def convert_trace(model: Model, name: str, options: Options) -> tuple[Context, l
     if unmet := unmet_gates(report, options):
         raise GateError(" ".join(unmet), report)
     return context, own_scales
+
+
+def _for_this_machine(recipe: Recipe) -> Recipe:
+    """Return the recipe with a CPU's costs, if it is for any device and the process has no other."""
+    has_only_cpus = all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
+    if recipe.target.device != "any" or not has_only_cpus:
+        return recipe
+    return replace(recipe, target=replace(recipe.target, device="cpu"))
 
 
 def loops_over_steps(context: Context) -> bool:

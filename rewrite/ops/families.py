@@ -24,6 +24,7 @@ WITH_A_LIST = _named("Pad PadV2 MirrorPad MirrorPadGrad Tile BroadcastTo")  # Op
 READING_A_SHAPE = _named("Shape ShapeN Size Rank")
 REARRANGING = _named("Transpose Reshape Tile BroadcastTo ExpandDims Pack SpaceToBatchND")  # They can start a layout.
 SLIDING_A_WINDOW = _named("Conv2D DepthwiseConv2dNative MaxPool AvgPool")  # Over an image's height and width.
+SLOW_IN_BFLOAT16 = _named("Sigmoid SigmoidGrad Erf Erfc Exp")  # On a CPU, they take twice float32's time or more.
 # The ops of the shortest spellings, sorted. simplify leaves a layer that has just these.
 SHORTEST_GELU = ["AddV2", "Erf", "Mul", "Mul", "Mul"]
 SHORTEST_RMS_NORM = ["AddV2", "Mean", "Mul", "Rsqrt", "Square"]

@@ -22,7 +22,7 @@ KERAS = {
     "momentum": (lambda: optimizers.SGD(0.1, 0.9), {"momentum update": 4}),
     "nesterov": (lambda: optimizers.SGD(0.1, 0.9, nesterov=True, clipvalue=0.01), {"momentum update": 4}),
     "rmsprop with momentum": (lambda: optimizers.RMSprop(0.01, momentum=0.5, epsilon=1e-3), {"RMSprop update": 4}),
-    "rmsprop": (lambda: optimizers.RMSprop(0.01, epsilon=1e-3), {}),
+    "rmsprop": (lambda: optimizers.RMSprop(0.01, epsilon=1e-3), {"RMSprop update": 4}),
     "centered rmsprop": (lambda: optimizers.RMSprop(0.01, momentum=0.5, centered=True), {"momentum update": 4}),
     "amsgrad": (lambda: optimizers.Adam(0.1, amsgrad=True), {}),
     "a decay that float32 rounds": (lambda: optimizers.Adam(0.1, beta_2=0.999999), {}),
