@@ -19,6 +19,7 @@ from collections import Counter
 from mprewrite.analysis.training.scaled_region import looks_backward
 from mprewrite.analysis.variables.use import is_write
 from mprewrite.passes.context import Context, named_pass
+from mprewrite.passes.fusing.calls import inline_recorded_calls
 from mprewrite.passes.fusing.layers import layers_in
 from mprewrite.passes.fusing.regions import replace_layer
 from mprewrite.passes.fusing.sums import drop_idle_sums
@@ -36,13 +37,15 @@ def fuse_training(context: Context) -> bool:
     if FUSED_TRAINING not in context.recipe.rewrites or PLANNING in context.options.skip:
         return False
     nodes = context.analyses.flow.live_nodes
-    backward = {node.graph for node in nodes if looks_backward(node)}
-    if not backward or not any(map(is_write, nodes)):
+    if not (any(map(looks_backward, nodes)) and any(map(is_write, nodes))):
         return False
+    if is_inlined := inline_recorded_calls(Editor(context)):
+        context.drop_analyses()
     editor, counts = Editor(context), Counter[str]()
+    backward = {node.graph for node in editor.flow.live_nodes if looks_backward(node)}
     updating = [graph for graph in editor.graphs if not graph.is_top_level]
     editor.graphs = [graph for graph in editor.graphs if graph in backward]
-    for forms in layers_in(editor):
+    for forms in layers_in(editor, backward):
         if replaced := next((layer for layer in forms if replace_layer(layer, editor)), None):
             counts[replaced.kind] += 1
     drop_idle_sums(editor)
@@ -52,4 +55,4 @@ def fuse_training(context: Context) -> bool:
     editor.finish()
     for kind, count in counts.items():
         context.note("fused", kind, f"{counted(count, 'use has', 'uses have')} a spelling with fewer ops")
-    return bool(counts) or editor.edits > 0
+    return is_inlined or bool(counts) or editor.edits > 0

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from dataclasses import replace
 
 import numpy as np
 
+from mprewrite import ops
+from mprewrite.analysis.flow import Flow, carries_numbers
 from mprewrite.analysis.training.scaled_region import looks_backward
 from mprewrite.idioms.gelus import gelus_at
-from mprewrite.idioms.norms import norms_at
+from mprewrite.idioms.norms import Norm, norms_at
 from mprewrite.idioms.swishes import swishes_at
 from mprewrite.idioms.view import Kind, Step
 from mprewrite.ir.dtypes import FLOAT32, WIDE_INTEGERS, Array
-from mprewrite.ir.graph import Node, Value
+from mprewrite.ir.graph import Graph, Node, Use, Value
 from mprewrite.ir.tensors import constant_array
+from mprewrite.ops.schema import Math
 from mprewrite.passes.fusing.activations import Gated
 from mprewrite.passes.fusing.norms import Normalized
 from mprewrite.passes.fusing.spelling import Layer
@@ -22,22 +26,39 @@ from mprewrite.passes.simplify.editor import Editor
 from mprewrite.passes.simplify.view import TensorFlowView
 
 _MOST_ELEMENTS = 32  # Of a list of axes.
+_OWN_NUMBERS = ops.MATMULS | ops.STORED | ops.LOOKUPS | ops.FUSED_NORMS | ops.computing(Math.RANDOM, Math.SHAPE)
 
 
-def layers_in(editor: Editor) -> Iterator[list[Layer]]:
+def layers_in(editor: Editor, graphs: Container[Graph]) -> Iterator[list[Layer]]:
     """Yield each layer, as the ways to say where it starts and ends. The one to try first comes first."""
     view = _ForwardView(editor, Literals(editor))
     for call in view.steps(Kind.POWER, Kind.ERF, Kind.ERFC, Kind.TANH, Kind.SIGMOID):
-        if not looks_backward(call.result.node) and (forms := _forms(view, call, editor)):
+        node = call.result.node
+        if node.graph in graphs and not looks_backward(node) and (forms := _forms(view, call, editor)):
             yield forms
 
 
 def _forms(view: _ForwardView, call: Step[Value], editor: Editor) -> list[Layer]:
     if call.kind is Kind.POWER:
-        norms = filter(None, (Normalized.of(norm, editor.shapes) for norm in norms_at(view, call, is_shared=True)))
+        norms = filter(None, (_normalized(norm, editor) for norm in norms_at(view, call, is_shared=True)))
         return [*sorted(norms, key=lambda norm: (norm.kind != "batch norm", -len(norm.operands)))]
     gelus = (gelu for gelu in gelus_at(view, call, is_shared=True) if gelu.is_one(gelu.scale * gelu.stretch))
     return [*map(Gated.of_gelu, gelus), *map(Gated.of_swish, swishes_at(view, call, is_shared=True))]
+
+
+def _normalized(norm: Norm[Value], editor: Editor) -> Normalized | None:
+    layer = Normalized.of(norm, editor.shapes)
+    return layer and replace(layer, may_fuse=layer.kind == "batch norm" and _is_computed(norm.x, editor.flow))
+
+
+def _is_computed(value: Value, flow: Flow) -> bool:
+    """Return whether every input reaches the tensor through a matmul, and so cannot give it a huge offset."""
+
+    def passes(use: Use) -> bool:
+        return carries_numbers(use) and use.node.op not in _OWN_NUMBERS
+
+    ends = (each for each in flow.upstream([value], passes) if not any(map(carries_numbers, flow.sources(each))))
+    return all(each.node.op in _OWN_NUMBERS for each in ends)
 
 
 class Literals:

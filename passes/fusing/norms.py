@@ -24,6 +24,7 @@ class Normalized:
     epsilon: float
     gain_shape: Shape | None  # None if there is no gain.
     offset_shape: Shape | None
+    may_fuse: bool = False  # Some kernels take the mean's square from the mean square, which a huge offset would spoil.
 
     @classmethod
     def of(cls, norm: Norm[Value], shapes: Shapes) -> Normalized | None:
@@ -35,7 +36,8 @@ class Normalized:
         if not shape or any(part and not _is_repeated(size, shape) for part, size in zip(parts, sizes, strict=True)):
             return None
         axes = tuple(axis % len(shape) for axis in norm.axes)
-        return cls((norm.x, *filter(None, weights)), norm.inner, shape, axes, norm.is_centered, norm.epsilon, *sizes)
+        operands = (norm.x, *filter(None, weights))
+        return cls(operands, norm.inner, shape, axes, norm.is_centered, norm.epsilon, sizes[0], sizes[1])
 
     @property
     def kind(self) -> str:
@@ -91,7 +93,7 @@ class Normalized:
 
     def build(self, write: NodeWriter) -> Spelled[Value]:
         axis = self._channel_axis
-        return self.spell(write, list(self.operands)) if axis is None else self._fused(write, axis)
+        return self.spell(write, list(self.operands)) if axis is None or not self.may_fuse else self._fused(write, axis)
 
     def _fused(self, write: NodeWriter, axis: int) -> Spelled[Value]:
         x, channels, is_last = self.operands[0], self.shape[axis], axis == len(self.shape) - 1

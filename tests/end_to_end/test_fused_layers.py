@@ -16,6 +16,7 @@ from support.fusing import (
     Block,
     assert_updates_agree,
     fused,
+    respelled,
     respelled_block,
     respelled_keras,
 )
@@ -23,7 +24,7 @@ from support.graphs import all_nodes, error, normal, v1
 from support.idioms import SHAPE, Speller
 from support.live import assert_trace_fits_a_gpu, mixed, values
 from support.saved import convert, meta_graph
-from support.trainers import NO_CASTS, assert_skips, assert_trains_alike, opened, save_v1_trainer, trained
+from support.trainers import NO_CASTS, X, Y, assert_skips, assert_trains_alike, opened, save_v1_trainer, trained
 
 SEEDS = range(int(os.environ.get("MPREWRITE_SPELLINGS", 4)))
 SPELLINGS = [(kind, i) for kind, spellings in LAYERS.items() for i in range(len(spellings))]
@@ -115,6 +116,52 @@ def test_each_of_two_tapes_gets_its_own_backward_pass():
                 weight.assign_sub(parts[0] + 0.5 * parts[1])
 
     assert respelled_block(lambda: batch_norm, block=TwoLosses) == {"batch norm": 1}
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_layer_within_a_function_that_the_tape_records(depth):
+    def make_layer():
+        inner = tf.function(lambda x, *weights: tf.nn.gelu(batch_norm(x, *weights)))
+        return inner if depth == 1 else tf.function(lambda *operands: 2 * inner(*operands))
+
+    assert respelled_block(make_layer, free_axes=1) == {"batch norm": 1, "GELU": 1}
+
+
+def test_fine_tuning_a_loaded_model_whose_statistics_move(tmp_path):
+    keras.utils.set_random_seed(0)
+    hidden = [layers.Dense(8), layers.BatchNormalization(), layers.Dense(8, "gelu"), layers.LayerNormalization()]
+    root, model = tf.Module(), keras.Sequential([keras.Input((8,)), *hidden, layers.Dense(4)])
+    root.weights = [weight.value for weight in model.weights]
+    root.call = tf.function(lambda x: model(x, training=True), [tf.TensorSpec([None, 8])])
+    tf.saved_model.save(root, str(tmp_path))
+
+    def make():
+        loaded, optimizer = tf.saved_model.load(str(tmp_path)), keras.optimizers.SGD(0.1, 0.5)
+        trained = [weight for weight in loaded.weights if weight.trainable]
+
+        def step(x, y):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(tf.square(loaded.call(x) + loaded.call(2 * x) - y))
+            optimizer.apply(tape.gradient(loss, trained), trained)
+
+        return step, list(loaded.weights)
+
+    assert respelled(make, X, Y, steps=3) == {"batch norm": 2, "GELU": 2, "layer norm": 2, "momentum update": 10}
+
+
+@pytest.mark.parametrize("offset", [0, 3000])
+def test_under_xla_a_batch_norm_trains_as_before_even_on_raw_inputs(offset):
+    x = offset + normal(16, 8)
+
+    def make():
+        keras.utils.set_random_seed(0)
+        norms = [layers.BatchNormalization(momentum=0.5) for _ in range(2)]
+        model = keras.Sequential([keras.Input((8,)), norms[0], layers.Dense(8, "silu"), norms[1], layers.Dense(4)])
+        model.compile(keras.optimizers.RMSprop(0.01, momentum=0.5, epsilon=1e-3), "mse")
+        model.optimizer.build(model.trainable_weights)
+        return lambda x: model.train_step((x, Y)), model.weights
+
+    assert respelled(make, x, jit_compile=True, tolerance=3e-3)["batch norm"] == 2
 
 
 def with_gradient(change):

@@ -82,12 +82,15 @@ def assert_updates_agree(start, expected, actual, tolerance=2e-4):
         assert np.linalg.norm(np.float64(got) - wanted) <= allowed, f"variable {i}"
 
 
-def respelled(make, *batch, signature=None, steps=2, options=RESPELLING_ALONE, tolerance=2e-4):
+def respelled(make, *batch, signature=None, steps=2, options=RESPELLING_ALONE, tolerance=2e-4, jit_compile=None):
     """Train what `make` returns, a step and its variables, with and without mprewrite. Return what was fused."""
     results = []
     for wrap in (lambda function: function, lambda function: mixed(function, **options)):
         step, variables = make()
-        start, function = values(variables), wrap(tf.function(step, signature, autograph=False))
+        start, function = (
+            values(variables),
+            wrap(tf.function(step, signature, autograph=False, jit_compile=jit_compile)),
+        )
         for _ in range(steps):
             function(*batch)
         results.append(values(variables))
