@@ -31,6 +31,7 @@ benchmark: speed
 	$(BIN)/python benchmarks/scaling.py out/scaling
 	$(BIN)/python benchmarks/streaming.py out/streaming
 	$(BIN)/python benchmarks/training.py out/training
+	$(BIN)/python benchmarks/training_race.py
 
 speed: install $(VENV)/benchmark-tools
 	$(BIN)/python benchmarks/speed.py out/benchmark

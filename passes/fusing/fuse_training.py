@@ -54,5 +54,5 @@ def fuse_training(context: Context) -> bool:
     move_biases(editor)
     editor.finish()
     for kind, count in counts.items():
-        context.note("fused", kind, f"{counted(count, 'use has', 'uses have')} a spelling with fewer ops")
+        context.note("fused", kind, f"is respelled with fewer ops in {counted(count, 'place')}")
     return is_inlined or bool(counts) or editor.edits > 0

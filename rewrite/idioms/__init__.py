@@ -1,7 +1,7 @@
 """Recognizing layers by what they compute, however they are spelled, in TensorFlow and ONNX graphs alike.
 
 A matcher reads a graph through a `View` and never edits it. It yields matches, which are frozen values such as a
-`Norm`. The rewrites are in `passes/simplify/` and `onnx/fusing/`.
+`Norm`. The rewrites are in `passes/simplify/`, `passes/fusing/` and `onnx/fusing/`.
 
 To add an idiom:
 

@@ -9,9 +9,10 @@ import speed
 import tensorflow as tf
 from alternation import take_turns
 from cpu_race import milliseconds
-from gpu_work import bytes_written, count_work, kernels
+from gpu_work import bytes_written, count_work, kernels, step_kernels
 from networks import exported
 from sessions import saved_model_runner
+from trainers import TRAINERS, step_of
 
 import mprewrite
 
@@ -30,6 +31,24 @@ def matmul_and_tanh(tmp_path_factory):
 def test_kernels_leave_out_shapes_and_views_and_include_casts(matmul_and_tanh):
     assert kernels(matmul_and_tanh) == 2
     assert kernels(matmul_and_tanh, with_grappler=True) == 2 + 3  # The input, the weights and the output are cast.
+
+
+def test_a_step_counts_the_writes_that_no_output_needs():
+    weights = tf.Variable(tf.ones(4))
+
+    @tf.function
+    def step(x):
+        weights.assign_sub(tf.tanh(x))
+        return tf.exp(x)
+
+    assert step_kernels(step, tf.ones(4)) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "most"), [("convnet", 0.6), ("resnet", 0.6), ("transformer", 0.8)])
+def test_a_float16_step_launches_fewer_kernels_than_under_the_keras_policy(name, most):
+    ours, theirs = (step_kernels(*step_of(TRAINERS[name], each, "float16")) for each in ("mprewrite", "keras"))
+    assert ours <= most * theirs
 
 
 def test_bytes_are_those_of_computed_tensors(matmul_and_tanh):

@@ -18,7 +18,7 @@ GAIN, OFFSET = 1 + normal(WIDTH, seed=5, scale=0.2), normal(WIDTH, seed=6, scale
 
 def fused(report):
     """Return how many layers and updates of each kind the report says were respelled."""
-    return Counter({each.subject: int(each.detail.split()[0]) for each in findings(report, "fused")})
+    return Counter({each.subject: int(each.detail.split()[-2]) for each in findings(report, "fused")})
 
 
 def batch_norm(s, x, gain, offset):
