@@ -121,7 +121,7 @@ def _rewrite_parser() -> _Parser:
     add("--loss-scale", metavar="dynamic|none|NUMBER|FILE.json", help="default dynamic; none for bfloat16")
     add("--initial-scale", type=float, metavar="S", help="default 32768")
     add("--growth-steps", type=int, metavar="N", help="finite steps before the scale doubles (default 2000)")
-    add("--min-scale", type=float, metavar="S", help="default 1")
+    add("--min-scale", type=float, metavar="S", help="default 1, or less while the loss is finite")
     add = parser.add_argument_group("output").add_argument
     meaning = "compile the numeric core with XLA, or take compilation off (default: as in the input)"
     add("--xla", action=argparse.BooleanOptionalAction, help=meaning)

@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any, Protocol, TypeGuard, runtime_checkable
 
 from mprewrite.errors import UsageError
 from mprewrite.text_files import read_text
@@ -17,20 +17,28 @@ _WRAPPERS = ("LossScaleOptimizer", "LossScaleOptimizerV1", "LossScaleOptimizerV3
 _OWN_CLASS = "mprewrite.LossScale"
 
 
+@runtime_checkable
+class Configurable(Protocol):
+    """A loss scale of TensorFlow's, such as `tf.compat.v1.mixed_precision.DynamicLossScale`."""
+
+    def get_config(self) -> Mapping[str, Any]: ...
+
+
 @dataclass(frozen=True, kw_only=True)
 class LossScale:
     """The settings for loss scaling.
 
-    A dynamic scale doubles after `growth_steps` finite steps and halves on overflow; a fixed one stays.
+    A dynamic scale doubles after `growth_steps` finite steps and halves on overflow; a fixed one stays. Without a
+    `min_scale`, it falls below 1 only while the loss is finite, and starts again once the gradients have become small.
     """
 
     dynamic: bool = True
     initial_scale: float = 2.0**15
     growth_steps: int = 2000
-    min_scale: float = 1.0
+    min_scale: float | None = None
 
     def __post_init__(self) -> None:
-        for name in ("initial_scale", "min_scale"):
+        for name in ("initial_scale",) if self.min_scale is None else ("initial_scale", "min_scale"):
             value = getattr(self, name)
             if not _is_number(value) or not _FLOAT32_RANGE[0] <= value <= _FLOAT32_RANGE[1]:
                 raise UsageError(f"The loss scale's {name} is {value!r}. Give a positive number, finite in float32.")
@@ -38,7 +46,7 @@ class LossScale:
             raise UsageError(f"The loss scale's growth_steps is {self.growth_steps!r}. Give a positive whole number.")
         if not isinstance(self.dynamic, bool):
             raise UsageError(f"The loss scale's dynamic is {self.dynamic!r}. Give true or false.")
-        if self.dynamic and self.min_scale > self.initial_scale:
+        if self.dynamic and self.min_scale is not None and self.min_scale > self.initial_scale:
             raise UsageError(f"The initial scale {self.initial_scale:g} is below the minimum. Lower --min-scale.")
 
     def to_config(self) -> dict[str, Any]:
@@ -78,9 +86,8 @@ class LossScale:
     @classmethod
     def _of(cls, dynamic: bool, initial: Any, steps: Any) -> LossScale:
         initial = cls.initial_scale if initial is None and dynamic else initial
-        floor = min(initial, 1.0) if _is_number(initial) else 1.0
         steps = cls.growth_steps if steps is None else steps
-        return cls(dynamic=dynamic, initial_scale=initial, growth_steps=steps, min_scale=floor)
+        return cls(dynamic=dynamic, initial_scale=initial, growth_steps=steps)
 
 
 def _is_number(value: object) -> TypeGuard[float]:
@@ -110,11 +117,13 @@ def is_scale_file(given: object) -> TypeGuard[str | os.PathLike[str]]:
 
 
 def parse_loss_scale(given: object) -> LossScale | None:
-    """Return the scale that a word, a number, a config or a JSON file stands for, or None for "none"."""
+    """Return the scale that a word, a number, a config, a JSON file or an object stands for, or None for "none"."""
     if isinstance(given, LossScale):
         return given
     if isinstance(given, Mapping):
         return LossScale.from_config(given)
+    if isinstance(given, Configurable) and not isinstance(given, type):
+        return LossScale.from_config({"class_name": type(given).__name__, "config": given.get_config()})
     try:
         if is_scale_file(given):
             return LossScale.from_config(json.loads(read_text(Path(given))))

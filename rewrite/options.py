@@ -15,7 +15,7 @@ from typing import Annotated, Any, get_args, get_origin, get_type_hints
 from msgspec import Meta, ValidationError, convert
 
 from mprewrite.errors import UsageError
-from mprewrite.loss_scale import LossScale, parse_loss_scale
+from mprewrite.loss_scale import Configurable, LossScale, parse_loss_scale
 from mprewrite.metric import Check, parse_metric
 from mprewrite.sample_paths import as_path
 
@@ -107,7 +107,7 @@ class Options:
     min_speedup: Amount | None = None
     signature: Text | None = None
     verify: Switch = True
-    loss_scale: LossScale | PathLike | float | Mapping[str, Any] | None = None
+    loss_scale: LossScale | Configurable | PathLike | float | Mapping[str, Any] | None = None
     initial_scale: Amount | None = None
     growth_steps: Count | None = None
     min_scale: Amount | None = None
@@ -157,6 +157,8 @@ def checked_option(name: str, given: Any, label: str) -> Any:
         return _pixel_range(given, label)
     if name == "metrics":
         return _metrics(given, label)
+    if name == "loss_scale" and isinstance(given, Configurable):
+        return parse_loss_scale(given)  # Options are copied and pickled, and TensorFlow's object may hold variables.
     if name == "columns" and isinstance(given, str):
         given = _split_columns(given)
     hint = _TYPES[name]

@@ -32,20 +32,27 @@ from mprewrite.analysis.variables.use import is_write
 from mprewrite.edit.builder import Builder
 from mprewrite.edit.functions import always_run
 from mprewrite.edit.variables.changes import handle_in
-from mprewrite.ir.dtypes import FLOAT32, FLOATS, INT64
+from mprewrite.ir.dtypes import FLOATS, INT64
 from mprewrite.ir.graph import Node, Value
 from mprewrite.ir.model import Variable
 from mprewrite.loss_scale import LossScale
 from mprewrite.passes.context import Context, named_pass
 from mprewrite.passes.precision.plan import Plan
 from mprewrite.passes.training.gating.callers import CallerGates
-from mprewrite.passes.training.gating.finite_writes import is_protected, take_finite_values_only, written_position
+from mprewrite.passes.training.gating.finite_writes import (
+    is_protected,
+    take_finite_values_only,
+    written_position,
+    zero_what_is_not_finite,
+)
 from mprewrite.passes.training.gating.numeric_checks import hold_back_numeric_checks
 from mprewrite.passes.training.gating.restores import add_restores
 from mprewrite.passes.training.gating.writes import IsHeld, gate_in_place, gate_with_if
+from mprewrite.passes.training.next_scale import next_scale
 from mprewrite.passes.training.step_state import StepState
 from mprewrite.wording import counted
 
+_SMALLEST_EPSILON = 2.0**-126  # It turns 0 / 0 into 0, and changes nothing else.
 _MANUAL_UPDATE_DETAIL = (
     "updates weights, but from no backward pass that TensorFlow built, so nothing is scaled and a small "
     "hand-written gradient may underflow; use a tape, or --dtype bfloat16"
@@ -73,6 +80,7 @@ def conditional_apply(context: Context) -> bool:
     skipping = SkipPlan(training, {state.step: flag for state, flag in flags.items()})
     writes = dict.fromkeys([*_unprotected_writes(training, skipping), *overflowing])
     is_edited = [_protect(write, training, context, skipping.undone.get(write, False)) for write in writes]
+    _protect_unchecked_updates(list(flags), training, context)
     if flags:
         _gate_steps(flags, skipping, context.loss_scale, context)
     return bool(flags) or any(is_edited)
@@ -84,6 +92,18 @@ def _protect(write: Node, training: Training, context: Context, or_zero: bool = 
         return True
     context.note("warning", write, "cannot wait for the flag, and may write values that are not finite")
     return False
+
+
+def _protect_unchecked_updates(states: list[StepState], training: Training, context: Context) -> None:
+    """Keep NaN out of the risky updates that no flag can test, because they are computed after or within a write."""
+    for use in dict.fromkeys(use for state in states for use in state.risky.unchecked):
+        if use.position != written_position(use.node):  # Such as the rate of an optimizer's op.
+            zero_what_is_not_finite(use)
+        elif not is_protected(use.node):
+            _protect(use.node, training, context)
+    for node, position in (use for state in states for use in state.risky.zero_epsilons):
+        old = node.inputs[position]
+        node.set_input(position, Builder.beside(node).within(old).constant(_SMALLEST_EPSILON, old.dtype))
 
 
 def _gate_steps(flags: dict[StepState, Value], skipping: SkipPlan, rule: LossScale, context: Context) -> None:
@@ -188,11 +208,8 @@ def _update_state(state: StepState, flag: Value, rule: LossScale, flow: Flow) ->
         if rule.dynamic:
             is_due = builder.value("GreaterEqual", count, builder.constant(rule.growth_steps, INT64))
             goes_on = builder.value("LogicalAnd", flag, builder.value("LogicalNot", is_due))
-            doubled = builder.value("Mul", scale, builder.constant(2, FLOAT32))
-            grows = builder.value("LogicalAnd", is_due, builder.value("IsFinite", doubled))
-            halved = builder.value("Mul", scale, builder.constant(0.5, FLOAT32))
-            shrunk = builder.value("Maximum", halved, builder.constant(rule.min_scale, FLOAT32))
-            new_scale = builder.value("Select", flag, builder.value("Select", grows, doubled, scale), shrunk)
+            assert state.signals is not None
+            new_scale = next_scale(builder, scale, is_due, state.signals, rule)
             updates.append(builder.node("AssignVariableOp", handles["loss_scale"], new_scale))
         new_count = builder.value("Select", goes_on, count, builder.constant(0, INT64))
         updates.append(builder.node("AssignVariableOp", handles["good_steps"], new_count))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from functools import cache
 
+from mprewrite.analysis.training.losses import losses_of
+from mprewrite.analysis.training.risky_updates import RiskyUpdates, risky_updates
 from mprewrite.analysis.training.roles import VariableRoles
 from mprewrite.analysis.training.steps import Step, Training
 from mprewrite.edit.builder import Builder
@@ -14,6 +16,7 @@ from mprewrite.ir.frames import Branch, ControlFlowNesting, Frames, Loop, loops
 from mprewrite.ir.graph import Graph, Node, Value
 from mprewrite.ir.model import Variable
 from mprewrite.ops import ENTERS
+from mprewrite.passes.training.next_scale import Signals
 
 
 @dataclass(eq=False)
@@ -30,7 +33,10 @@ class StepState:
     scale: Value | None = None
     checked: list[Value] = field(init=False)
     roles: VariableRoles = field(init=False)
-    flag: Value | None = None
+    losses: list[Value] = field(init=False)
+    risky: RiskyUpdates = field(init=False)
+    flag: Value | None = None  # Whether the step is applied. It waits for the signals.
+    signals: Signals | None = None
     _passed: dict[tuple[Value, Node], dict[Graph, Value]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -39,6 +45,7 @@ class StepState:
         step, frames = self.step, self.frames(self.step.graph)
         self.nesting, self.checked = step.nesting, step.finished
         self.roles = self.training.roles  # Computed now, before edits that would mislead the analysis.
+        self.losses, self.risky = losses_of(step, self.training), risky_updates(step, self.training)
         inside = [v for v in step.region.values if v.node.graph is step.graph and frames.of_value(v) == self.nesting]
         # Builds what happens once per step, also where the step lies in a v1 loop or branch.
         self.builder = Builder(step.graph).within(inside[0]) if self.nesting and inside else Builder(step.graph)

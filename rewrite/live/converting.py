@@ -10,10 +10,10 @@ from mprewrite.analysis.training.steps import Training
 from mprewrite.driver.converting import best_result
 from mprewrite.gates import enforce_gates
 from mprewrite.ir.dtypes import FLOATS, HALVES
-from mprewrite.ir.graph import Value
+from mprewrite.ir.graph import RESULT, Value
 from mprewrite.ir.model import Model, Variable
 from mprewrite.live.folded_weights import refuse_folded_training
-from mprewrite.ops import LOOPS
+from mprewrite.ops import CALLERS, LOOPS, SHAPE_READERS
 from mprewrite.options import Options, chosen_loss_scale
 from mprewrite.passes.compiler import Compiler
 from mprewrite.passes.context import Context, Pass
@@ -21,6 +21,7 @@ from mprewrite.passes.pipeline import run_passes
 from mprewrite.passes.precision.plan import Evidence
 from mprewrite.passes.repair.master_weights import master_weights
 from mprewrite.passes.training.conditional_apply import conditional_apply
+from mprewrite.passes.training.gating.empty_sums import accumulation_counts, keep_counts_above_zero
 from mprewrite.passes.training.gating.finite_writes import is_protected, take_finite_values_only
 from mprewrite.passes.training.loss_scale import scale_loss
 from mprewrite.passes.variant import Variant
@@ -67,7 +68,10 @@ def _rewrite(compiler: Compiler, variant: Variant) -> Context:
     returned = _returned_gradients(training) if chosen_loss_scale(compiler.options) else []
     is_half = any(value.dtype in HALVES for value in returned)
     evidence = Evidence({value.node.key: Rule.UNSCALED_GRADIENT() for value in returned})
+    counts = accumulation_counts(training)
     context = compiler.apply(variant, compiler.plan(variant, evidence), in_place=True)
+    if counts:
+        run_passes([Pass(conditional_apply.name, lambda context: keep_counts_above_zero(counts, context))], context)
     if context.loss_scale and not training.trains:
         run_passes([Pass(conditional_apply.name, _protect_weights)], context)
     if context.loss_scale and context.plan.half_ops():
@@ -103,7 +107,7 @@ def _widen_trained_variables(model: Model, options: Options) -> list[Finding]:
 def _protect_weights(context: Context) -> bool:
     """Keep NaN out of the weights and slots of a function that applies the gradients of another.
 
-    If the other function skipped all its steps, this one may divide a sum of 0 by a count of 0.
+    If the other function skipped all its steps, this one may divide a sum of 0 by its norm.
     """
     writes, is_edited = context.analyses.training.writes, False
     if any("Apply" in write.op or variable.trainable for write, written in writes.items() for variable in written):
@@ -121,4 +125,11 @@ def _returned_gradients(training: Training) -> list[Value]:
     ahead_of_updates = flow.upstream(value for step in training.steps for value in step.region.values)
     regions = backward_passes(flow, training.writes)[1]
     unused = (region for region in regions if ahead_of_updates.keys().isdisjoint(region.tainted))
-    return [value for region in unused for value in region.tainted if value not in training.unscalable_gradients]
+    # Forward-mode differentiation leaves backward passes behind that nothing reads.
+    effects = [node for node in flow.live_nodes if node.is_stateful and node.op not in CALLERS]
+    seen = flow.upstream(
+        (use.value for node in effects for use in node.reads() if node.op != RESULT or flow.is_public(node.graph)),
+        lambda use: use.node.op not in SHAPE_READERS,
+    )
+    returned = (region for region in unused if not seen.keys().isdisjoint(region.tainted))
+    return [value for region in returned for value in region.tainted if value not in training.unscalable_gradients]

@@ -39,12 +39,14 @@ class StallWatch:
         """Trace the ops that count stalled steps in one set of variables, around the ops that take those steps."""
         counter, skipped, scale = variables["stalled_steps"], variables["skipped_steps"], self._scale
         assert scale is not None
-        before = skipped.read_value()
+        before, scale_before = skipped.read_value(), variables["loss_scale"].read_value()
         yield
         added = skipped - before
         is_stalled = tf.equal(variables["good_steps"], 0) if is_scaled else added > 0
         if is_scaled and scale.dynamic:
-            is_stalled &= variables["loss_scale"] <= scale.min_scale
+            is_stalled &= variables["loss_scale"] <= (scale.min_scale or 1)
+            if scale.min_scale is None:  # Below 1, it goes on falling for as long as that may help.
+                is_stalled &= (variables["loss_scale"] == 1) | (variables["loss_scale"] >= scale_before)
         counter.assign((counter + added) * tf.cast(is_stalled, tf.int64), read_value=False)
         self._counters[id(counter)] = counter, f"{_STALLED} {_explanation(scale if is_scaled else None)}"
 
@@ -123,6 +125,11 @@ def _is_within_loop(function: Any) -> bool:
 def _explanation(scale: LossScale | None) -> str:
     if scale is None:
         return f"Their gradients are not finite: the function's own loss scale is too high, {_CAUSES}. {_CURE}"
+    if scale.dynamic and scale.min_scale is None:
+        return (
+            "Their gradients are not finite even at the smallest loss scale, 1 unless the loss is finite. "
+            f"Probably {_CAUSES}. {_CURE}"
+        )
     if scale.dynamic:
         return (
             f"Their gradients are not finite even at the smallest loss scale, {scale.min_scale:g}. "

@@ -24,7 +24,7 @@ from mprewrite.ir.tensorflow_internals import GraphDef
 from mprewrite.judging.judge import Results
 from mprewrite.judging.updates import Change
 
-_MOST_SKIPS = 40
+_MOST_SKIPS = 70  # Enough for the default scale to fall as far as it can.
 _NUDGE = 1 + 3e-6
 _NO_KERNEL = re.compile(
     r"No OpKernel was registered|No registered '[^']*' OpKernel|Could not find device for node|not among the platforms"

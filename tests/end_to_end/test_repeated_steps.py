@@ -70,7 +70,7 @@ def test_streamed_samples_keep_their_draws_after_a_late_skip(tmp_path):
 def test_a_batch_that_no_scale_cures_leaves_the_later_ones_comparable(tmp_path):
     model, samples = save_step(tmp_path, stateful_dropout), growing_batches(4)
     samples[1]["x"] *= 100
-    out, _ = convert(model)
+    out, _ = convert(model, min_scale=1)
     trainer = tf.saved_model.load(str(out))
     for _ in range(20):
         trainer.serve(samples[1]["x"])

@@ -283,7 +283,9 @@ def test_step_that_overflows_at_the_smallest_scale_is_a_warning(tmp_path):
         return loss
 
     model = save_trainer(tmp_path, step)
-    assert ["--min-scale" in f.detail for f in findings(convert(model, verify=True)[1], "warning")] == [True]
+    warnings = findings(convert(model, verify=True, min_scale=1)[1], "warning")
+    assert ["--min-scale" in f.detail for f in warnings] == [True]
+    assert not findings(convert(model, verify=True)[1], "warning")
     assert not findings(convert(model, verify=True, min_scale=1e-6)[1], "warning")
 
 

@@ -1,7 +1,9 @@
 import json
+import pickle
 
 import keras
 import pytest
+import tensorflow as tf
 import tf_keras
 
 from mprewrite import LossScale, Options, UsageError
@@ -45,8 +47,18 @@ def test_every_form_is_read(tmp_path):
                 assert chosen_loss_scale(Options(loss_scale=given)) == expected
 
 
-def test_own_config_keeps_the_minimum():
-    scale = LossScale(min_scale=0.125)
+def test_tensorflows_own_objects_are_read():
+    scales = tf.compat.v1.mixed_precision
+    for given, expected in ((scales.DynamicLossScale(512, 7), DYNAMIC), (scales.FixedLossScale(128), FIXED)):
+        assert chosen_loss_scale(pickle.loads(pickle.dumps(Options(loss_scale=given)))) == expected
+    for given in (scales.DynamicLossScale(multiplier=3), scales.DynamicLossScale, keras.optimizers.SGD()):
+        with pytest.raises(UsageError):
+            Options(loss_scale=given)
+
+
+@pytest.mark.parametrize("minimum", [None, 1, 0.125])
+def test_own_config_keeps_the_minimum(minimum):
+    scale = LossScale(min_scale=minimum)
     assert LossScale.from_config(json.loads(json.dumps(scale.to_config()))) == scale
 
 

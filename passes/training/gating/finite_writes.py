@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mprewrite.edit.builder import Builder
-from mprewrite.ir.graph import SCOPE, Node, Value, shape_of
+from mprewrite.ir.graph import SCOPE, Node, Use, Value, shape_of
 from mprewrite.ir.model import Variable
 
 _NEUTRAL = {"Add": "ZerosLike", "Sub": "ZerosLike", "Mul": "OnesLike", "Div": "OnesLike"}
@@ -34,8 +34,9 @@ def take_finite_values_only(write: Node, variables: list[Variable], or_zero: boo
     op, position = write.op.removeprefix("Resource").removesuffix("VariableOp"), written_position(write)
     builder, value = Builder.beside(write), write.inputs[position]
     if or_zero or "Apply" in op:
-        choice, fallback = "Select", builder.value("ZerosLike", value)
-    elif op[-3:] in _NEUTRAL:
+        zero_what_is_not_finite(Use(write, position))
+        return True
+    if op[-3:] in _NEUTRAL:
         choice, fallback = "Select", builder.value(_NEUTRAL[op[-3:]], value)
     elif op == "Assign" and _may_resize(write, variables):
         return False
@@ -44,6 +45,13 @@ def take_finite_values_only(write: Node, variables: list[Variable], or_zero: boo
         choice, fallback = "Select" if op == "Assign" else "SelectV2", _overwritten(write, op, builder)
     write.set_input(position, builder.value(choice, builder.value("IsFinite", value), value, fallback))
     return True
+
+
+def zero_what_is_not_finite(use: Use) -> None:
+    """Give the reader zero in place of each element that is not finite."""
+    builder, value = Builder.beside(use.node), use.value
+    zeros = builder.value("ZerosLike", value)
+    use.node.set_input(use.position, builder.value("Select", builder.value("IsFinite", value), value, zeros))
 
 
 def _may_resize(assign: Node, variables: list[Variable]) -> bool:

@@ -10,7 +10,8 @@ from mprewrite import ops
 from mprewrite.analysis.constants import uniform_value
 from mprewrite.analysis.flow import Flow, carries_numbers
 from mprewrite.analysis.training.linearity import linearity
-from mprewrite.analysis.training.scaled_region import ScaledRegion, is_zero
+from mprewrite.analysis.training.scaled_region import ScaledRegion
+from mprewrite.analysis.training.zeros import is_zero
 from mprewrite.ir.calls import callees
 from mprewrite.ir.dtypes import FLOATS
 from mprewrite.ir.graph import Graph, Node, Use, Value
@@ -60,7 +61,7 @@ def backward_passes(flow: Flow, writes: Mapping[Node, list[Variable]]) -> tuple[
             continue
         if fed:
             training.append(BackwardPass(ones, region, fed))
-            claimed.update(flow.upstream(region.coefficients(region.values)))
+            claimed.update(region.prerequisites())
             scaled.update(region.tainted)
         else:
             forward.append(region)
@@ -112,13 +113,13 @@ def _has_initial_gradient_name(node: Node) -> bool:
 def _is_whole_gradient(region: ScaledRegion) -> bool:
     """Return whether the initial gradient reaches the update unchanged, as when the loss is a variable itself.
 
-    Ones that feed a Select are a fallback value, and do not count.
+    Ones that feed a Select are a fallback value, and ones that are added advance a counter.
     """
     ones, *others = region.values
     return (
         _has_initial_gradient_name(ones.node)
         and all(value.node.op in ops.VIEWS for value in others)
-        and not any(use.node.op.startswith("Select") for use in ones.uses)
+        and not any(use.node.op.startswith(("Select", "Add", "AssignAdd")) for use in ones.uses)
         and not any(value.node.op in ops.MATMULS for value in region.tainted)
     )
 

@@ -21,6 +21,11 @@ def is_running_sum(variable: Variable, influence: Influence) -> bool:
     return any(_added(write, variable, influence) for write in influence.writes_of[variable])
 
 
+def only_grows(variable: Variable, influence: Influence) -> bool:
+    """Return whether every write adds to the variable, so that none resets it."""
+    return all(_added(write, variable, influence) for write in influence.writes_of[variable])
+
+
 def _added(write: Node, variable: Variable, influence: Influence) -> Value | None:
     """Return the term that the write adds to the variable, or None if it is no sum or the term reads the variable."""
     value, own = write.inputs[-1], influence.reads_of[variable]

@@ -9,7 +9,8 @@ from mprewrite.analysis.constants import source_of, uniform_value
 from mprewrite.analysis.flow import Flow, carries_numbers
 from mprewrite.analysis.training.backward_passes import named_initial_gradients
 from mprewrite.analysis.training.linearity import linearity
-from mprewrite.analysis.training.scaled_region import COPIES_AND_SUMS, is_zero, looks_backward
+from mprewrite.analysis.training.scaled_region import COPIES_AND_SUMS, looks_backward
+from mprewrite.analysis.training.zeros import is_zero
 from mprewrite.ir.dtypes import FLOATS
 from mprewrite.ir.graph import RESULT, Use, Value
 from mprewrite.ir.reachability import closure

@@ -7,18 +7,17 @@ from collections.abc import Container, Iterable, Iterator
 from functools import cache
 
 from mprewrite import ops
-from mprewrite.analysis.constants import source_of, uniform_value
+from mprewrite.analysis.constants import source_of
 from mprewrite.analysis.flow import Flow, carries_numbers
 from mprewrite.analysis.training.linearity import linearity
+from mprewrite.analysis.training.zeros import is_zero
 from mprewrite.analysis.variables.use import is_write
-from mprewrite.ir.dtypes import FLOATS, VARIANT
+from mprewrite.ir.dtypes import COMPLEXES, FLOATS, VARIANT
 from mprewrite.ir.graph import RESULT, SCOPE, Graph, Node, Use, Value
 from mprewrite.ir.reachability import closure
 from mprewrite.ops import COLLECTIVES, MERGES
-from mprewrite.ops.schema import Tag
 
 _BACKWARD_SCOPE = re.compile(r"(^|/)(gradients(_\d+)?|gradient_tape|[^/]+_grad(_\d+)?)/")
-_EMPTY = ops.tagged(Tag.EMPTY)
 COPIES_AND_SUMS = ops.MOVEMENT | {"AddN", "Cast", "UnsortedSegmentSum"}
 
 
@@ -33,28 +32,13 @@ def looks_backward(node: Node) -> bool:
 
 def tainted_by(starts: Iterable[Value], flow: Flow) -> dict[Value, None]:
     """Return every float tensor that is computed from the starts without passing through a variable."""
-    reached = flow.downstream(starts, lambda use: carries_numbers(use) and not is_write(use.node))
+
+    def passes_on(use: Use) -> bool:
+        is_complex = use.value.dtype in COMPLEXES and use.node.op not in ops.SHAPE_READERS  # As in a spectral loss.
+        return (is_complex or carries_numbers(use)) and not is_write(use.node)
+
+    reached = flow.downstream(starts, passes_on)
     return {value: None for value in reached if value.dtype in FLOATS or value.dtype == VARIANT}
-
-
-def is_zero(value: Value, flow: Flow) -> bool:
-    """Return whether the tensor is all zeros, or an empty container, and so needs no scaling."""
-    pending, seen = [value], {value}
-    for item in pending:
-        node = item.node
-        if node.op in _EMPTY:
-            continue
-        rule = linearity(node)
-        sources = [use.value for use in flow.sources(item) if carries_numbers(use)]
-        if rule and rule.is_product and any(uniform_value(node.inputs[i], flow) == 0 for i in rule.positions):
-            continue  # As in a second-order gradient for an output that nothing uses.
-        if not sources or (item not in flow.crossed_from and (rule is None or rule.is_product)):
-            if uniform_value(item, flow) != 0:
-                return False
-            continue
-        pending += [source for source in sources if source not in seen]
-        seen.update(sources)
-    return True
 
 
 class ScaledRegion:
@@ -82,7 +66,7 @@ class ScaledRegion:
         unbroken = closure(initial_gradients, self._linear_targets)
         backward = (value for value in self.tainted if looks_backward(value.node) or value.node.op in COLLECTIVES)
         self.anchors = list(filter(self._is_linear, backward))
-        self.is_anchored = any(value in unbroken for value in self.anchors)
+        self.is_anchored = not closure(unbroken, self._gradient_targets).keys().isdisjoint(self.anchors)
         matmuls = [value for value in unbroken if value.node.op in ops.MATMULS and value not in from_slots]
         self.values = closure([*initial_gradients, *self.anchors, *matmuls], self._linear_sources)
         self.values = closure(self.values, self._tail)
@@ -90,6 +74,11 @@ class ScaledRegion:
     def _linear_targets(self, value: Value) -> list[Value]:
         targets = (target for use in filter(carries_numbers, value.uses) for target in self._flow.targets(use))
         return list(filter(self._is_linear, targets))
+
+    def _gradient_targets(self, value: Value) -> list[Value]:
+        """Return the linear targets, and the results of Python code, which may be a loss's gradient function."""
+        calls = (use.node for use in value.uses if "PyFunc" in use.node.op)
+        return [*self._linear_targets(value), *(result for call in calls for result in call.outputs)]
 
     def _is_linear(self, value: Value) -> bool:
         return value in self.tainted and self._operands(value) is not None
@@ -126,6 +115,8 @@ class ScaledRegion:
         """Yield the copies and sums of a gradient. With them in the region it is unscaled once, and outside loops."""
         for use in filter(carries_numbers, value.uses):
             node = use.node
+            if node.op.startswith("Select"):  # Its other side, such as a clipped gradient, is part of the update.
+                continue
             if node.op == RESULT or (node.op in COPIES_AND_SUMS and not self._flow.crosses(use)):
                 yield from filter(self._is_linear, self._flow.targets(use))
 
@@ -163,3 +154,9 @@ class ScaledRegion:
             for use in self._flow.sources(value)
             if carries_numbers(use) and use not in (self._operands(value) or [])
         ]
+
+    def prerequisites(self) -> dict[Value, None]:
+        """Return all that the region's coefficients, and the zeros that it adds, are computed from."""
+        operands = (use.value for value in self.values for use in self._operands(value) or [])
+        zeros = [value for value in operands if value not in self.values and is_zero(value, self._flow)]
+        return self._flow.upstream([*self.coefficients(self.values), *zeros])

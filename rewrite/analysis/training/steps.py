@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import permutations
 
 from networkx.utils import UnionFind
 
 from mprewrite import ops
 from mprewrite.analysis.flow import Flow, carries_numbers
 from mprewrite.analysis.training.backward_passes import BackwardPass, backward_passes, in_build_order
-from mprewrite.analysis.training.influence import Influence
 from mprewrite.analysis.training.own_scaler import OwnScaler, find_own_scaler
 from mprewrite.analysis.training.roles import VariableRoles
-from mprewrite.analysis.training.scaled_region import ScaledRegion, is_zero, looks_backward, tainted_by
+from mprewrite.analysis.training.scaled_region import ScaledRegion, looks_backward, tainted_by
 from mprewrite.analysis.training.temporary_changes import TemporaryChange, TemporaryChanges
 from mprewrite.analysis.training.updates import Updates
+from mprewrite.analysis.training.zeros import is_zero
 from mprewrite.analysis.variables.use import VariableUse
 from mprewrite.ir.calls import callees
 from mprewrite.ir.dtypes import VARIANT
@@ -86,10 +88,9 @@ class Training:
 
     @cached_property
     def roles(self) -> VariableRoles:
-        influence = Influence(self.flow, self.use, self.writes)
         backward = {value: None for step in self.steps for value in step.region.values}
         backward |= {value: None for value in self.unscalable_gradients if looks_backward(value.node)}
-        return VariableRoles(influence, self.gradients, backward, self.updates.from_slots, self._order)
+        return VariableRoles(self.updates.influence, self.gradients, backward, self.updates.from_slots, self._order)
 
     @cached_property
     def temporary_changes(self) -> list[TemporaryChange]:
@@ -103,6 +104,18 @@ class Training:
         """Return the graph's writes, and its calls under which something is written."""
         writing = self.flow.with_callers(node.graph for node in self.writes)
         return [node for node in graph if node in self.writes or any(f in writing for f in callees(node))]
+
+    def out_of_reach(self, step: Step, graph: Graph) -> dict[Node, None]:
+        """Return the nodes of one of the step's graphs that its flag must not wait for.
+
+        They follow a write that its gradients do not follow, or at the top level need another feed or effect.
+        """
+        needed = step.before(value.node for value in step.region.values if value.node.graph is graph)
+        barriers = self.writers_in(graph)
+        if graph.is_top_level:
+            barriers += [node for node in graph if node.op in ops.PLACEHOLDERS]
+            barriers += [node for node in graph if node.is_stateful and node.op not in ops.STORED | ops.RESOURCE_READS]
+        return step.after(node for node in barriers if node not in needed)
 
     def site_in(self, node: Node, outer: Graph) -> Node:
         """Return the node itself if it lies in `outer`, or else the call in `outer` under which it runs."""
@@ -178,8 +191,8 @@ class Training:
     def _groups(self, graph: Graph, passes: list[BackwardPass]) -> list[list[BackwardPass]]:
         """Group backward passes into steps.
 
-        Passes that feed one write are one step. In a function so are all that wait for the same updates. So is a
-        pass that perturbs the weights, with those that run before the perturbation is undone.
+        Passes that feed one write are one step. In a function so are those that wait for the same updates, unless
+        they are independent. So is a pass that perturbs the weights, with those that run before that is undone.
         """
         same: UnionFind[object] = UnionFind()
         for i, backward in enumerate(passes):
@@ -189,12 +202,16 @@ class Training:
         if len(passes) > 1:
             updates = {self.site_in(n, graph) for other in passes for n in other.fed_writes if n.graph in below}
             ahead = []
+            in_stage: dict[frozenset[Node], list[int]] = defaultdict(list)
             for i, backward in enumerate(passes):
                 ends = [self.site_in(v.node, graph) for v in backward.region.values if v.node.graph in below]
                 ahead.append(closure(ends, Node.predecessors).keys() - ends)
                 if not graph.is_top_level:
                     stages[i] = len(earlier := frozenset(updates & ahead[i]))
-                    same.union(i, earlier)
+                    in_stage[earlier].append(i)
+            for members in (members for members in in_stage.values() if len(members) > 1):
+                for i, j in self._dependent(graph, {i: passes[i] for i in members}):
+                    same.union(i, j)
             for pair in self.temporary_changes:
                 if pair.change.graph in below and pair.undo.graph in below:
                     change, undo = self.site_in(pair.change, graph), self.site_in(pair.undo, graph)
@@ -206,6 +223,21 @@ class Training:
         for i in sorted(range(len(passes)), key=stages.__getitem__):
             groups.setdefault(same[i], []).append(passes[i])
         return list(groups.values())
+
+    def _dependent(self, graph: Graph, passes: dict[int, BackwardPass]) -> Iterator[tuple[int, int]]:
+        """Yield the pairs of passes that share gradients, weights or optimizer state, or whose updates are ordered."""
+        below = self.flow.with_callees([graph])
+        state = {i: self.updates.state_of(each.fed_writes) for i, each in passes.items()}
+        sites = {i: [self.site_in(n, graph) for n in each.fed_writes if n.graph in below] for i, each in passes.items()}
+        later = {i: closure(nodes, Node.successors) for i, nodes in sites.items()}
+        for i, j in permutations(passes, 2):
+            shared = (
+                (state[i], state[j]),
+                (later[i], sites[j]),
+                (passes[i].region.values, passes[j].region.tainted),
+            )
+            if any(not ours.keys().isdisjoint(theirs) for ours, theirs in shared):
+                yield i, j
 
     def _obstacle(self, step: Step) -> str:
         """Return why the step cannot be scaled, or "" if it can."""
@@ -236,7 +268,7 @@ class Training:
         """Return the gradients that reach an update but do not start from ones: from a fed tensor, for example."""
         known: set[Value] = set()
         for region in (*forward, *(step.region for step in self.steps)):
-            known.update(region.tainted, self.flow.upstream(region.coefficients(region.values)))
+            known.update(region.tainted, region.prerequisites())
         trained = [node for node, written in self.writes.items() if any(v.trainable is not False for v in written)]
         updates = self.flow.upstream(use.value for node in self.writes for use in node.reads() if carries_numbers(use))
         starts = [

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 
 from mprewrite import ops
 from mprewrite.analysis.constants import source_of
 from mprewrite.analysis.flow import Flow, carries_numbers
+from mprewrite.analysis.training.influence import Influence
 from mprewrite.analysis.training.scaled_region import ScaledRegion
 from mprewrite.analysis.variables.use import VariableUse, is_write
 from mprewrite.ir.graph import ARGUMENT, Node, Value
@@ -49,6 +50,20 @@ class Updates:
     def feeds_a_pass(self, variable: Variable) -> bool:
         """Return whether gradients are computed from the variable."""
         return any(read in self._passes for read in self._use.values_read(variable))
+
+    def changed_by(self, writes: Iterable[Node]) -> dict[Variable, None]:
+        """Return the variables of these writes, and the slots and weights that are updated from them."""
+        written = (variable for write in writes for variable in self._writes[write])
+        return self.influence.fed_by(written, lambda value: value not in self.values)
+
+    def state_of(self, writes: Iterable[Node]) -> dict[Variable, None]:
+        """Return what these writes change, and the written variables that it depends on, such as a step counter."""
+        changed = self.changed_by(writes)
+        return changed | self.influence.feeding(self.influence.operands(changed), self._passes.__contains__)
+
+    @cached_property
+    def influence(self) -> Influence:
+        return Influence(self._flow, self._use, self._writes)
 
     @cached_property
     def values(self) -> dict[Value, None]:

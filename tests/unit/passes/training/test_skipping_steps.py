@@ -51,10 +51,10 @@ def test_gradient_that_is_fetched_by_name_is_unscaled():
         assert session.run("gradient_tape/dw:0", {"x:0": np.eye(2) / 2}).tolist() == [[0.25, 0], [0, 0.25]]
 
 
-def test_flag_tests_the_sum_of_the_unscaled_gradient():
-    outcome = Outcome(IN_A_FUNCTION, "loss-scale", "finite-check")
+def test_flag_tests_the_squares_of_the_unscaled_gradient():
+    outcome = Outcome(IN_A_FUNCTION, "loss-scale", "finite-check", min_scale=1)
     outcome.assert_among_changes(f"""
-        mprewrite/gradients_are_finite = Identity(IsFinite(Sum(RealDiv(gradient_tape/dw, {SCALE}), [0, 1]))) -> (bool)
+        mprewrite/gradients_are_finite = Identity(IsFinite(L2Loss(RealDiv(gradient_tape/dw, {SCALE})))) -> (bool)
         update = AssignSubVariableOp(w, RealDiv(gradient_tape/dw, {SCALE})) -> ()  # always runs
     """)
 
