@@ -20,6 +20,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable
 
+from mprewrite.analysis.constants import uniform_value
 from mprewrite.analysis.flow import Flow
 from mprewrite.edit.builder import Builder
 from mprewrite.edit.variables.changes import handle_in
@@ -58,12 +59,14 @@ def finite_check(context: Context) -> bool:
 
 def _with_signals_for_low_scales(signals: Signals, state: StepState, squares: Totals, flow: Flow) -> Signals:
     """Add the flags that say whether the scale may fall below 1, and whether it must start again."""
-    if collectives := _collectives(state):
-        # All replicas must keep one scale, so only what they share counts, and each has its own loss.
+    collectives = _collectives(state)
+    has_other_workers = _reach_other_workers(collectives, flow)
+    if has_other_workers:
+        # All workers must keep one scale, so only what they share counts, and each has its own loss.
         shared = flow.downstream(value for node in collectives for value in node.outputs)
         squares = _totals(state, [value for value in state.checked if value in shared])
     faint = _are_faint(state, squares, flow)
-    if collectives or not state.losses:
+    if has_other_workers or not state.losses:
         return signals._replace(gradients_are_faint=faint)
     losses = _totals(
         state, state.losses, lambda builder, loss: loss if loss.shape == () else builder.reduce("Sum", loss)
@@ -122,6 +125,17 @@ def _all_finite(state: StepState, totals: Totals) -> Value:
 
 def _collectives(state: StepState) -> list[Node]:
     return [value.node for value in state.step.region.values if value.node.op in COLLECTIVES]
+
+
+def _reach_other_workers(collectives: list[Node], flow: Flow) -> bool:
+    """Return whether an all-reduce may have more members than the step has devices."""
+    devices = len({node.device for node in collectives})
+
+    def members(node: Node) -> float | None:
+        sizes = (uniform_value(use.value, flow) for use in node.reads() if use.port.argument == "group_size")
+        return next(sizes, node.attr("group_size").i or node.attr("num_devices").i)
+
+    return any(members(node) != devices for node in collectives)
 
 
 def _share_local_overflows(state: StepState) -> None:

@@ -114,6 +114,35 @@ def test_update_that_the_flag_cannot_test_stays_finite(update):
     assert_moved_alike(Net().weights, run(tf.function, [Y, Y]), actual)
 
 
+def test_spoiled_gradient_is_not_accumulated():
+    net, total = Net(), tf.Variable(tf.zeros((8, 8)), trainable=False)
+
+    @mixed
+    def accumulate(y):
+        total.assign_add(DIRECTIONS["norm"](net.gradients(X, y, lambda x, y: faded(net.loss(x, y), y))[1][0]))
+
+    accumulate(TINY)
+    assert not total.numpy().any()
+    accumulate(Y)
+    assert np.linalg.norm(total) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("trainable", [False, True])
+def test_metric_that_is_not_finite_skips_nothing(trainable):
+    logged = tf.Variable(0.0, trainable=trainable)
+
+    def step(net, x, y):
+        gradients = net.gradients(x, y)[1]
+        ratio = tf.norm(gradients[1]) / tf.norm(net.b1)  # The bias starts at zero.
+        logged.assign_add(ratio)
+        net.descend(gradients, tf.where(tf.math.is_finite(ratio), 0.1 + 0 * ratio, 0.1))
+
+    net, traced = stepper(step)
+    for _ in range(3):
+        traced(X, Y)
+    assert_trained(net)
+
+
 ORDINARY = [
     lambda: keras.optimizers.AdamW(global_clipnorm=1.0, amsgrad=True, use_ema=True),
     lambda: keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.1, 9), clipnorm=1.0),

@@ -5,7 +5,7 @@ Ordinary optimizers have none: they divide only by sums with an epsilon, and tak
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 from typing import NamedTuple
 
 from mprewrite import ops
@@ -16,6 +16,7 @@ from mprewrite.analysis.training.steps import Step, Training
 from mprewrite.ir.dtypes import FLOAT16, FLOATS
 from mprewrite.ir.frames import Frames
 from mprewrite.ir.graph import Node, Use, Value
+from mprewrite.ir.model import Variable
 from mprewrite.ops.schema import Math
 
 _SMALLEST_NORMAL = 2.0**-126
@@ -37,37 +38,53 @@ class RiskyUpdates(NamedTuple):
 
 def risky_updates(step: Step, training: Training) -> RiskyUpdates:
     """Return the operands through which the step's own arithmetic may spoil its weights and slots."""
-    flow, graph = training.flow, step.graph
-    below, changed = flow.with_callees([graph]), training.updates.changed_by(step.fed_writes)
-    foreign = training.gradients.keys() - step.region.tainted.keys()
-    arithmetic = {v for v in training.updates.values if v.node.graph in below and v not in step.region.values} - foreign
-    reads = [read for variable in changed for read in training.use.values_read(variable)]
-
-    def may_choose(use: Use) -> bool:
-        """Return whether the operand may lead to a mask or a count of the gradient's elements."""
-        is_derived = use.value in step.region.tainted and use.value not in step.region.values
-        return use.node.op not in ops.SHAPE_READERS and (is_derived or use.value.dtype not in FLOATS)
-
-    sources = _Arithmetic(flow, flow.upstream(arithmetic, may_choose), step.finished, reads).risky_values()
+    flow, influence = training.flow, training.updates.influence
+    below, changed = flow.with_callees([step.graph]), training.updates.changed_by(step.fed_writes)
+    weights = _weights(changed, training)
+    arithmetic = {
+        value: None
+        for value in training.updates.leading_to(weights)
+        if value.node.graph in below and value not in step.region.values
+        if value in step.region.tainted or value not in training.gradients
+    }
+    slots = (variable for variable in influence.read_in(arithmetic) if variable in changed)
+    writes = {write: None for each in (*weights, *slots) for write in influence.writes_of[each] if write.graph in below}
+    reads = [read for variable in changed for read in influence.reads_of[variable]]
+    sources = _Arithmetic(flow, _with_masks(arithmetic, step, flow), step.finished, reads).risky_values()
 
     def spoiled_uses(tested: Container[Use]) -> list[Use]:
         spoiled = flow.downstream(sources, lambda use: use.value in arithmetic and use not in tested)
         return [use for value in spoiled if value in arithmetic for use in value.uses if use not in tested]
 
-    checked = []
-    if sources:
-        early = step.before(value.node for value in step.region.values if value.node.graph is graph)
-        writers = {node for node in training.writers_in(graph) if node not in early}
-        frames, excluded = Frames(graph), training.out_of_reach(step, graph)
-        received = (use for use in spoiled_uses(()) if use.node in writers and use.value.node not in excluded)
-        checked = [use for use in received if frames.of_value(use.value) == step.nesting]
-    writes = {write: None for v in changed for write in training.updates.influence.writes_of[v] if write.graph in below}
+    checked = _testable(spoiled_uses(()), writes, step, training) if sources else []
+    unchecked = [use for use in spoiled_uses(set(checked)) if use.node in writes]
     epsilons = (use for write in writes for use in write.reads() if use.port.argument == "epsilon")
-    return RiskyUpdates(
-        checked,
-        [use for use in spoiled_uses(set(checked)) if use.node in writes],
-        [use for use in epsilons if _is_negligible(use.value, flow)],
-    )
+    return RiskyUpdates(checked, unchecked, [use for use in epsilons if _is_negligible(use.value, flow)])
+
+
+def _weights(changed: Collection[Variable], training: Training) -> list[Variable]:
+    """Return the weights that a step trains, or else the gradients that it stores. A metric must not skip a step."""
+    trained = list(filter(training.updates.feeds_a_pass, changed))
+    return trained + [v for v in changed if v.shape != () and (v.trainable is not False or not trained)]
+
+
+def _with_masks(arithmetic: Iterable[Value], step: Step, flow: Flow) -> dict[Value, None]:
+    """Return the tensors, and what leads from the gradients to the masks and counts among them."""
+
+    def may_choose(use: Use) -> bool:
+        is_derived = use.value in step.region.tainted and use.value not in step.region.values
+        return use.node.op not in ops.SHAPE_READERS and (is_derived or use.value.dtype not in FLOATS)
+
+    return flow.upstream(arithmetic, may_choose)
+
+
+def _testable(uses: list[Use], writes: Iterable[Node], step: Step, training: Training) -> list[Use]:
+    """Return the uses by the writes, or by calls of them, whose operands the step's flag can wait for."""
+    graph = step.graph
+    frames, excluded = Frames(graph), training.out_of_reach(step, graph)
+    writers = {training.site_in(write, graph) for write in writes} & excluded.keys()
+    received = (use for use in uses if use.node in writers and use.value.node not in excluded)
+    return [use for use in received if frames.of_value(use.value) == step.nesting]
 
 
 class _Arithmetic:

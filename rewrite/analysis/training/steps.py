@@ -113,8 +113,8 @@ class Training:
         needed = step.before(value.node for value in step.region.values if value.node.graph is graph)
         barriers = self.writers_in(graph)
         if graph.is_top_level:
-            barriers += [node for node in graph if node.op in ops.PLACEHOLDERS]
-            barriers += [node for node in graph if node.is_stateful and node.op not in ops.STORED | ops.RESOURCE_READS]
+            reads = ops.STORED | ops.RESOURCE_READS
+            barriers += [n for n in graph if n.op in ops.PLACEHOLDERS or (n.is_stateful and n.op not in reads)]
         return step.after(node for node in barriers if node not in needed)
 
     def site_in(self, node: Node, outer: Graph) -> Node:
@@ -230,13 +230,19 @@ class Training:
         state = {i: self.updates.state_of(each.fed_writes) for i, each in passes.items()}
         sites = {i: [self.site_in(n, graph) for n in each.fed_writes if n.graph in below] for i, each in passes.items()}
         later = {i: closure(nodes, Node.successors) for i, nodes in sites.items()}
+        reduced_on = {
+            i: {value.node.device for value in each.region.values if value.node.op in ops.COLLECTIVES}
+            for i, each in passes.items()
+        }
         for i, j in permutations(passes, 2):
+            # No edge shows that the replicas of one process share their gradients.
+            are_replicas = reduced_on[i] and reduced_on[j] - reduced_on[i]
             shared = (
                 (state[i], state[j]),
                 (later[i], sites[j]),
                 (passes[i].region.values, passes[j].region.tainted),
             )
-            if any(not ours.keys().isdisjoint(theirs) for ours, theirs in shared):
+            if are_replicas or any(not ours.keys().isdisjoint(theirs) for ours, theirs in shared):
                 yield i, j
 
     def _obstacle(self, step: Step) -> str:

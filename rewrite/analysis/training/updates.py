@@ -68,6 +68,10 @@ class Updates:
     @cached_property
     def values(self) -> dict[Value, None]:
         """The tensors that trained weights are updated from, excluding the forward and backward passes."""
+        return self.leading_to(variable for variable in self._use.of if variable.trainable is not False)
+
+    def leading_to(self, variables: Iterable[Variable]) -> dict[Value, None]:
+        """Return the tensors that the variables are updated from, through slots but not through the passes."""
         variable_read = {value: variable for variable in self._use.of for value in self._use.values_read(variable)}
 
         def operands(variable: Variable) -> list[Value]:
@@ -79,8 +83,7 @@ class Updates:
             uses = filter(carries_numbers, self._flow.sources(value))
             return stored + [use.value for use in uses if use.value not in self._passes]
 
-        weights = (variable for variable in self._use.of if variable.trainable is not False)
-        return closure((value for variable in weights for value in operands(variable)), sources)
+        return closure((value for variable in variables for value in operands(variable)), sources)
 
     def without_gradients(self) -> list[Node]:
         """Return the writes that add layers' results to a layer's weights, as hand-written backpropagation does."""
