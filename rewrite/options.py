@@ -27,6 +27,7 @@ PASS_NAMES = (
     "channels-last",
     "conditional-apply",
     "finite-check",
+    "fuse-training",
     "insert-casts",
     "loss-scale",
     "master-weights",
@@ -56,6 +57,7 @@ SUPPORTING_PASS_NAMES = (
     "upgrade-ops",
     "xla",
 )
+DTYPES, TARGETS, WEIGHTS = ("float16", "bfloat16", "float32"), ("any", "gpu", "cpu"), ("auto", "half", "float32")
 IRREGULAR_FLAGS = {"inputs": "--input", "outputs": "--output", "metrics": "--metric", "verify": "--no-verify"}
 SCALE_TUNING = ("initial_scale", "growth_steps", "min_scale")  # The options that override a field of LossScale.
 _NOT_FOR_LIVE_FUNCTIONS = {
@@ -63,7 +65,7 @@ _NOT_FOR_LIVE_FUNCTIONS = {
     "times nothing": ("tune", "min_speedup"),
     "runs on your own variables": ("freeze",),
     "writes no file": ("onnx", "opset", "dry_run"),
-    "leaves compiling to tf.function": ("xla",),
+    "compiles if it is given jit_compile=True": ("xla",),
     "takes its inputs and outputs from the function": ("signature", "inputs", "outputs"),
 }
 
@@ -87,11 +89,11 @@ class Options:
     `Annotated` type such as those above, a `Sequence` of one, or one `| None`. A few have a syntax of their own.
     """
 
-    dtype: Annotated[str, _one_of("float16", "bfloat16", "float32")] | None = None
-    target: Annotated[str, _one_of("any", "gpu", "cpu")] = "any"
+    dtype: Annotated[str, _one_of(*DTYPES)] | None = None
+    target: Annotated[str, _one_of(*TARGETS)] = "any"
     freeze: Switch | None = None
     tune: Switch = False
-    weights: Annotated[str, _one_of("auto", "half", "float32")] = "auto"
+    weights: Annotated[str, _one_of(*WEIGHTS)] = "auto"
     keep_float32: Sequence[Text] = ()
     force_half: Sequence[Text] = ()
     inputs: Sequence[Text] = ()
@@ -217,7 +219,7 @@ def _split_columns(text: str) -> list[str]:
 
 
 def chosen_dtype(options: Options) -> str:
-    """Return the dtype that the user gave, or else the one that the target runs fastest."""
+    """Return the dtype that the user or `with_own_dtype` gave, or else the one that the target runs fastest."""
     return options.dtype or ("bfloat16" if options.target == "cpu" else "float16")
 
 

@@ -9,6 +9,7 @@ from mprewrite import ops
 from mprewrite.analysis.flow import Flow, is_composite
 from mprewrite.analysis.implementations import is_swappable
 from mprewrite.analysis.shapes import Shapes
+from mprewrite.analysis.training.scaled_region import has_backward_scope
 from mprewrite.edit.builder import Builder, state_shape
 from mprewrite.edit.fetch_adapters import make_fetch_only
 from mprewrite.edit.retyping import hand_over_name, is_fetch_adapter, withdraw_name
@@ -85,12 +86,16 @@ class Editor:
         """Return whether the user asked for the node to stay float32."""
         return node in self._choices and not self._choices[node][0]
 
+    def is_selected(self, node: Node) -> bool:
+        """Return whether one of the user's patterns chooses the node's dtype."""
+        return node in self._choices
+
     def is_plain(self, node: Node) -> bool:
         """Return whether the node may be replaced: it is not fed, ordered, conditional or selected by the user."""
         if node in self._fed or node.controls or node.control_users or is_fetch_adapter(node):
             return False
         # A matmul outlives its rewrite, so the user's wish for half still finds it.
-        is_selected = self.is_kept(node) if node.op in ops.MATMULS else node in self._choices
+        is_selected = self.is_kept(node) if node.op in ops.MATMULS else self.is_selected(node)
         return not is_selected and self.is_unconditional(node)
 
     def is_unconditional(self, node: Node) -> bool:
@@ -140,6 +145,15 @@ class Editor:
             self.discard([node])
             if new.node.origin.startswith(f"{SCOPE}/") and node in self.retired:
                 new.node.origin = node.origin  # Reports go on using the name that the user knows.
+
+    def replace_ordered(self, old: Value, new: Value) -> None:
+        """Do as `replace` does, and let what waited for the old node wait for the new. The old one waits no longer."""
+        for user in list(old.node.control_users):
+            user.drop_control(old.node)
+            user.add_control(new.node)
+        for before in list(old.node.controls):
+            old.node.drop_control(before)
+        self.replace(old, new)
 
     def _answer_to_name(self, old: Value, new: Value) -> None:
         """Make a fetch of the old tensor's name run the new ops."""
@@ -193,26 +207,37 @@ class Editor:
 
     def discard(self, nodes: Iterable[Node]) -> None:
         """Remove or retire each of the nodes that no run needs any longer, and then what fed it."""
+        self._discard(nodes, lambda node: not node.controls)
+
+    def discard_ordered(self, nodes: Iterable[Node]) -> None:
+        """Do as `discard` does, even to nodes that wait for others. The caller has kept whatever order matters."""
+        self._discard(nodes, lambda node: True)
+
+    def _discard(self, nodes: Iterable[Node], may_go: Callable[[Node], bool]) -> None:
         waiting = list(nodes)
         while waiting:
             node = waiting.pop()
-            if node.graph.nodes.get(node.name) is not node or not self._is_idle(node):
+            if node.graph.nodes.get(node.name) is not node or not (may_go(node) and self._is_idle(node)):
                 continue
-            inputs = [value.node for value in node.inputs]
+            before = [value.node for value in node.inputs] + [each for each in node.controls if not each.is_stateful]
             if not node.is_public and not any(value.uses for value in node.outputs):
                 node.graph.remove([node])
             elif node in self.retired:
                 continue
             self.retired.add(node)
-            waiting += inputs
+            waiting += before
 
-    def _is_idle(self, node: Node) -> bool:
+    def is_disposable(self, node: Node) -> bool:
+        """Return whether the node is run for its results alone, and no signature or saved gradient names those."""
         if node.op in (ARGUMENT, RESULT, "Placeholder") or node in self._named or node.op in ops.CALLERS:
             return False
-        is_read = node.op in ops.RESOURCE_READS
-        if (node.is_stateful and not is_read) or node.controls or any(map(self._live_uses, node.outputs)):
+        return not node.is_stateful or node.op in ops.RESOURCE_READS
+
+    def _is_idle(self, node: Node) -> bool:
+        if not self.is_disposable(node) or any(map(self._live_uses, node.outputs)):
             return False
-        return not node.control_users or (is_read and not node.is_public)
+        is_awaited = any(user not in self.retired for user in node.control_users)
+        return not is_awaited or (node.op in ops.RESOURCE_READS and not node.is_public)
 
 
 def divided_by(factor: Array) -> Callable[[Builder, Value], Value]:
@@ -242,8 +267,10 @@ def _side_result(builder: Builder, value: Value) -> Value:
 def _is_feedable_scalar(node: Node) -> bool:
     """Return whether it is a scalar constant that users may feed: one with a name of its own.
 
-    TensorFlow names a number that was written inline after the op that takes it, as in "mul/y".
+    TensorFlow names a number that was written inline after the op that takes it, as in "mul/y". That op's gradient
+    may read it too.
     """
     if node.op != "Const" or not node.is_public or node.output.shape != ():
         return False
-    return any(use.node.origin != node.origin.rpartition("/")[0] for use in node.output.uses)
+    readers = (use.node for use in node.output.uses if not has_backward_scope(use.node))
+    return any(reader.origin != node.origin.rpartition("/")[0] for reader in readers)
