@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 
 from mprewrite import ops
 from mprewrite.analysis.constants import source_of
 from mprewrite.analysis.flow import Flow, carries_numbers
+from mprewrite.analysis.training.influence import Influence
 from mprewrite.analysis.training.scaled_region import ScaledRegion
 from mprewrite.analysis.variables.use import VariableUse, is_write
 from mprewrite.ir.graph import ARGUMENT, Node, Value
@@ -50,9 +51,27 @@ class Updates:
         """Return whether gradients are computed from the variable."""
         return any(read in self._passes for read in self._use.values_read(variable))
 
+    def changed_by(self, writes: Iterable[Node]) -> dict[Variable, None]:
+        """Return the variables of these writes, and the slots and weights that are updated from them."""
+        written = (variable for write in writes for variable in self._writes[write])
+        return self.influence.fed_by(written, lambda value: value not in self.values)
+
+    def state_of(self, writes: Iterable[Node]) -> dict[Variable, None]:
+        """Return what these writes change, and the written variables that it depends on, such as a step counter."""
+        changed = self.changed_by(writes)
+        return changed | self.influence.feeding(self.influence.operands(changed), self._passes.__contains__)
+
+    @cached_property
+    def influence(self) -> Influence:
+        return Influence(self._flow, self._use, self._writes)
+
     @cached_property
     def values(self) -> dict[Value, None]:
         """The tensors that trained weights are updated from, excluding the forward and backward passes."""
+        return self.leading_to(variable for variable in self._use.of if variable.trainable is not False)
+
+    def leading_to(self, variables: Iterable[Variable]) -> dict[Value, None]:
+        """Return the tensors that the variables are updated from, through slots but not through the passes."""
         variable_read = {value: variable for variable in self._use.of for value in self._use.values_read(variable)}
 
         def operands(variable: Variable) -> list[Value]:
@@ -64,8 +83,7 @@ class Updates:
             uses = filter(carries_numbers, self._flow.sources(value))
             return stored + [use.value for use in uses if use.value not in self._passes]
 
-        weights = (variable for variable in self._use.of if variable.trainable is not False)
-        return closure((value for variable in weights for value in operands(variable)), sources)
+        return closure((value for variable in variables for value in operands(variable)), sources)
 
     def without_gradients(self) -> list[Node]:
         """Return the writes that add layers' results to a layer's weights, as hand-written backpropagation does."""
