@@ -15,11 +15,11 @@ from mprewrite.edit.inlining import copy_body, remove_uncalled, replace_node
 from mprewrite.ir.calls import callees
 from mprewrite.ir.captures import GRADIENT_ATTR
 from mprewrite.ir.graph import XLA_ATTR, Graph, Node
+from mprewrite.passes.fusing.editor import StepEditor
 from mprewrite.passes.fusing.layers import layers_in
-from mprewrite.passes.simplify.editor import Editor
 
 
-def inline_recorded_calls(editor: Editor) -> bool:
+def inline_recorded_calls(editor: StepEditor) -> bool:
     """Inline each forward call that runs a layer, with its backward calls. Return whether there was one."""
     flow, plain = editor.flow, {graph for graph in editor.graphs if _may_inline(graph, editor)}
     backward = flow.with_callers({node.graph for node in flow.live_nodes if looks_backward(node)})
@@ -32,13 +32,14 @@ def inline_recorded_calls(editor: Editor) -> bool:
         while calls := _recorded_pairs(graph, plain, layered.keys() - backward.keys(), backward):
             for call in calls:
                 inlined[callees(call)[0]] = None
-                _inline(call)
+                _inline(call, editor)
+    editor.finish()
     for program in editor.model.programs:
         remove_uncalled(program, (function for function in inlined if function.program is program))
     return bool(inlined)
 
 
-def _may_inline(graph: Graph, editor: Editor) -> bool:
+def _may_inline(graph: Graph, editor: StepEditor) -> bool:
     if graph.function is None or (XLA_ATTR in graph.function.attr and graph.function.attr[XLA_ATTR].b):
         return False
     return not any(GRADIENT_ATTR in node.proto.attr or editor.is_named(node) for node in graph)
@@ -65,8 +66,7 @@ def _before_copies(node: Node) -> Node:
     return node
 
 
-def _inline(call: Node) -> None:
-    graph, order = call.graph, list(call.graph.nodes)
+def _inline(call: Node, editor: StepEditor) -> None:
     copies, results = copy_body(call, {})
     stateful = [copy for copy in copies.values() if copy.is_stateful or copy.op in ops.CALLERS]
     start, end = (Builder.beside(call).node("NoOp") for _ in range(2))
@@ -74,8 +74,5 @@ def _inline(call: Node) -> None:
     for node in stateful:
         node.add_control(start)
     end.add_control(start, *stateful)
-    place = order.index(call.name)
+    editor.place_at([call])
     replace_node(call, results, [end])
-    # Backward passes are told apart by the order in which their nodes were built.
-    order[place : place + 1] = [node.name for node in (start, *copies.values(), end)]
-    graph.nodes = {name: graph.nodes[name] for name in order} | graph.nodes

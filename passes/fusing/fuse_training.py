@@ -20,13 +20,13 @@ from mprewrite.analysis.training.scaled_region import looks_backward
 from mprewrite.analysis.variables.use import is_write
 from mprewrite.passes.context import Context, named_pass
 from mprewrite.passes.fusing.calls import inline_recorded_calls
+from mprewrite.passes.fusing.editor import StepEditor
 from mprewrite.passes.fusing.layers import layers_in
 from mprewrite.passes.fusing.regions import replace_layer
 from mprewrite.passes.fusing.sums import drop_idle_sums
 from mprewrite.passes.fusing.updates import fuse_updates
 from mprewrite.passes.precision.plan import PLANNING
 from mprewrite.passes.simplify.biases import move_biases
-from mprewrite.passes.simplify.editor import Editor
 from mprewrite.targets.target import FUSED_TRAINING
 from mprewrite.wording import counted
 
@@ -39,9 +39,9 @@ def fuse_training(context: Context) -> bool:
     nodes = context.analyses.flow.live_nodes
     if not (any(map(looks_backward, nodes)) and any(map(is_write, nodes))):
         return False
-    if is_inlined := inline_recorded_calls(Editor(context)):
+    if is_inlined := inline_recorded_calls(StepEditor(context)):
         context.drop_analyses()
-    editor, counts = Editor(context), Counter[str]()
+    editor, counts = StepEditor(context), Counter[str]()
     backward = {node.graph for node in editor.flow.live_nodes if looks_backward(node)}
     updating = [graph for graph in editor.graphs if not graph.is_top_level]
     editor.graphs = [graph for graph in editor.graphs if graph in backward]

@@ -18,10 +18,10 @@ from mprewrite.analysis.training.scaled_region import looks_backward
 from mprewrite.ir.dtypes import FLOAT32
 from mprewrite.ir.graph import Node, Shape, Use, Value
 from mprewrite.ir.reachability import closure
+from mprewrite.passes.fusing.editor import StepEditor
 from mprewrite.passes.fusing.sampler import Sampler
 from mprewrite.passes.fusing.samples import Sample, random_sample, run_op
 from mprewrite.passes.fusing.spelling import Layer, NodeWriter, on_samples
-from mprewrite.passes.simplify.editor import Editor
 
 _FREE_SIZES = (37, 41, 43, 47, 53, 59, 61, 67)  # For the sizes that a graph leaves open.
 _MOST_TERMS, _LONGEST_LEAD, _MOST_UNUSED = 7, 8, 32
@@ -41,7 +41,7 @@ class _Backward:
         return len({*self.equal.values(), *self.sums.values()})
 
 
-def replace_layer(layer: Layer, editor: Editor) -> bool:
+def replace_layer(layer: Layer, editor: StepEditor) -> bool:
     """Replace a layer and its backward passes, unless something else needs a large tensor inside them.
 
     Return whether it was replaced.
@@ -63,7 +63,7 @@ def replace_layer(layer: Layer, editor: Editor) -> bool:
 class _Region:
     """The ops that compute a layer and its gradients."""
 
-    def __init__(self, layer: Layer, shapes: list[Shape], editor: Editor) -> None:
+    def __init__(self, layer: Layer, shapes: list[Shape], editor: StepEditor) -> None:
         self._layer, self._editor, self._end = layer, editor, layer.inner[0]
         self._generator = np.random.default_rng(0)
         sizes = (tuple(_FREE_SIZES[axis] if size < 0 else size for axis, size in enumerate(each)) for each in shapes)
@@ -190,9 +190,10 @@ class _Region:
 
     def replace(self) -> None:
         graph = self._end.node.graph
-        write, count = NodeWriter.beside(self._end.node, self._editor.shapes), len(graph.nodes)
+        write = NodeWriter.beside(self._end.node, self._editor.shapes)
         spelled = self._layer.build(write)
         changes = [(old, self._like(write, spelled.results[number], old)) for old, number in self._results.items()]
+        added = self._editor.place_at([self._end.node])
         sums: dict[Node, list[tuple[tuple[Use, ...], Value]]] = defaultdict(list)
         for each in self._backwards:
             backward = write.for_gradients()
@@ -202,7 +203,8 @@ class _Region:
             changes += [(old, self._like(backward, gradients[number], old)) for old, number in each.equal.items()]
             for terms, number in each.sums.items():
                 sums[terms[0].node].append((terms, gradients[number]))
-        added = list(graph.nodes.values())[count:]
+            taken = [*(value.node for value in each.equal), *(terms[0].node for terms in each.sums)]
+            added += self._editor.place_at(taken)
         for node, parts in sums.items():
             _replace_terms(node, parts)
         for old, new in changes:

@@ -15,10 +15,10 @@ from mprewrite.ir.dtypes import FLOAT32, INT32
 from mprewrite.ir.graph import Graph, Node, Shape, Value
 from mprewrite.ir.reachability import closure
 from mprewrite.ops.families import IN_AN_UPDATE
+from mprewrite.passes.fusing.editor import StepEditor
 from mprewrite.passes.fusing.optimizers import Call, Fused, fused_form
 from mprewrite.passes.fusing.scalars import SharedScalars
 from mprewrite.passes.fusing.update_formulas import GRADIENT, READ, SIGNS, NoFormula, UpdateFormulas
-from mprewrite.passes.simplify.editor import Editor
 
 _MOST_CANDIDATES = 48
 
@@ -30,7 +30,7 @@ class _Match:
     region: dict[Node, None]  # The ops that go: the writes, their reads, and what is computed from those.
 
 
-def fuse_updates(graph: Graph, editor: Editor) -> Iterator[str]:
+def fuse_updates(graph: Graph, editor: StepEditor) -> Iterator[str]:
     """Fuse the updates of a function's trainable weights, and yield the kind of each.
 
     Only a function states the order of its reads and writes, which tells a slot's old value from its new one.
@@ -45,7 +45,7 @@ def fuse_updates(graph: Graph, editor: Editor) -> Iterator[str]:
             yield match.fused.kind
 
 
-def _best_match(write: Node, shape: Shape, editor: Editor) -> _Match | None:
+def _best_match(write: Node, shape: Shape, editor: StepEditor) -> _Match | None:
     """Return the match with the most slots. It takes in one factor of the gradient at most: the next may unscale it."""
     matches = []
     for gradient in _possible_gradients(write, editor):
@@ -58,7 +58,7 @@ def _best_match(write: Node, shape: Shape, editor: Editor) -> _Match | None:
     return max(matches, key=lambda each: (len(each.update.slots), each.fused.has_rate), default=None)
 
 
-def _possible_gradients(write: Node, editor: Editor) -> Iterable[Value | None]:
+def _possible_gradients(write: Node, editor: StepEditor) -> Iterable[Value | None]:
     """Return the tensors that a write may take for its gradient: none, those that are squared, then nearest first."""
     values = [write.inputs[1]]
     for value in values:  # Grows as it is walked.
@@ -79,7 +79,7 @@ def _region(update: UpdateFormulas) -> dict[Node, None]:
     return closure(accesses, lambda node: (each for each in node.successors() if each in steps))
 
 
-def _is_private(update: UpdateFormulas, region: dict[Node, None], shape: Shape, editor: Editor) -> bool:
+def _is_private(update: UpdateFormulas, region: dict[Node, None], shape: Shape, editor: StepEditor) -> bool:
     """Return whether the writes can become one op: nothing else sees a slot, and nothing must run between them."""
     variables_at = editor.context.analyses.use.variables_at
     slots = [variable for slot in update.slots for variable in variables_at.get(slot.handle, [])]
@@ -96,7 +96,7 @@ def _is_private(update: UpdateFormulas, region: dict[Node, None], shape: Shape, 
 class _Replacer:
     """Puts the fused ops in the place of one weight's update."""
 
-    def __init__(self, match: _Match, shape: Shape, editor: Editor, scalars: SharedScalars) -> None:
+    def __init__(self, match: _Match, shape: Shape, editor: StepEditor, scalars: SharedScalars) -> None:
         self._match, self._shape, self._editor, self._scalars = match, shape, editor, scalars
         self._builder, region = Builder.beside(match.update.write), match.region
         self._awaited = [before for node in region for before in node.controls if before not in region]
@@ -111,6 +111,7 @@ class _Replacer:
             self._awaited = [write]
         for user in [user for node in region for user in node.control_users if user not in region]:
             user.add_control(*self._awaited)
+        self._editor.place_at([old])
         operands = [value.node for node in region for value in node.inputs if value.node not in region]
         old.graph.remove(region)
         self._editor.discard_ordered(operands)

@@ -146,15 +146,6 @@ class Editor:
             if new.node.origin.startswith(f"{SCOPE}/") and node in self.retired:
                 new.node.origin = node.origin  # Reports go on using the name that the user knows.
 
-    def replace_ordered(self, old: Value, new: Value) -> None:
-        """Do as `replace` does, and let what waited for the old node wait for the new. The old one waits no longer."""
-        for user in list(old.node.control_users):
-            user.drop_control(old.node)
-            user.add_control(new.node)
-        for before in list(old.node.controls):
-            old.node.drop_control(before)
-        self.replace(old, new)
-
     def _answer_to_name(self, old: Value, new: Value) -> None:
         """Make a fetch of the old tensor's name run the new ops."""
         node = old.node
@@ -208,10 +199,6 @@ class Editor:
     def discard(self, nodes: Iterable[Node]) -> None:
         """Remove or retire each of the nodes that no run needs any longer, and then what fed it."""
         self._discard(nodes, lambda node: not node.controls)
-
-    def discard_ordered(self, nodes: Iterable[Node]) -> None:
-        """Do as `discard` does, even to nodes that wait for others. The caller has kept whatever order matters."""
-        self._discard(nodes, lambda node: True)
 
     def _discard(self, nodes: Iterable[Node], may_go: Callable[[Node], bool]) -> None:
         waiting = list(nodes)

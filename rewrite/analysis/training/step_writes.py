@@ -108,9 +108,7 @@ def _step_positions(writers: dict[Node, list[Node]], steps: list[Step], training
     place = {node: i for i, node in enumerate(steps[0].graph)}
     ready = [max((place[training.site_in(v.node, step.graph)] for v in step.finished), default=0) for step in steps]
     fed = [set(step.fed_writes) for step in steps]
-    updated = [
-        [_place_in_code(node, place) for node, writes in writers.items() if not each.isdisjoint(writes)] for each in fed
-    ]
+    updated = [[place[node] for node, writes in writers.items() if not each.isdisjoint(writes)] for each in fed]
     related = [training.roles.updated_with(step.variables) for step in steps]
     position_of, counters = {}, []
     for node, writes in writers.items():
@@ -120,19 +118,12 @@ def _step_positions(writers: dict[Node, list[Node]], steps: list[Step], training
         if not possible:
             counters.append(node)
         possible = possible or list(range(len(steps)))
-        here = _place_in_code(node, place)
-        earlier = [(at, i) for i in possible for at in (ready[i], *updated[i]) if at <= here]
+        earlier = [(at, i) for i in possible for at in (ready[i], *updated[i]) if at <= place[node]]
         position_of[node] = max(earlier)[1] if earlier else possible[0]
     if len(counters) == len(steps):  # One each, whether they come before, between or after the updates.
         in_order = sorted(range(len(steps)), key=lambda i: min(updated[i], default=ready[i]))
         position_of.update(zip(counters, in_order, strict=True))
     return position_of
-
-
-def _place_in_code(node: Node, place: Mapping[Node, int]) -> int:
-    """Return the node's place. One that a pass added stands at the end, so it takes the place of its last input."""
-    sources = closure([node], lambda each: each.predecessors() if each.is_added else ())
-    return max((place[each] for each in sources if not each.is_added), default=place[node])
 
 
 def _at_top_level(
