@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import permutations
 from typing import Any
 
@@ -35,31 +35,18 @@ class Fused:
     has_rate: bool = True  # Whether they do the work of a multiplication by the rate too.
 
 
-def fused_form(update: UpdateFormulas) -> Fused | None:
-    """Return the ops that change the weight and its slots as the update does, if there are such ops."""
-    rest = update.change.factor_of(weight=0)
-    if not (found := update.coefficients(update.change - rest, WEIGHT)):
-        return None
-    fused = next(_without_decay(update, rest), None)
-    if not found[0].terms:
-        return fused
-    decay = _descend(update.handle, -found[0], Call(READ, update.handle))
-    if fused:
-        return replace(fused, writes=(decay, *fused.writes))
-    return None if rest.terms or update.slots else Fused("weight decay", (decay,))
-
-
-def _without_decay(update: UpdateFormulas, change: Polynomial) -> Iterator[Fused]:
+def fused_forms(update: UpdateFormulas) -> Iterator[Fused]:
+    """Yield the ops that change the weight and its slots as the update does."""
     match update.slots:
         case []:
-            yield from _descent(update, change)
+            yield from _descent(update)
         case [slot]:
-            yield from _momentum(update, change, slot)
-            yield from _plain_rmsprop(update, change, slot)
+            yield from _momentum(update, slot)
+            yield from _plain_rmsprop(update, slot)
         case [_, _]:
             for first, second in permutations(update.slots):
-                yield from _adam(update, change, first, second)
-                yield from _rmsprop(update, change, first, second)
+                yield from _adam(update, first, second)
+                yield from _rmsprop(update, first, second)
 
 
 def _descend(handle: Value, rate: Polynomial, direction: Polynomial | Call) -> Call:
@@ -70,21 +57,23 @@ def _is_a_rate(scalar: Polynomial) -> bool:
     return bool(scalar.unknowns) or abs(scalar.coefficient()) not in (0, 1)
 
 
-def _descent(update: UpdateFormulas, change: Polynomial) -> Iterator[Fused]:
-    """weight -= rate * gradient"""
-    if (step := update.coefficients(change, GRADIENT)) and _is_a_rate(step[0]):
+def _descent(update: UpdateFormulas) -> Iterator[Fused]:
+    """weight -= rate * gradient, or rate * weight."""
+    if (step := update.coefficients(update.change, WEIGHT)) and _is_a_rate(step[0]):
+        yield Fused("weight decay", (_descend(update.handle, -step[0], Call(READ, update.handle)),))
+    if (step := update.coefficients(update.change, GRADIENT)) and _is_a_rate(step[0]):
         yield Fused("SGD update", (_descend(update.handle, -step[0], GRADIENT),))
 
 
-def _momentum(update: UpdateFormulas, change: Polynomial, velocity: Slot) -> Iterator[Fused]:
+def _momentum(update: UpdateFormulas, velocity: Slot) -> Iterator[Fused]:
     """velocity = momentum * velocity + push * gradient, with the rate either in the push or in the weight's change."""
     if not (found := update.coefficients(velocity.formula, velocity.old, GRADIENT)):
         return
-    (momentum, push), factors = found, update.coefficients(change, velocity.new, GRADIENT)
+    (momentum, push), factors = found, update.coefficients(update.change, velocity.new, GRADIENT)
     for is_nesterov, step in ((False, velocity.new), (True, momentum * velocity.new + push * GRADIENT)):
-        if change.is_close(step, _ROUNDING):
+        if update.change.is_close(step, _ROUNDING):
             op, rate = "ResourceApplyKerasMomentum", -push
-        elif factors and push.is_close(_ONE, 0) and change.is_close(step * factors[is_nesterov], _ROUNDING):
+        elif factors and push.is_close(_ONE, 0) and update.change.is_close(step * factors[is_nesterov], _ROUNDING):
             op, rate = "ResourceApplyMomentum", -factors[is_nesterov]
         else:
             continue
@@ -92,10 +81,10 @@ def _momentum(update: UpdateFormulas, change: Polynomial, velocity: Slot) -> Ite
         yield Fused("momentum update", (write,), _is_a_rate(rate))
 
 
-def _adam(update: UpdateFormulas, change: Polynomial, mean: Slot, square: Slot) -> Iterator[Fused]:
+def _adam(update: UpdateFormulas, mean: Slot, square: Slot) -> Iterator[Fused]:
     """weight -= rate * mean / (sqrt(correction * square) + epsilon), of two moving averages."""
     first, second = _decay(update, mean, GRADIENT), _decay(update, square, GRADIENT * GRADIENT)
-    step = update.coefficients(change, mean.new * term(divisor=-1))
+    step = update.coefficients(update.change, mean.new * term(divisor=-1))
     divisor = update.coefficients(update.divided_by, ROOT, _ONE)
     correction = update.coefficients(update.radicand, square.new)
     if first and second and step and divisor and correction and divisor[0].is_close(_ONE, 0):
@@ -109,10 +98,10 @@ def _adam(update: UpdateFormulas, change: Polynomial, mean: Slot, square: Slot) 
         yield Fused("Adam update", (write,))
 
 
-def _rmsprop(update: UpdateFormulas, change: Polynomial, square: Slot, velocity: Slot) -> Iterator[Fused]:
+def _rmsprop(update: UpdateFormulas, square: Slot, velocity: Slot) -> Iterator[Fused]:
     """velocity = momentum * velocity + rate * gradient / sqrt(square + epsilon), and weight -= velocity."""
     parts = update.coefficients(velocity.formula, velocity.old, GRADIENT * term(root=-1))
-    if parts and (found := _root_mean_square(update, square)) and change.is_close(-velocity.new, 0):
+    if parts and (found := _root_mean_square(update, square)) and update.change.is_close(-velocity.new, 0):
         (momentum, rate), (decay, epsilon) = parts, found
         handles = (update.handle, square.handle, velocity.handle)
         yield Fused(
@@ -120,9 +109,9 @@ def _rmsprop(update: UpdateFormulas, change: Polynomial, square: Slot, velocity:
         )
 
 
-def _plain_rmsprop(update: UpdateFormulas, change: Polynomial, square: Slot) -> Iterator[Fused]:
+def _plain_rmsprop(update: UpdateFormulas, square: Slot) -> Iterator[Fused]:
     """weight -= rate * gradient / sqrt(square + epsilon). TensorFlow's op for it would need a velocity to write."""
-    step = update.coefficients(change, GRADIENT * term(root=-1))
+    step = update.coefficients(update.change, GRADIENT * term(root=-1))
     if step and (found := _root_mean_square(update, square)):
         (decay, epsilon), read = found, Call(READ, square.handle)
         average = _descend(square.handle, _ONE - decay, Call("Sub", read, Call("Square", GRADIENT)))

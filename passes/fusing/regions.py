@@ -13,17 +13,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mprewrite import ops
 from mprewrite.analysis.training.linearity import linearity
 from mprewrite.analysis.training.scaled_region import looks_backward
 from mprewrite.ir.dtypes import FLOAT32
 from mprewrite.ir.graph import Node, Shape, Use, Value
 from mprewrite.ir.reachability import closure
+from mprewrite.ops.schema import Math
 from mprewrite.passes.fusing.editor import StepEditor
 from mprewrite.passes.fusing.sampler import Sampler
 from mprewrite.passes.fusing.samples import Sample, random_sample, run_op
 from mprewrite.passes.fusing.spelling import Layer, NodeWriter, on_samples
 
 _FREE_SIZES = (37, 41, 43, 47, 53, 59, 61, 67)  # For the sizes that a graph leaves open.
+_SUMS = ops.computing(Math.ADD, Math.SUBTRACT)
 _MOST_TERMS, _LONGEST_LEAD, _MOST_UNUSED = 7, 8, 32
 
 
@@ -71,12 +74,22 @@ class _Region:
         self._spelled, self._shape = layer.spell(on_samples, samples), samples[0].shape
         self._forward = Sampler(editor, dict(zip(layer.operands, samples, strict=True)), layer.inner)
         around = self._forward.spread([layer.operands[0]], stop=self._end)
-        self._results = self._equal(list(layer.inner), self._forward, self._spelled.results)
+        self._results = self._equal([self._end, *self._before_epsilon()], self._forward, self._spelled.results)
         self._backwards = self._backward_passes(around) if self._results.get(self._end) == 0 else []
         self._replaced = {*self._results, *(value for each in self._backwards for value in each.equal)}
         self._cut = {use for each in self._backwards for terms in each.sums for use in terms}
         self._members = self._find_members()
         self._needed = closure(filter(self._is_seen_outside, self._members), self._needs)
+
+    def _before_epsilon(self) -> list[Value]:
+        """Return the inner tensors to which nothing was added. On samples, a variance hardly differs with epsilon."""
+        own = {self._layer.operands[0], *self._layer.inner}
+        shifted = (value for value in own if value.node.op in _SUMS and not own.issuperset(value.node.inputs))
+        later = closure(
+            (value for value in shifted if value is not self._layer.operands[0]),
+            lambda value: (each for use in value.uses for each in use.node.outputs if each in own),
+        )
+        return [value for value in self._layer.inner if value not in later]
 
     def _find_members(self) -> dict[Node, None]:
         """Return the sampled ops, with TF1's gates between them, and the unused ops that read them."""
@@ -156,15 +169,11 @@ class _Region:
         sampler, wanted = self._forward.with_gradient(given, sample), self._spelled.gradients(on_samples, sample)
         gradients = [value for value in sampler.spread([given]) if value in sampler.gradients]
         equal = self._equal(gradients[1:], sampler, wanted)
-        sums = {}
-        for node in dict.fromkeys(use.node for value in gradients for use in value.uses if use.node.op == "AddN"):
-            terms = [use for use in node.reads() if use.value in sampler.gradients and use.value not in equal]
-            sizes = range(len(terms), 1, -1) if len(terms) <= _MOST_TERMS and node.output not in equal else ()
-            for part in (part for size in sizes for part in itertools.combinations(terms, size)):
-                total = run_op("AddN", [sampler.samples[use.value] for use in part])
-                if numbers := [i for i, each in enumerate(wanted) if each.shape == total.shape and each.equals(total)]:
-                    sums[part] = numbers[0]
-                    break
+        totals = dict.fromkeys(use.node for value in gradients for use in value.uses if use.node.op == "AddN")
+        sums: dict[tuple[Use, ...], int] = {}
+        for total in (total for total in totals if total.output not in equal):
+            terms = [use for use in total.reads() if use.value in sampler.gradients and use.value not in equal]
+            sums |= dict(itertools.islice(_matching_sums(terms, sampler, wanted), 1))
         return _Backward(given, sampler, equal, sums)
 
     def _is_seen_outside(self, node: Node) -> bool:
@@ -237,6 +246,17 @@ class _Region:
         for gradient in gated:
             gradient.node.add_control(gradients[0].node)
         return [gradients[0], *gated]
+
+
+def _matching_sums(terms: list[Use], sampler: Sampler, wanted: list[Sample]) -> Iterator[tuple[tuple[Use, ...], int]]:
+    """Yield the sets of terms that add up to a wanted tensor, the largest first, each with that tensor's number."""
+    for count in range(len(terms), 1, -1) if len(terms) <= _MOST_TERMS else ():
+        for part in itertools.combinations(terms, count):
+            samples = [sampler.samples[use.value] for use in part]
+            total = run_op("AddN", samples)
+            for number, each in enumerate(wanted):
+                if each.shape == total.shape and each.equals(total) and not any(s.is_lost_in(total) for s in samples):
+                    yield part, number
 
 
 def _replace_terms(total: Node, parts: list[tuple[tuple[Use, ...], Value]]) -> None:

@@ -67,17 +67,29 @@ class Sampler:
         return bool(node.inputs) or node.op == "Const"
 
     def _compute(self, node: Node) -> bool:
-        gradients = {use.position for use in node.reads() if use.value in self.gradients}
-        is_gradient = bool(gradients) and node.op not in ops.SHAPE_READERS
-        if is_gradient and not ((rule := linearity(node)) and gradients.issubset(rule.positions)):
-            return False
         try:
             results = _results(node, [self.samples[value] for value in node.inputs])
         except (ValueError, IndexError, TypeError):
             return False
+        is_gradient = node.op not in ops.SHAPE_READERS and any(value in self.gradients for value in node.inputs)
+        if is_gradient and not self._is_linear(node, results[0]):
+            return False
         self.samples.update(zip(node.outputs, results, strict=True))
         self.gradients.update(dict.fromkeys(node.outputs if is_gradient else ()))
         return True
+
+    def _is_linear(self, node: Node, result: Sample) -> bool:
+        """Return whether the op is linear in the gradient. A term such as a weak penalty must not pass unnoticed."""
+        rule, positions = linearity(node), {use.position for use in node.reads() if use.value in self.gradients}
+        if not rule or not positions.issubset(rule.positions):
+            return False
+        if rule.is_product:
+            return len(positions) == 1
+        terms = {i: self.samples[node.inputs[i]] for i in rule.positions}
+        is_sum = len(terms) > 1
+        return not any(
+            (is_sum and term.is_lost_in(result)) if i in positions else term.size for i, term in terms.items()
+        )
 
 
 def _results(node: Node, operands: list[Sample]) -> list[Sample]:

@@ -19,6 +19,7 @@ from mprewrite.ir.graph import Shape
 _STRETCHES = 3
 _MOST_INTEGERS = 64  # Integers are sizes and axes, and are held in full.
 _TOLERANCE = 1e-4  # Covers constants that people write to five digits.
+_NOISE, _PLAIN = 3e-7, 1e-3  # A term between these shares of a sum is real, and yet within the tolerance.
 
 
 class Sample(NamedTuple):
@@ -31,11 +32,19 @@ class Sample(NamedTuple):
     def is_integer(self) -> bool:
         return self.array.dtype.kind == "i"
 
+    @property
+    def size(self) -> float:
+        return float(np.abs(self.array).max())
+
+    def is_lost_in(self, total: Sample) -> bool:
+        """Return whether this term is too small for a comparison to notice, although it is not zero."""
+        return _NOISE * total.size < self.size < _PLAIN * total.size
+
     def equals(self, other: Sample) -> bool:
         """Return whether both hold the same numbers, other than zeros alone. Axes of size 1 do not count."""
         if _long_axes(self.shape) != _long_axes(other.shape) or self.array.size != other.array.size:
             return False
-        return bool(np.abs(self.array.ravel() - other.array.ravel()).max() < _TOLERANCE * np.abs(self.array).max())
+        return bool(np.abs(self.array.ravel() - other.array.ravel()).max() < _TOLERANCE * self.size)
 
 
 def random_sample(shape: Shape, generator: np.random.Generator) -> Sample:

@@ -46,7 +46,7 @@ class UpdateFormulas:
         self.radicand = self.divided_by = term(0)
         self.steps: dict[Value, Polynomial] = {}  # The tensors that the writes compute, reads included.
         self._visits = 0
-        self.change = self._after(write, WEIGHT) - WEIGHT
+        self.change = self._change(write)
 
     def coefficients(self, formula: Polynomial, *products: Polynomial) -> list[Polynomial] | None:
         """Return what multiplies each product of tensors, if the formula is the sum of such terms. One may be 0."""
@@ -54,9 +54,15 @@ class UpdateFormulas:
         found = [formula.factor_of(**dict.fromkeys(tensors, 0) | dict(*each.terms)) for each in products]
         return found if sum(len(each.terms) for each in found) == len(formula.terms) else None
 
-    def _after(self, write: Node, before: Polynomial) -> Polynomial:
-        value, sign = self._computed(write.inputs[1]), SIGNS[write.op]
-        return before + value * term(sign) if sign else value
+    def _change(self, write: Node) -> Polynomial:
+        """Return what is added to the weight. Taking the weight from its new value would lose a weak decay."""
+        value, sign = write.inputs[1], SIGNS[write.op]
+        total = self._computed(value)
+        if sign:
+            return total * term(sign)
+        if value.node.op not in ("Sub", "Add", "AddV2") or self._of(value.node.inputs[0]) is not WEIGHT:
+            raise NoFormula
+        return self._of(value.node.inputs[1]) * term(-1 if value.node.op == "Sub" else 1)
 
     def _of(self, value: Value) -> Polynomial:
         if value is not self.gradient and self._editor.shapes.of(value) != ():
@@ -103,7 +109,8 @@ class UpdateFormulas:
         if len(others) != 1 or others[0].op not in SIGNS or len(self.slots) == _MOST_SLOTS:
             raise NoFormula
         self.slots.append(slot := Slot(others[0], len(self.slots)))
-        slot.formula = self._after(slot.write, slot.old)
+        value, sign = self._computed(slot.write.inputs[1]), SIGNS[slot.write.op]
+        slot.formula = slot.old + value * term(sign) if sign else value
         return slot
 
     def _arithmetic(self, node: Node) -> Polynomial:

@@ -16,7 +16,7 @@ from mprewrite.ir.graph import Graph, Node, Shape, Value
 from mprewrite.ir.reachability import closure
 from mprewrite.ops.families import IN_AN_UPDATE
 from mprewrite.passes.fusing.editor import StepEditor
-from mprewrite.passes.fusing.optimizers import Call, Fused, fused_form
+from mprewrite.passes.fusing.optimizers import Call, Fused, fused_forms
 from mprewrite.passes.fusing.scalars import SharedScalars
 from mprewrite.passes.fusing.update_formulas import GRADIENT, READ, SIGNS, NoFormula, UpdateFormulas
 
@@ -51,7 +51,8 @@ def _best_match(write: Node, shape: Shape, editor: StepEditor) -> _Match | None:
     for gradient in _possible_gradients(write, editor):
         with suppress(NoFormula):
             update = UpdateFormulas(write, gradient, editor)
-            if (fused := fused_form(update)) and _is_private(update, region := _region(update), shape, editor):
+            fused = next(fused_forms(update), None)
+            if fused and _is_private(update, region := _region(update), shape, editor):
                 matches.append(_Match(update, fused, region))
                 if len(update.slots) > 1 or gradient is None:
                     break

@@ -194,6 +194,33 @@ def test_a_look_alike_stays(name):
     assert not respelled_block(lambda: LOOK_ALIKES[name])
 
 
+def test_a_weak_term_beside_a_layers_own_gradients_is_kept():
+    """The loss's own gradient is tiny here, so the terms that samples would hardly show decide the update."""
+
+    class Penalized(Block):
+        def loss(self, x):
+            hidden, gain = 1e5 * (x @ self.first), tf.identity(self.gain)
+            y = (layer_norm(hidden, gain, self.offset) + 1e-5 * hidden) @ self.last
+            return 1e-4 * tf.reduce_mean(tf.square(y)) + 1e-5 * tf.reduce_sum(gain**2) + 1e-16 * tf.nn.l2_loss(hidden)
+
+    assert respelled_block(lambda: None, block=Penalized) == {"layer norm": 1}
+
+
+def test_a_reader_of_the_variance_with_epsilon_still_gets_that():
+    class Watched(Block):
+        def __init__(self, layer):
+            super().__init__(layer)
+            self.weights.append(tf.Variable(0.0))
+
+        def loss(self, x):
+            mean, variance = tf.nn.moments(hidden := 1e-3 * (x @ self.first), [-1], keepdims=True)
+            factor = tf.math.rsqrt(variance + 1e-6)
+            self.weights[-1].assign(1e-3 * tf.reduce_max(factor))
+            return tf.reduce_mean(tf.square(((hidden - mean) * factor) @ self.last - x))
+
+    assert respelled_block(lambda: None, block=Watched) == {"layer norm": 1}
+
+
 def test_a_custom_gradient_around_a_layer_still_applies():
     def clipped(x, *weights):
         return layer_norm(with_gradient(lambda g: tf.maximum(g, 0))(x), *weights)

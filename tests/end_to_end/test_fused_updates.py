@@ -90,7 +90,7 @@ def gradient_that_broadcasts(weight, gradient, velocity, _, step):
     ("rule", "kind"),
     [
         (textbook_adam, "Adam update"),
-        (lambda *operands: textbook_adam(*operands, decay=0.3), "Adam update"),
+        (lambda *operands: textbook_adam(*operands, decay=0.3), None),
         (adam_of_tensors, "Adam update"),
         (heavy_ball, "momentum update"),
         (nesterov, "momentum update"),
