@@ -82,14 +82,17 @@ def _momentum(update: UpdateFormulas, velocity: Slot) -> Iterator[Fused]:
 
 
 def _adam(update: UpdateFormulas, mean: Slot, square: Slot) -> Iterator[Fused]:
-    """weight -= rate * mean / (sqrt(correction * square) + epsilon), of two moving averages."""
+    """weight -= rate * mean / (sqrt(square / correction) + epsilon), of two moving averages."""
     first, second = _decay(update, mean, GRADIENT), _decay(update, square, GRADIENT * GRADIENT)
     step = update.coefficients(update.change, mean.new * term(divisor=-1))
     divisor = update.coefficients(update.divided_by, ROOT, _ONE)
-    correction = update.coefficients(update.radicand, square.new)
+    factor = update.coefficients(update.radicand, square.new)
+    correction = factor[0].inverse() if factor else None
     if first and second and step and divisor and correction and divisor[0].is_close(_ONE, 0):
+        if any(power < 0 for powers in correction.terms for _, power in powers):  # The square's factor may be 0.
+            return
         rate, epsilon = (
-            each if correction[0].is_close(_ONE, 0) else Call("Mul", each, Call("Rsqrt", correction[0]))
+            each if correction.is_close(_ONE, 0) else Call("Mul", each, Call("Sqrt", correction))
             for each in (-step[0], divisor[1])
         )
         # With both powers of the decays at 0, the op takes the rate as it is given.

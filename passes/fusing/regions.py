@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -193,7 +193,8 @@ class _Region:
     def is_replaceable(self) -> bool:
         """Return whether the old layer's large tensors would all go, and no op that goes is the user's to choose."""
         kept = (value for value in self._layer.inner if value.node in self._needed and value not in self._replaced)
-        is_kept = any((sample := self._forward.of(value)) and sample.shape == self._shape for value in kept)
+        x, samples = self._forward.samples[self._layer.operands[0]], filter(None, map(self._forward.of, kept))
+        is_kept = any(sample.shape == x.shape and not x.equals(sample) for sample in samples)  # A copy of x may stay.
         is_selected = any(self._editor.is_selected(node) for node in filter(self._goes, self._members))
         return self._results.get(self._end) == 0 and not is_kept and not is_selected
 
@@ -206,12 +207,14 @@ class _Region:
         sums: dict[Node, list[tuple[tuple[Use, ...], Value]]] = defaultdict(list)
         for each in self._backwards:
             backward = write.for_gradients()
-            gradients = spelled.gradients(backward, self._awaiting(backward, each))
+            gradients = spelled.gradients(backward, each.given)
             if graph.is_top_level:
                 gradients = self._gated(backward, gradients, each)
-            changes += [(old, self._like(backward, gradients[number], old)) for old, number in each.equal.items()]
+            for old, number in each.equal.items():
+                changes.append((old, self._awaiting(backward, self._like(backward, gradients[number], old), [old])))
             for terms, number in each.sums.items():
-                sums[terms[0].node].append((terms, gradients[number]))
+                olds = [use.value for use in terms]
+                sums[terms[0].node].append((terms, self._awaiting(backward, gradients[number], olds)))
             taken = [*(value.node for value in each.equal), *(terms[0].node for terms in each.sums)]
             added += self._editor.place_at(taken)
         for node, parts in sums.items():
@@ -225,18 +228,19 @@ class _Region:
         shape = self._stated_shape(old)
         return new if shape is None else write.reshaped(new, shape)
 
-    def _awaiting(self, write: NodeWriter, backward: _Backward) -> Value:
-        """Return the output's gradient, once all has run that the old backward ops waited for."""
-        given = backward.given
-        nodes = (value.node for value in backward.sampler.gradients if self._goes(value.node))
-        awaited = [each for node in nodes if node is not given.node for each in node.controls]
-        others = [
-            each for each in awaited if each not in self._members and each not in (given.node, *given.node.controls)
-        ]
-        if others:
-            given = write("Identity", given)
-            given.node.add_control(*others)
-        return given
+    def _awaiting(self, write: NodeWriter, new: Value, olds: Iterable[Value]) -> Value:
+        """Return the new tensor, once all has run that the old ones waited for on their way."""
+
+        def is_inside(node: Node) -> bool:
+            return node in self._members and self._goes(node)
+
+        behind = closure((old.node for old in olds), lambda node: filter(is_inside, node.predecessors()))
+        given = [each.given.node for each in self._backwards]
+        implied = {*given, *(before for node in given for before in node.controls)} if len(given) == 1 else ()
+        if awaited := [each for node in behind for each in node.controls if not (is_inside(each) or each in implied)]:
+            new = write("Identity", new)
+            new.node.add_control(*awaited)
+        return new
 
     def _gated(self, write: NodeWriter, gradients: list[Value], backward: _Backward) -> list[Value]:
         """Make the weights' gradients wait for the input's. An update in place would change what that one reads."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from mprewrite import ops
 from mprewrite.idioms.polynomials import Polynomial, term
 from mprewrite.ir.dtypes import FLOAT32
-from mprewrite.ir.graph import Node, Value
+from mprewrite.ir.graph import RESULT, Node, Value
 from mprewrite.ops.families import IN_AN_UPDATE
 from mprewrite.passes.fusing.layers import Literals
 from mprewrite.passes.simplify.editor import Editor
@@ -18,6 +18,11 @@ _MOST_STEPS, _MOST_TERMS, _MOST_SLOTS = 64, 12, 3
 
 class NoFormula(Exception):
     """The update is not arithmetic on the gradient, the weight, its slots and scalars alone."""
+
+
+def accesses_to(handle: Value) -> list[Node]:
+    """Return the ops that take a variable. A loop's body also hands it on to the next iteration, which is no access."""
+    return [use.node for use in handle.uses if use.node.op != RESULT]
 
 
 class Slot:
@@ -105,7 +110,7 @@ class UpdateFormulas:
     def _slot(self, handle: Value) -> Slot:
         if known := next((slot for slot in self.slots if slot.handle is handle), None):
             return known
-        others = [use.node for use in handle.uses if use.node.op != READ]
+        others = [node for node in accesses_to(handle) if node.op != READ]
         if len(others) != 1 or others[0].op not in SIGNS or len(self.slots) == _MOST_SLOTS:
             raise NoFormula
         self.slots.append(slot := Slot(others[0], len(self.slots)))

@@ -18,7 +18,7 @@ from mprewrite.ops.families import IN_AN_UPDATE
 from mprewrite.passes.fusing.editor import StepEditor
 from mprewrite.passes.fusing.optimizers import Call, Fused, fused_forms
 from mprewrite.passes.fusing.scalars import SharedScalars
-from mprewrite.passes.fusing.update_formulas import GRADIENT, READ, SIGNS, NoFormula, UpdateFormulas
+from mprewrite.passes.fusing.update_formulas import GRADIENT, READ, SIGNS, NoFormula, UpdateFormulas, accesses_to
 
 _MOST_CANDIDATES = 48
 
@@ -75,7 +75,7 @@ def _possible_gradients(write: Node, editor: StepEditor) -> Iterable[Value | Non
 def _region(update: UpdateFormulas) -> dict[Node, None]:
     """Return the update's writes, every read of its slots, its own reads of the weight, and the steps after those."""
     steps = {value.node for value in update.steps}
-    accesses = [use.node for slot in update.slots for use in slot.handle.uses]
+    accesses = [node for slot in update.slots for node in accesses_to(slot.handle)]
     accesses += [update.write, *(value.node for value in update.steps if value.node.op == READ)]
     return closure(accesses, lambda node: (each for each in node.successors() if each in steps))
 

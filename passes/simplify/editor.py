@@ -10,6 +10,7 @@ from mprewrite.analysis.flow import Flow, is_composite
 from mprewrite.analysis.implementations import is_swappable
 from mprewrite.analysis.shapes import Shapes
 from mprewrite.analysis.training.scaled_region import has_backward_scope
+from mprewrite.analysis.variables.use import is_write
 from mprewrite.edit.builder import Builder, state_shape
 from mprewrite.edit.fetch_adapters import make_fetch_only
 from mprewrite.edit.retyping import hand_over_name, is_fetch_adapter, withdraw_name
@@ -218,7 +219,8 @@ class Editor:
         """Return whether the node is run for its results alone, and no signature or saved gradient names those."""
         if node.op in (ARGUMENT, RESULT, "Placeholder") or node in self._named or node.op in ops.CALLERS:
             return False
-        return not node.is_stateful or node.op in ops.RESOURCE_READS
+        is_target = not node.outputs and node.graph.is_top_level and not has_backward_scope(node)
+        return not (is_target or is_write(node)) and (not node.is_stateful or node.op in ops.RESOURCE_READS)
 
     def _is_idle(self, node: Node) -> bool:
         if not self.is_disposable(node) or any(map(self._live_uses, node.outputs)):

@@ -87,8 +87,13 @@ def _unchecked(compiler: Compiler) -> Callable[[Variant], Context]:
     return rewrite
 
 
-def best_result(compiler: Compiler, recipe: Recipe, rewrite: Callable[[Variant], Context]) -> Context:
-    """Return what `rewrite` makes of the recipe, or of the model's own spelling if respelling it did not help."""
+def best_result(
+    compiler: Compiler, recipe: Recipe, rewrite: Callable[[Variant], Context], fuses_anyway: bool = False
+) -> Context:
+    """Return what `rewrite` makes of the recipe, or of the model's own spelling if respelling it did not help.
+
+    With `fuses_anyway`, a step keeps its fused ops even if no op becomes half, as when it was mixed already.
+    """
     variant = compiler.build(recipe)
     respelling = next((stage for stage in (simplify, fuse_training) if stage.name in variant.context.edited_by), None)
     plain = recipe.unsimplified().without({fuse_training.name})
@@ -100,7 +105,8 @@ def best_result(compiler: Compiler, recipe: Recipe, rewrite: Callable[[Variant],
         result = rewrite(compiler.build(plain))
         result.note("not-simplified", "the model", f"Simplifying it was given up: {fault.cause}.", stage=respelling)
     else:
-        if respelling and not result.plan.half_ops():  # A model that gains nothing from half stays as it is.
+        # A model that gains nothing from half stays as it is.
+        if respelling and not result.plan.half_ops() and not (respelling is fuse_training and fuses_anyway):
             result = rewrite(compiler.build(plain))
     add_figures(result.analyses.flow, result.report)
     compiler.drop_idle_edits(result)

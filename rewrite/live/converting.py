@@ -55,7 +55,7 @@ def convert_trace(model: Model, name: str, options: Options) -> tuple[Context, l
         own_scales[:] = (each.factor for each in scalers if each.skips_bad_steps and isinstance(each.factor, Variable))
         return _rewrite(compiler, variant)
 
-    context = best_result(compiler, recipe, rewrite)
+    context = best_result(compiler, recipe, rewrite, fuses_anyway=True)
     report = context.report
     report.findings[:0] = widening
     report.source, report.source_format = name, "function"

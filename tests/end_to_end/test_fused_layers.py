@@ -221,6 +221,52 @@ def test_a_reader_of_the_variance_with_epsilon_still_gets_that():
     assert respelled_block(lambda: None, block=Watched) == {"layer norm": 1}
 
 
+@pytest.mark.parametrize("layer", [batch_norm, layer_norm])
+def test_a_step_may_return_its_gradients(layer):
+    def step(block, x):
+        with tf.GradientTape() as tape:
+            loss = block.loss(x)
+        gradients = tape.gradient(loss, block.weights)
+        for weight, gradient in zip(block.weights, gradients, strict=True):
+            weight.assign_sub(0.1 * gradient)
+        return gradients
+
+    ours, x = mixed(partial(step, Block(layer)), initial_scale=256), normal(*SHAPE)
+    for expected, actual in zip(step(Block(layer), x), ours(x), strict=True):
+        assert error(expected, actual) < 0.01
+    assert sum(fused(ours.report).values()) == 5
+
+
+@pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16"])
+def test_a_step_under_a_keras_policy_is_fused_too(policy):
+    keras.mixed_precision.set_global_policy(policy)
+    try:
+        optimizer = partial(keras.optimizers.SGD, 0.1, 0.5, loss_scale_factor=256.0)
+        counts = respelled_keras(
+            keras, lambda: [layers.BatchNormalization()], (64, 8), optimizer, options={}, tolerance=0.05
+        )
+    finally:
+        keras.mixed_precision.set_global_policy("float32")
+    assert counts == {"batch norm": 1, "momentum update": 6}
+
+
+def test_a_named_train_op_keeps_the_moving_average_that_is_grouped_with_it(tmp_path):
+    def build(x, y):
+        w1, w2 = (v1.get_variable(f"w{n}", initializer=normal(8, n, scale=0.4), use_resource=False) for n in (8, 4))
+        average = v1.get_variable("average", initializer=tf.zeros(8), trainable=False, use_resource=False)
+        mean, variance = tf.nn.moments(hidden := x @ w1, [0])
+        loss = tf.reduce_mean(tf.square(tf.nn.batch_normalization(hidden, mean, variance, None, None, 1e-3) @ w2 - y))
+        return loss, [
+            v1.train.GradientDescentOptimizer(0.1).minimize(loss),
+            v1.assign_sub(average, 0.1 * (average - mean)),
+        ]
+
+    original = save_v1_trainer(tmp_path, build)
+    result, report = convert(original, outputs=["train", "loss:0"], loss_scale=256)
+    assert fused(report) == {"batch norm": 1}
+    assert_trains_alike(original, result)
+
+
 def test_a_custom_gradient_around_a_layer_still_applies():
     def clipped(x, *weights):
         return layer_norm(with_gradient(lambda g: tf.maximum(g, 0))(x), *weights)
@@ -301,7 +347,8 @@ def test_a_saved_step_is_respelled_and_verified(tmp_path):
     hidden = [
         layers.Dense(8, "gelu"),
         layers.BatchNormalization(),
-        layers.Dense(8, "silu"),
+        layers.Activation("silu"),
+        layers.Dense(8),
         layers.LayerNormalization(),
     ]
     root.model = model = keras.Sequential([keras.Input((8,)), *hidden, layers.Dense(4)])

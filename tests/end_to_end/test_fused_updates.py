@@ -50,6 +50,12 @@ def textbook_adam(weight, gradient, first, second, step, decay=0.0, share=0.1):
     weight.assign(weight - 0.1 * (direction + decay * weight if decay else direction))
 
 
+def adam_whose_squares_start_to_count_later(weight, gradient, first, second, step):
+    first.assign(0.9 * first + 0.1 * gradient)
+    second.assign(0.99 * second + 0.01 * tf.square(gradient))
+    weight.assign_sub(0.1 * first / (tf.sqrt(second * (step - 1)) + 0.1))
+
+
 def adam_of_tensors(weight, gradient, first, second, step):
     mean, square = first + (gradient - first) * 0.1, second + (gradient**2 - second) * 0.01
     weight.assign_sub(0.1 * mean / (1e-2 + square**0.5))
@@ -95,6 +101,7 @@ def gradient_that_broadcasts(weight, gradient, velocity, _, step):
         (heavy_ball, "momentum update"),
         (nesterov, "momentum update"),
         (gradient_that_broadcasts, "momentum update"),
+        (adam_whose_squares_start_to_count_later, None),
         (stale_velocity, None),
         (velocity_with_a_reader, None),
         (weight_written_in_between, None),
@@ -117,6 +124,20 @@ def test_written_out_rules(rule, kind, are_slots_trainable):
     counts = respelled(make, X, Y, steps=4)
     del counts["SGD update"]
     assert counts == ({kind: 3} if kind else {})
+
+
+def test_updates_within_a_loop_of_steps():
+    def make():
+        net, optimizer = Net(), optimizers.Adam(0.01)
+        optimizer.build(net.weights)
+
+        def step(i):
+            optimizer.apply(net.gradients(X, Y)[1], net.weights)
+            return (i + 1,)
+
+        return lambda: tf.while_loop(lambda i: i < 5, step, [0]), [*net.weights, *optimizer.variables]
+
+    assert respelled(make) == {"Adam update": 3}
 
 
 def test_an_update_that_a_pattern_selects_stays():
