@@ -29,7 +29,7 @@ class LossScale:
     """The settings for loss scaling.
 
     A dynamic scale doubles after `growth_steps` finite steps and halves on overflow; a fixed one stays. Without a
-    `min_scale`, it falls below 1 only while the loss is finite, and starts again once the gradients have become small.
+    `min_scale`, it falls below 1 only while the loss is finite, and comes back once the gradients have become small.
     """
 
     dynamic: bool = True

@@ -49,8 +49,7 @@ def fuse_training(context: Context) -> bool:
         if replaced := next((layer for layer in forms if replace_layer(layer, editor)), None):
             counts[replaced.kind] += 1
     drop_idle_sums(editor)
-    for graph in updating:
-        counts.update(fuse_updates(graph, editor))
+    counts.update(fuse_updates(editor, updating))
     move_biases(editor)
     editor.finish()
     for kind, count in counts.items():

@@ -7,12 +7,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
 
-from mprewrite.analysis.training.scaled_region import looks_backward
+from mprewrite.analysis.training.backward_passes import in_build_order
+from mprewrite.analysis.training.scaled_region import looks_backward, tainted_by
+from mprewrite.analysis.training.temporary_changes import TemporaryChanges
 from mprewrite.edit.builder import Builder, state_shape
 from mprewrite.edit.functions import always_run
 from mprewrite.idioms.polynomials import Polynomial
 from mprewrite.ir.dtypes import FLOAT32, INT32
 from mprewrite.ir.graph import Graph, Node, Shape, Value
+from mprewrite.ir.model import Variable
 from mprewrite.ir.reachability import closure
 from mprewrite.ops.families import IN_AN_UPDATE
 from mprewrite.passes.fusing.editor import StepEditor
@@ -30,19 +33,44 @@ class _Match:
     region: dict[Node, None]  # The ops that go: the writes, their reads, and what is computed from those.
 
 
-def fuse_updates(graph: Graph, editor: StepEditor) -> Iterator[str]:
-    """Fuse the updates of a function's trainable weights, and yield the kind of each.
+def fuse_updates(editor: StepEditor, graphs: Iterable[Graph]) -> Iterator[str]:
+    """Fuse the updates of trainable weights in these functions, and yield the kind of each.
 
     Only a function states the order of its reads and writes, which tells a slot's old value from its new one.
     """
-    variables_at, scalars = editor.context.analyses.use.variables_at, SharedScalars(editor)
-    # Slots are written before their weight, and would be taken for weights if they are marked as trainable too.
-    for write in reversed([node for node in graph if node.op in SIGNS and node.type_of("dtype") == FLOAT32]):
-        weights = variables_at.get(write.inputs[0], []) if write.inputs else []
-        shape = weights[0].shape if len(weights) == 1 and weights[0].trainable is not False else None
-        if shape and min(shape) > 0 and (match := _best_match(write, shape, editor)):
-            _Replacer(match, shape, editor, scalars).replace()
-            yield match.fused.kind
+    editor.settle()
+    variables_at, fusable = editor.context.analyses.use.variables_at, _Fusable(editor)
+    for graph in graphs:
+        scalars = SharedScalars(editor)
+        # Slots are written before their weight, and would be taken for weights if they are marked as trainable too.
+        for write in reversed([node for node in graph if node.op in SIGNS and node.type_of("dtype") == FLOAT32]):
+            weights = variables_at.get(write.inputs[0], []) if write.inputs else []
+            shape = weights[0].shape if len(weights) == 1 and weights[0].trainable is not False else None
+            match = _best_match(write, shape, editor) if shape and min(shape) > 0 else None
+            if shape and match and fusable.allows(match, weights[0]):
+                _Replacer(match, shape, editor, scalars).replace()
+                yield match.fused.kind
+
+
+class _Fusable:
+    """Tells updates from writes that only look like them. A skipped step would hold those back once they are fused."""
+
+    def __init__(self, editor: StepEditor) -> None:
+        flow, use = editor.flow, editor.context.analyses.use
+        writes = {node: written for node, written in use.writes().items() if node.graph in flow.live_graphs}
+        order = {node: place for place, node in enumerate(in_build_order(flow))}
+        pairs = TemporaryChanges(flow, use, writes, order).pairs
+        self._temporary = {write for pair in pairs for write in (pair.change, pair.undo)}
+        backward = (value for node in flow.live_nodes if looks_backward(node) for value in node.outputs)
+        self._gradients = tainted_by(backward, flow)
+        self._trained = {v for write, each in writes.items() if write.inputs[-1] in self._gradients for v in each}
+
+    def allows(self, match: _Match, weight: Variable) -> bool:
+        """Return whether it is a lasting change to a weight that a gradient or an optimizer's slots train."""
+        update = match.update
+        if update.gradient in self._gradients or len(update.slots) > 1:
+            self._trained.add(weight)
+        return weight in self._trained and self._temporary.isdisjoint(match.region)
 
 
 def _best_match(write: Node, shape: Shape, editor: StepEditor) -> _Match | None:

@@ -32,8 +32,8 @@ from mprewrite.passes.context import Context, named_pass
 from mprewrite.passes.training.next_scale import Signals
 from mprewrite.passes.training.step_state import StepState
 
-# Scaled gradients with a norm of about this much begin to vanish in float16.
-_FAINT_NORM = 2.0**-10
+_FAINT_NORM = 2.0**-4  # Scaled gradients with a smaller norm use little of float16's range, and may vanish.
+_PATIENCE = 100  # Good steps in a row. Rising at once on each small batch would lose the large ones between them.
 
 Totals = list[tuple[Value, ControlFlowNesting]]  # A scalar for each graph, and each of its v1 loops and branches.
 
@@ -58,7 +58,7 @@ def finite_check(context: Context) -> bool:
 
 
 def _with_signals_for_low_scales(signals: Signals, state: StepState, squares: Totals, flow: Flow) -> Signals:
-    """Add the flags that say whether the scale may fall below 1, and whether it must start again."""
+    """Add the flags that say whether the scale may fall below 1, and whether it must rise from there."""
     collectives = _collectives(state)
     has_other_workers = _reach_other_workers(collectives, flow)
     if has_other_workers:
@@ -78,17 +78,14 @@ def _with_signals_for_low_scales(signals: Signals, state: StepState, squares: To
 
 
 def _are_faint(state: StepState, squares: Totals, flow: Flow) -> Value:
-    """Return a flag that is true if the scaled gradients are far smaller than half has room for.
-
-    The limit rises with each good step in a row, so that a small batch between large ones does not count.
-    """
+    """Return a flag that is true if the scaled gradients are tiny, and no step has overflowed for a while."""
     builder, scale = state.builder, state.scale
     assert scale is not None
     streak = builder.read(state.enter(handle_in(builder.graph, state.variables["good_steps"], flow)), INT64)
     streak.node.add_control(scale.node)
-    steps = builder.value("Add", builder.cast(streak, FLOAT32), builder.constant(1, FLOAT32))
-    limit = builder.value("Mul", steps, builder.value("RealDiv", builder.constant(_FAINT_NORM, FLOAT32), scale))
-    return _holds(state, squares, lambda b, total: b.value("Less", b.value("Sqrt", total), state.bring(limit, total)))
+    limit = builder.value("RealDiv", builder.constant(_FAINT_NORM, FLOAT32), scale)
+    tiny = _holds(state, squares, lambda b, total: b.value("Less", b.value("Sqrt", total), state.bring(limit, total)))
+    return builder.value("LogicalAnd", tiny, builder.value("GreaterEqual", streak, builder.constant(_PATIENCE, INT64)))
 
 
 def _squares(builder: Builder, value: Value) -> Value:

@@ -36,11 +36,11 @@ def next_scale(builder: Builder, scale: Value, is_due: Value, signals: Signals, 
         retry = builder.value("Select", builder.value("Less", scale, number(_HIGHEST_FOR_AN_UPDATE)), doubled, scale)
         higher = builder.value("Select", signals.updates_are_finite, higher, retry)
     if signals.gradients_are_faint is not None:
-        # Halving finds the right scale in a few steps, where doubling would take thousands.
-        restarts = builder.value(
-            "LogicalAnd", signals.gradients_are_faint, builder.value("LessEqual", scale, number(1))
-        )
-        higher = builder.value("Select", restarts, builder.value("Maximum", higher, number(rule.initial_scale)), higher)
+        # From 1 on, halving finds the right scale in a few steps, where the usual growth would take thousands.
+        restarted = builder.value("Maximum", higher, number(rule.initial_scale))
+        risen = builder.value("Select", builder.value("Less", scale, number(1)), doubled, restarted)
+        rises = builder.value("LogicalAnd", signals.gradients_are_faint, builder.value("LessEqual", scale, number(1)))
+        higher = builder.value("Select", rises, risen, higher)
     floor = number(rule.min_scale or _LOWEST)
     if signals.loss_is_finite is not None:
         floor = builder.value("Select", signals.loss_is_finite, floor, builder.value("Minimum", scale, number(1)))

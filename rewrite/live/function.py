@@ -87,6 +87,13 @@ class MixedFunction(internals.Trackable, Resumable):  # type: ignore[misc]
         """The variable that counts the steps that were skipped because a gradient was not finite."""
         return self._state.find("skipped_steps")
 
+    def __getattr__(self, name: str) -> Any:
+        """Return a variable of a further set, such as `skipped_steps_1`, once a trace has made it."""
+        variables = self._state.by_name() if name.startswith(("loss_scale_", "skipped_steps_")) else {}
+        if name not in variables:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return variables[name]
+
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if tf.config.functions_run_eagerly():

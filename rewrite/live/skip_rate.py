@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mprewrite.loss_scale import LossScale
 
-_WINDOW = 50  # Steps.
+_WINDOW, _LONG_WINDOW = 50, 500  # Steps.
 _TOO_MANY = 0.08
 
 
@@ -26,12 +26,12 @@ class SkipRate:
     """Follows one scale's counts through windows of steps.
 
     One window with too many skips may be the scale settling, or a bad stretch of data. Two in a row are a loss if the
-    skips no longer lower the scale, and three are even if they do.
+    skips no longer lower the scale, and three are even if they do. Skips that come in bursts show in a long window.
     """
 
     def __init__(self, scale: LossScale | None) -> None:
         self._growth_steps = scale.growth_steps if scale and scale.dynamic else math.inf
-        self._window_start = self._streak_start = Counts()
+        self._window_start = self._streak_start = self._long_start = Counts()
         self._bad_windows = 0
 
     def lost(self, counts: Counts, scale: float) -> Counts | None:
@@ -42,7 +42,13 @@ class SkipRate:
         self._window_start, applied = counts, window.steps - window.skips
         if not applied:  # Only a huge initial scale takes this long to settle.
             return window if scale < 1 else None
-        limit = _TOO_MANY * window.steps + applied // self._growth_steps  # Each growth may cost a step.
+        if not self._long_start.steps:  # The scale settles in the first window.
+            self._long_start = counts
+        if (stretch := counts.since(self._long_start)).steps >= _LONG_WINDOW:
+            self._long_start = counts
+            if stretch.skips >= self._limit(stretch):
+                return stretch
+        limit = self._limit(window)
         if window.skips < limit:
             self._streak_start, self._bad_windows = counts, 0
             return None
@@ -50,3 +56,8 @@ class SkipRate:
         streak = counts.since(self._streak_start)
         is_futile = window.futile_skips >= limit and streak.steps >= 2 * _WINDOW
         return streak if is_futile or self._bad_windows >= 3 else None
+
+    def _limit(self, window: Counts) -> float:
+        return (
+            _TOO_MANY * window.steps + (window.steps - window.skips) // self._growth_steps
+        )  # Each growth may cost one.

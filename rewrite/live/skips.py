@@ -90,7 +90,7 @@ def _judge(variables: Mapping[str, Any], scale: LossScale | None, rate: SkipRate
         return stalled, f"{_loss(stalled, stalled)} {causes}"
     counts = Counts(*(_read(variables[name]) for name in ("taken_steps", "watched_skips", "futile_skips")))
     if lost := rate.lost(counts, present):
-        causes = _explanation(scale, f"although the loss scale has fallen to {present:g}, where small ones may vanish")
+        causes = _explanation(scale, f"with a loss scale that is now {present:g}")
         return stalled, f"{_loss(lost.skips, lost.steps)} {causes}"
     return stalled, ""
 

@@ -1,12 +1,14 @@
 """fuse-training on updates: an op takes the place of arithmetic only where it computes the same formula."""
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
 
-from support.fusing import RESPELLING_ALONE, respelled, respelled_keras
-from support.trainers import Net, X, Y
+from support.fusing import RESPELLING_ALONE, fused, respelled, respelled_keras
+from support.live import stepper
+from support.trainers import POISON, Net, X, Y, plain_step
 
 optimizers = keras.optimizers
 KERAS = {
@@ -138,6 +140,36 @@ def test_updates_within_a_loop_of_steps():
         return lambda: tf.while_loop(lambda i: i < 5, step, [0]), [*net.weights, *optimizer.variables]
 
     assert respelled(make) == {"Adam update": 3}
+
+
+def test_a_perturbation_is_still_undone_when_its_step_is_skipped():
+    def sharpness_aware(net, x, y):
+        offsets = net.gradients(x, Y)[1]
+        for weight, offset in zip(net.weights, offsets, strict=True):
+            weight.assign_add(0.05 * offset)
+        gradients = net.gradients(x, y)[1]
+        for weight, offset in zip(net.weights, offsets, strict=True):
+            weight.assign_sub(0.05 * offset)
+        net.descend(gradients)
+
+    net, step = stepper(sharpness_aware)
+    step(X, POISON)
+    assert int(step.skipped_steps) == 1 and fused(step.report) == {"SGD update": 3}
+    for before, after in zip(Net().weights, net.weights, strict=True):
+        np.testing.assert_array_equal(before, after)
+
+
+def test_a_running_mean_is_no_update_even_in_a_trainable_variable():
+    mean = tf.Variable(tf.zeros(8))
+
+    def watched(net, x, y):
+        mean.assign_add(0.5 * (tf.reduce_mean(x, 0) - mean))
+        return plain_step(net, x, y)
+
+    _, step = stepper(watched)
+    step(X, Y)
+    assert fused(step.report) == {"SGD update": 3}
+    np.testing.assert_allclose(mean, 0.5 * X.mean(0), atol=1e-6)
 
 
 def test_an_update_that_a_pattern_selects_stays():

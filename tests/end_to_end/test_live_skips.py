@@ -49,6 +49,11 @@ def test_fit_warns(library, settings):
     assert np.isfinite(model.get_weights()[0]).all()
 
 
+def test_skips_that_come_in_bursts_warn():
+    with pytest.warns(RuntimeWarning, match=LOST):
+        take(stepper()[1], 600, lambda i: 55 <= i % 150 < 95 and i % 2)
+
+
 @pytest.mark.parametrize("period", [4, 100])
 def test_steps_in_a_loop_are_counted_one_by_one(period, recwarn):
     def epoch(net, x, y):
@@ -62,7 +67,7 @@ def test_steps_in_a_loop_are_counted_one_by_one(period, recwarn):
 
 
 def test_scale_that_keeps_falling_below_one_warns():
-    with pytest.warns(RuntimeWarning, match="nothing is being learned.*has fallen to"):
+    with pytest.warns(RuntimeWarning, match="nothing is being learned.*scale that is now"):
         take(stepper(min_scale=1e-30)[1], 60, lambda i: True)
 
 

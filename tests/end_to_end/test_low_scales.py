@@ -1,5 +1,6 @@
 """A dynamic scale below 1: it gets there only on a finite loss, and comes back when the gradients shrink."""
 
+import itertools
 from contextlib import contextmanager
 
 import keras
@@ -94,7 +95,8 @@ def test_scale_comes_back_when_the_loss_shrinks(weight):
         for _ in range(60):
             step(weight)
     assert traced.loss_scale < 1 and net.count > 10
-    step(1e-6)
+    for _ in range(150):
+        step(1e-6)
     with moves_as_in_float32(net, 1e-6):
         for _ in range(5):
             step(1e-6)
@@ -110,6 +112,17 @@ def test_batches_that_are_smaller_or_empty_do_not_restart_the_scale():
     assert int(traced.skipped_steps) == skipped
 
 
+@pytest.mark.parametrize("weights", [[1e7] * 19 + [1e-3], [1e7, 1, 1], [1e7] * 40 + [1] * 40])
+def test_tiny_batches_among_large_ones_cost_few_steps(weights):
+    _, traced, step = weighted(mixed)
+    for _ in range(30):
+        step(1e7)
+    skipped = int(traced.skipped_steps)
+    for weight in itertools.islice(itertools.cycle(weights), 400):
+        step(weight)
+    assert int(traced.skipped_steps) - skipped <= (8 if len(weights) < 80 else 60)
+
+
 @ignores_stalls
 def test_gradient_that_no_scale_cures_does_no_lasting_harm():
     def loss(net, x, y):  # Finite where the targets are zero, but its gradient is not.
@@ -119,7 +132,8 @@ def test_gradient_that_no_scale_cures_does_no_lasting_harm():
     for _ in range(100):
         step(1, y=0 * Y)
     assert net.count == 0 and traced.loss_scale == 2.0**-48
-    step(1)
+    for _ in range(170):
+        step(1)
     with moves_as_in_float32(net, 1):
         for _ in range(5):
             step(1)
@@ -152,6 +166,6 @@ def test_given_minimum_is_obeyed(minimum, y):
 def test_scale_above_one_waits_for_its_growth_steps():
     _, traced, step = weighted(mixed)
     traced.loss_scale.assign(2)
-    for _ in range(5):
+    for _ in range(120):
         step(1e-6)
     assert traced.loss_scale == 2

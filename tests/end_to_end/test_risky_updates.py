@@ -20,6 +20,7 @@ DIRECTIONS = {
     "power": lambda g: g * tf.reduce_sum(g**2) ** -0.5,
     "log": lambda g: g * tf.math.log(tf.norm(g)),
     "clip": lambda g: tf.clip_by_norm(g, 0.5 * tf.norm(g)),
+    "global clip": lambda g: tf.clip_by_global_norm([g], 0.5 * tf.norm(g))[0][0],
     "root": lambda g: g * tf.sqrt(tf.norm(g) - 1e-6),
     "callee": tf.function(lambda g: g / tf.norm(g)),
 }
@@ -51,6 +52,17 @@ def test_spoiled_update_skips_the_whole_step_and_raises_the_scale(direction):
     for _ in range(3):
         step(X, Y)
     assert_trained(net, step=along(DIRECTIONS[direction]))
+
+
+def test_a_penalty_of_zero_is_no_epsilon():
+    optimizer = keras.optimizers.Ftrl(initial_accumulator_value=0.0)
+
+    def step(net, x, y):
+        optimizer.apply(net.gradients(x, y, lambda x, y: faded(net.loss(x, y), y))[1], net.weights)
+
+    net, traced = stepper(step)
+    traced(X, TINY)
+    assert all(np.isfinite(weight).all() for weight in values(net.weights))
 
 
 def v1_lars(x, y):

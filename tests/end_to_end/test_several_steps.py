@@ -39,6 +39,14 @@ def test_generator_and_critic_skip_alone(kinds, order):
     np.testing.assert_equal(values(nets[1].weights), values(Net().weights))
 
 
+def test_a_second_models_scale_and_skips_are_attributes():
+    nets = Net(), Net()
+    step = mixed(lambda y: (plain_step(nets[0], X, Y), plain_step(nets[1], X, y)), initial_scale=256)
+    assert not hasattr(step, "loss_scale_1")
+    step(POISON)
+    assert (step.skipped_steps, step.loss_scale, step.skipped_steps_1, step.loss_scale_1) == (0, 256, 1, 128)
+
+
 def test_saved_step_gives_unrelated_models_a_scale_each(tmp_path):
     net = Net()
     net.other = tf.Variable(normal(8, 4), name="other")

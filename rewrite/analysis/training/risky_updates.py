@@ -142,22 +142,31 @@ class _Arithmetic:
     def _is_risky(self, node: Node) -> bool:
         if node.op in ops.DIVISIONS:
             may_be_nan = node.inputs[0] in self._vanishing
-            return node.op != "DivNoNan" and node.inputs[1] in self._vanishing and (may_be_nan or not _is_capped(node))
+            return (
+                node.op != "DivNoNan"
+                and node.inputs[1] in self._vanishing
+                and (may_be_nan or not self._is_capped(node))
+            )
         if ops.record(node.op).math is Math.POWER:
             base, exponent = node.inputs[0], self._exponent(node)
             if exponent is None or exponent > 2 or (exponent % 1 and base in self._signed):
                 return True
-            return exponent < 0 and base in self._vanishing and not _is_capped(node)
+            return exponent < 0 and base in self._vanishing and not self._is_capped(node)
         if node.op == "Cast":
             return node.output.dtype == FLOAT16
         return node.op not in _FINITE and linearity(node) is None
 
-
-def _is_capped(node: Node) -> bool:
-    """Return whether an infinite result would only lose to another operand of a minimum, as in clipping by a norm."""
-    return all(use.node.op == "Minimum" for use in node.output.uses)
+    def _is_capped(self, node: Node) -> bool:
+        """Return whether an infinite result would only lose to a fixed bound in a minimum, as in clipping by a norm."""
+        uses = node.output.uses
+        return all(use.node.op == "Minimum" and use.node.inputs[1 - use.position] not in self._varying for use in uses)
 
 
 def _is_negligible(value: Value, flow: Flow) -> bool:
+    """Return whether the tensor is a constant of about 0, or is computed from such ones, as an unused penalty is."""
+    node = value.node
+    if value.shape == () and node.op in ("Mul", "RealDiv", "AddV2"):
+        first, second = (_is_negligible(each, flow) for each in node.inputs)
+        return {"Mul": first or second, "RealDiv": first, "AddV2": first and second}[node.op]
     number = uniform_value(value, flow)
     return number is not None and abs(number) < _SMALLEST_NORMAL
