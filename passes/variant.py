@@ -35,6 +35,11 @@ class Variant:
     def training(self) -> Training:
         return self.analyses.training
 
+    @property
+    def is_arithmetic_slow_in_half(self) -> bool:
+        """Whether element-wise ops lose time in half. Only in serving does oneDNN fuse them into matmuls."""
+        return self.target.widens_to_compute and self.training.trains
+
     @cached_property
     def _statistics(self) -> dict[Variable, Statistics]:
         return variable_statistics(self.model, self.analyses.use, self._known_statistics)

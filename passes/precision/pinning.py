@@ -22,6 +22,7 @@ from mprewrite.idioms.reductions import accumulates_safely
 from mprewrite.ir.captures import GRADIENT_ATTR, captures
 from mprewrite.ir.dtypes import FLOAT32, HALVES
 from mprewrite.ir.graph import Graph, Node, Slot, Use, Value
+from mprewrite.ops.families import SLOW_IN_BFLOAT16
 from mprewrite.passes.precision.marks import is_marked
 from mprewrite.passes.precision.plan import Evidence, Policy
 from mprewrite.passes.precision.shrinking import Fit, Weight, faint_rows, find_weights, fits, large_tables
@@ -146,7 +147,7 @@ class Pinning:
                 self._pin([slot], Rank.BORN_HALF, Rule.HALF_IN_INPUT(), is_half=True)
             elif node.op in ops.HALF_BY_DEFAULT:
                 self._pin([slot], Rank.MATMUL, Rule.MATMUL(), is_half=True)
-            elif self._target.is_slow_in_training(node) and self._variant.training.trains:
+            elif node.op in SLOW_IN_BFLOAT16 and self._variant.is_arithmetic_slow_in_half:
                 self._pin([slot], Rank.CAUTION, Rule.CPU_KERNEL(f"is slow in {self._target.half.name}"))
             elif node.op == "Cast" and slot.attr == "SrcT":
                 self._pin([slot], Rank.HAZARD, Rule.CONVERSION())

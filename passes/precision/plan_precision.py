@@ -109,7 +109,8 @@ class _Problem:
     def _add(self, value: Value) -> None:
         node, producer = value.node, self._vertex(value.slot)
         elements = self._sizes.elements(value) * self._sizes.repeats(node)
-        if node.op not in _WRITES_NOTHING or is_weight(node):
+        gains_nothing = node.op in ops.ELEMENTWISE and self._variant.is_arithmetic_slow_in_half
+        if (node.op not in _WRITES_NOTHING or is_weight(node)) and not gains_nothing:
             self._cut.add_saving(producer, self._target.saving(elements))
         uses = [use for use in value.uses if not is_narrowing_cast(use.node)]
         if len(uses) < len(value.uses):

@@ -10,7 +10,6 @@ from importlib import resources
 from mprewrite.ir.dtypes import BFLOAT16, HALF_FORMATS, HalfFormat
 from mprewrite.ir.graph import ARGUMENT, RESULT, Node, Slot
 from mprewrite.ops import CALLERS
-from mprewrite.ops.families import SLOW_IN_BFLOAT16
 from mprewrite.options import Options, chosen_dtype
 from mprewrite.reasons import Reason, Rule
 from mprewrite.targets.kernel_faults import cpu_fault, gpu_fault
@@ -82,9 +81,10 @@ class Target:
             return Rule.CPU_KERNEL(f"{fault} in {self.half.name}; --target gpu or --force-half overrides this")
         return None
 
-    def is_slow_in_training(self, node: Node) -> bool:
-        """Return whether float32 is faster for the op, casts included. Only serving lets oneDNN fuse it away."""
-        return self.device == "cpu" and self.half.dtype == BFLOAT16 and node.op in SLOW_IN_BFLOAT16
+    @property
+    def widens_to_compute(self) -> bool:
+        """Whether element-wise ops gain nothing from half: a CPU widens each bfloat16 number, and rounds it again."""
+        return self.device == "cpu" and self.half.dtype == BFLOAT16
 
     def averages_in_float32(self, node: Node) -> bool:
         """Return whether the node is a mean that only a GPU will run. Its kernel sums any axes in float32."""

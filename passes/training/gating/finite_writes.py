@@ -34,7 +34,9 @@ def take_finite_values_only(write: Node, variables: list[Variable], or_zero: boo
     op, position = write.op.removeprefix("Resource").removesuffix("VariableOp"), written_position(write)
     builder, value = Builder.beside(write), write.inputs[position]
     if or_zero or "Apply" in op:
-        zero_what_is_not_finite(Use(write, position))
+        rates = [use for use in write.reads() if use.port.argument in ("lr", "alpha")]
+        for use in (Use(write, position), *rates):
+            zero_what_is_not_finite(use)
         return True
     if op[-3:] in _NEUTRAL:
         choice, fallback = "Select", builder.value(_NEUTRAL[op[-3:]], value)
