@@ -22,7 +22,8 @@ from mprewrite.passes.context import Context, named_pass
 from mprewrite.passes.fusing.calls import inline_recorded_calls
 from mprewrite.passes.fusing.editor import StepEditor
 from mprewrite.passes.fusing.layers import layers_in
-from mprewrite.passes.fusing.regions import replace_layer
+from mprewrite.passes.fusing.regions import region_of
+from mprewrite.passes.fusing.replacing import replace_region
 from mprewrite.passes.fusing.sums import drop_idle_sums
 from mprewrite.passes.fusing.updates import fuse_updates
 from mprewrite.passes.precision.plan import PLANNING
@@ -46,8 +47,9 @@ def fuse_training(context: Context) -> bool:
     updating = [graph for graph in editor.graphs if not graph.is_top_level]
     editor.graphs = [graph for graph in editor.graphs if graph in backward]
     for forms in layers_in(editor, backward):
-        if replaced := next((layer for layer in forms if replace_layer(layer, editor)), None):
-            counts[replaced.kind] += 1
+        if region := next(filter(None, (region_of(layer, editor) for layer in forms)), None):
+            replace_region(region, editor)
+            counts[region.layer.kind] += 1
     drop_idle_sums(editor)
     counts.update(fuse_updates(editor, updating))
     move_biases(editor)

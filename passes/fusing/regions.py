@@ -1,4 +1,4 @@
-"""Finding the ops of a layer's backward pass by what they compute, and replacing the layer together with them.
+"""Finding the ops of a layer's backward pass by what they compute.
 
 The layer's new spelling and the graph both run on samples. A tensor of the graph that comes out equal to a result or
 a gradient of the new spelling can be taken from that instead. So the old backward pass needs no pattern.
@@ -7,8 +7,7 @@ a gradient of the new spelling can be taken from that instead. So the old backwa
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,7 +22,7 @@ from mprewrite.ops.schema import Math
 from mprewrite.passes.fusing.editor import StepEditor
 from mprewrite.passes.fusing.sampler import Sampler
 from mprewrite.passes.fusing.samples import Sample, random_sample, run_op
-from mprewrite.passes.fusing.spelling import Layer, NodeWriter, on_samples
+from mprewrite.passes.fusing.spelling import Layer, on_samples
 
 _FREE_SIZES = (37, 41, 43, 47, 53, 59, 61, 67)  # For the sizes that a graph leaves open.
 _SUMS = ops.computing(Math.ADD, Math.SUBTRACT)
@@ -31,7 +30,7 @@ _MOST_TERMS, _LONGEST_LEAD, _MOST_UNUSED = 7, 8, 32
 
 
 @dataclass
-class _Backward:
+class Backward:
     """One backward pass through the layer. Its tensors are listed with the number of the gradient that they equal."""
 
     given: Value  # The gradient of the layer's output.
@@ -44,57 +43,55 @@ class _Backward:
         return len({*self.equal.values(), *self.sums.values()})
 
 
-def replace_layer(layer: Layer, editor: StepEditor) -> bool:
-    """Replace a layer and its backward passes, unless something else needs a large tensor inside them.
-
-    Return whether it was replaced.
-    """
+def region_of(layer: Layer, editor: StepEditor) -> Region | None:
+    """Return the ops of a layer and its backward passes, unless something else needs a large tensor inside them."""
     behind_weights = closure((weight.node for weight in layer.operands[1:]), Node.predecessors)
     if any(value.node in behind_weights for value in layer.inner):  # As in batch renormalization.
-        return False
+        return None
     shapes = [editor.shapes.of(value) for value in layer.operands]
     if any(shape is None or 0 in shape or len(shape) > len(_FREE_SIZES) for shape in shapes):
-        return False
+        return None
     with np.errstate(all="ignore"):
-        region = _Region(layer, [shape or () for shape in shapes], editor)
-    if region.is_replaceable():
-        region.replace()
-        return True
-    return False
+        region = Region(layer, [shape or () for shape in shapes], editor)
+        return region if region.is_replaceable() else None
 
 
-class _Region:
-    """The ops that compute a layer and its gradients."""
+class Region:
+    """The ops that compute a layer and its gradients (`members`).
+
+    `results` has the old tensors that equal the new output or a statistic, each with its number. Of the members,
+    `needed` are those that something else reads, with all that they need but for what is replaced.
+    """
 
     def __init__(self, layer: Layer, shapes: list[Shape], editor: StepEditor) -> None:
-        self._layer, self._editor, self._end = layer, editor, layer.inner[0]
+        self.layer, self._editor, self.end = layer, editor, layer.inner[0]
         self._generator = np.random.default_rng(0)
         sizes = (tuple(_FREE_SIZES[axis] if size < 0 else size for axis, size in enumerate(each)) for each in shapes)
         samples = [random_sample(shape, self._generator) for shape in sizes]
         self._spelled, self._shape = layer.spell(on_samples, samples), samples[0].shape
         self._forward = Sampler(editor, dict(zip(layer.operands, samples, strict=True)), layer.inner)
-        around = self._forward.spread([layer.operands[0]], stop=self._end)
-        self._results = self._equal([self._end, *self._before_epsilon()], self._forward, self._spelled.results)
-        self._backwards = self._backward_passes(around) if self._results.get(self._end) == 0 else []
-        self._replaced = {*self._results, *(value for each in self._backwards for value in each.equal)}
-        self._cut = {use for each in self._backwards for terms in each.sums for use in terms}
-        self._members = self._find_members()
-        self._needed = closure(filter(self._is_seen_outside, self._members), self._needs)
+        around = self._forward.spread([layer.operands[0]], stop=self.end)
+        self.results = self._equal([self.end, *self._before_epsilon()], self._forward, self._spelled.results)
+        self.backwards = self._backward_passes(around) if self.results.get(self.end) == 0 else []
+        self._replaced = {*self.results, *(value for each in self.backwards for value in each.equal)}
+        self._cut = {use for each in self.backwards for terms in each.sums for use in terms}
+        self.members = self._find_members()
+        self.needed = closure(filter(self._is_seen_outside, self.members), self._needs)
 
     def _before_epsilon(self) -> list[Value]:
         """Return the inner tensors to which nothing was added. On samples, a variance hardly differs with epsilon."""
-        own = {self._layer.operands[0], *self._layer.inner}
+        own = {self.layer.operands[0], *self.layer.inner}
         shifted = (value for value in own if value.node.op in _SUMS and not own.issuperset(value.node.inputs))
         later = closure(
-            (value for value in shifted if value is not self._layer.operands[0]),
+            (value for value in shifted if value is not self.layer.operands[0]),
             lambda value: (each for use in value.uses for each in use.node.outputs if each in own),
         )
-        return [value for value in self._layer.inner if value not in later]
+        return [value for value in self.layer.inner if value not in later]
 
     def _find_members(self) -> dict[Node, None]:
         """Return the sampled ops, with TF1's gates between them, and the unused ops that read them."""
-        given = {*self._layer.operands, *(each.given for each in self._backwards)}
-        samplers = (self._forward, *(each.sampler for each in self._backwards))
+        given = {*self.layer.operands, *(each.given for each in self.backwards)}
+        samplers = (self._forward, *(each.sampler for each in self.backwards))
         members = dict.fromkeys(value.node for sampler in samplers for value in sampler.samples if value not in given)
         gates = [user for node in members for user in node.control_users if user.op == "NoOp"]
         members |= {gate: None for gate in gates if any(user in members for user in gate.control_users)}
@@ -118,20 +115,18 @@ class _Region:
         for value in values:
             sample = sampler.of(value)
             for number, target in enumerate(wanted if sample and value.dtype == FLOAT32 else ()):
-                can_be_shaped = sample and (sample.shape == target.shape or self._stated_shape(value) is not None)
+                can_be_shaped = sample and (sample.shape == target.shape or self.stated_shape(value) is not None)
                 if sample and can_be_shaped and target.equals(sample):
                     found[value] = number
         return found
 
-    def _stated_shape(self, value: Value) -> Shape | None:
+    def stated_shape(self, value: Value) -> Shape | None:
         shape = self._editor.shapes.of(value)
         return shape if shape is not None and -1 not in shape else None
 
-    def _backward_passes(self, around: list[Value]) -> list[_Backward]:
-        passes: list[_Backward] = []
-        products = (
-            use.node for value in around if value is not self._end for use in value.uses if use.node.op == "Mul"
-        )
+    def _backward_passes(self, around: list[Value]) -> list[Backward]:
+        passes: list[Backward] = []
+        products = (use.node for value in around if value is not self.end for use in value.uses if use.node.op == "Mul")
         for start in dict.fromkeys(value for node in products for value in node.inputs):
             if not any(start in each.sampler.gradients for each in passes) and (best := self._best_pass(start)):
                 overlapping = [each for each in passes if each.given in best.sampler.gradients]
@@ -139,14 +134,14 @@ class _Region:
                     passes = [each for each in passes if each not in overlapping] + [best]
         return passes
 
-    def _best_pass(self, start: Value) -> _Backward | None:
+    def _best_pass(self, start: Value) -> Backward | None:
         """Try a tensor, and then each one that leads to it, as the output's gradient. The nearest that will do wins."""
         best = None
         for given in itertools.islice(self._leading_to(start), _LONGEST_LEAD):
             attempt = self._attempt(given)
             if attempt.found > (best.found if best else 0):
                 best = attempt
-            if attempt.found == len(self._layer.operands):
+            if attempt.found == len(self.layer.operands):
                 break
         return best
 
@@ -161,10 +156,10 @@ class _Region:
         shape = self._editor.shapes.of(value)
         if shape is None or len(shape) != len(self._shape):
             return shape is None
-        stated = self._editor.shapes.of(self._layer.operands[0]) or ()
+        stated = self._editor.shapes.of(self.layer.operands[0]) or ()
         return all(size == full or -1 in (size, full) for size, full in zip(shape, stated, strict=True))
 
-    def _attempt(self, given: Value) -> _Backward:
+    def _attempt(self, given: Value) -> Backward:
         sample = random_sample(self._shape, self._generator)
         sampler, wanted = self._forward.with_gradient(given, sample), self._spelled.gradients(on_samples, sample)
         gradients = [value for value in sampler.spread([given]) if value in sampler.gradients]
@@ -174,82 +169,29 @@ class _Region:
         for total in (total for total in totals if total.output not in equal):
             terms = [use for use in total.reads() if use.value in sampler.gradients and use.value not in equal]
             sums |= dict(itertools.islice(_matching_sums(terms, sampler, wanted), 1))
-        return _Backward(given, sampler, equal, sums)
+        return Backward(given, sampler, equal, sums)
 
     def _is_seen_outside(self, node: Node) -> bool:
         uses = (use for value in node.outputs for use in value.uses if use not in self._cut)
         readers = [*(use.node for use in uses), *node.control_users]
-        is_read = any(each not in self._members and each not in self._editor.retired for each in readers)
+        is_read = any(each not in self.members and each not in self._editor.retired for each in readers)
         return is_read or self._editor.is_named(node)
 
     def _needs(self, node: Node) -> Iterator[Node]:
         if not (node.outputs and node.output in self._replaced):
             sources = (use.value.node for use in node.reads() if use not in self._cut)
-            yield from (each for each in (*sources, *node.controls) if each in self._members)
+            yield from (each for each in (*sources, *node.controls) if each in self.members)
 
-    def _goes(self, node: Node) -> bool:
-        return node not in self._needed or not self._replaced.isdisjoint(node.outputs)
+    def goes(self, node: Node) -> bool:
+        return node not in self.needed or not self._replaced.isdisjoint(node.outputs)
 
     def is_replaceable(self) -> bool:
         """Return whether the old layer's large tensors would all go, and no op that goes is the user's to choose."""
-        kept = (value for value in self._layer.inner if value.node in self._needed and value not in self._replaced)
-        x, samples = self._forward.samples[self._layer.operands[0]], filter(None, map(self._forward.of, kept))
+        kept = (value for value in self.layer.inner if value.node in self.needed and value not in self._replaced)
+        x, samples = self._forward.samples[self.layer.operands[0]], filter(None, map(self._forward.of, kept))
         is_kept = any(sample.shape == x.shape and not x.equals(sample) for sample in samples)  # A copy of x may stay.
-        is_selected = any(self._editor.is_selected(node) for node in filter(self._goes, self._members))
-        return self._results.get(self._end) == 0 and not is_kept and not is_selected
-
-    def replace(self) -> None:
-        graph = self._end.node.graph
-        write = NodeWriter.beside(self._end.node, self._editor.shapes)
-        spelled = self._layer.build(write)
-        changes = [(old, self._like(write, spelled.results[number], old)) for old, number in self._results.items()]
-        added = self._editor.place_at([self._end.node])
-        sums: dict[Node, list[tuple[tuple[Use, ...], Value]]] = defaultdict(list)
-        for each in self._backwards:
-            backward = write.for_gradients()
-            gradients = spelled.gradients(backward, each.given)
-            if graph.is_top_level:
-                gradients = self._gated(backward, gradients, each)
-            for old, number in each.equal.items():
-                changes.append((old, self._awaiting(backward, self._like(backward, gradients[number], old), [old])))
-            for terms, number in each.sums.items():
-                olds = [use.value for use in terms]
-                sums[terms[0].node].append((terms, self._awaiting(backward, gradients[number], olds)))
-            taken = [*(value.node for value in each.equal), *(terms[0].node for terms in each.sums)]
-            added += self._editor.place_at(taken)
-        for node, parts in sums.items():
-            _replace_terms(node, parts)
-        for old, new in changes:
-            if old.node in self._needed:
-                self._editor.replace_ordered(old, new)
-        self._editor.discard_ordered([*self._members, *added])
-
-    def _like(self, write: NodeWriter, new: Value, old: Value) -> Value:
-        shape = self._stated_shape(old)
-        return new if shape is None else write.reshaped(new, shape)
-
-    def _awaiting(self, write: NodeWriter, new: Value, olds: Iterable[Value]) -> Value:
-        """Return the new tensor, once all has run that the old ones waited for on their way."""
-
-        def is_inside(node: Node) -> bool:
-            return node in self._members and self._goes(node)
-
-        behind = closure((old.node for old in olds), lambda node: filter(is_inside, node.predecessors()))
-        given = [each.given.node for each in self._backwards]
-        implied = {*given, *(before for node in given for before in node.controls)} if len(given) == 1 else ()
-        if awaited := [each for node in behind for each in node.controls if not (is_inside(each) or each in implied)]:
-            new = write("Identity", new)
-            new.node.add_control(*awaited)
-        return new
-
-    def _gated(self, write: NodeWriter, gradients: list[Value], backward: _Backward) -> list[Value]:
-        """Make the weights' gradients wait for the input's. An update in place would change what that one reads."""
-        if 0 not in (*backward.equal.values(), *backward.sums.values()):
-            return gradients
-        gated = [write("Identity", gradient) for gradient in gradients[1:]]
-        for gradient in gated:
-            gradient.node.add_control(gradients[0].node)
-        return [gradients[0], *gated]
+        is_selected = any(self._editor.is_selected(node) for node in filter(self.goes, self.members))
+        return self.results.get(self.end) == 0 and not is_kept and not is_selected
 
 
 def _matching_sums(terms: list[Use], sampler: Sampler, wanted: list[Sample]) -> Iterator[tuple[tuple[Use, ...], int]]:
@@ -261,11 +203,3 @@ def _matching_sums(terms: list[Use], sampler: Sampler, wanted: list[Sample]) -> 
             for number, each in enumerate(wanted):
                 if each.shape == total.shape and each.equals(total) and not any(s.is_lost_in(total) for s in samples):
                     yield part, number
-
-
-def _replace_terms(total: Node, parts: list[tuple[tuple[Use, ...], Value]]) -> None:
-    dropped = {use for terms, _ in parts for use in terms}
-    terms = [*(use.value for use in total.reads() if use not in dropped), *(new for _, new in parts)]
-    total.proto.attr["N"].i = len(terms)
-    total.set_inputs(terms)
-    total.refresh()

@@ -23,6 +23,7 @@ from mprewrite import ops
 from mprewrite.analysis.constants import is_weight
 from mprewrite.analysis.flow import carries_numbers, executed
 from mprewrite.analysis.sizes import Sizes
+from mprewrite.analysis.training.scaled_region import looks_backward
 from mprewrite.analysis.variables.savers import SAVE
 from mprewrite.ir.dtypes import FLOAT32
 from mprewrite.ir.graph import Node, Slot, Use, Value
@@ -109,8 +110,7 @@ class _Problem:
     def _add(self, value: Value) -> None:
         node, producer = value.node, self._vertex(value.slot)
         elements = self._sizes.elements(value) * self._sizes.repeats(node)
-        gains_nothing = node.op in ops.ELEMENTWISE and self._variant.is_arithmetic_slow_in_half
-        if (node.op not in _WRITES_NOTHING or is_weight(node)) and not gains_nothing:
+        if self._gains_from_half(value):
             self._cut.add_saving(producer, self._target.saving(elements))
         uses = [use for use in value.uses if not is_narrowing_cast(use.node)]
         if len(uses) < len(value.uses):
@@ -126,6 +126,13 @@ class _Problem:
         narrowing = 0 if value in self._constants else self._target.narrowing_cost(elements)
         widening = _FORBIDDEN if is_stored and producer != HALF else self._target.widening_cost(elements)
         self._cut.add_tensor(producer, consumers, narrowing, widening)
+
+    def _gains_from_half(self, value: Value) -> bool:
+        node = value.node
+        if node.op in ops.ELEMENTWISE and self._variant.is_arithmetic_slow_in_half:
+            # What is kept for the backward pass saves memory all the same.
+            return not looks_backward(node) and any(looks_backward(use.node) for use in value.uses)
+        return node.op not in _WRITES_NOTHING or is_weight(node)
 
     def _matters(self, use: Use) -> bool:
         """Return whether this reader has a say in a weight's dtype. Savers, summaries and unserved losses don't."""

@@ -317,6 +317,40 @@ def test_in_half_each_layer_trains_alike_even_on_large_activations(kind, number,
     assert respelled_block(make_layer, options=options, tolerance=tolerance, steps=1) == {kind: 1}
 
 
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({"dtype": "bfloat16"}, "float32"), ({"dtype": "bfloat16", "target": "gpu"}, "bfloat16"), ({}, "float16")],
+)
+def test_only_a_cpu_keeps_its_slow_bfloat16_ops_in_float32(options, expected):
+    step = mixed(Block(lambda x, *_: tf.nn.gelu(x)).step, **options)
+    step(normal(*SHAPE))
+    assert {each.dtype for each in step.report.decisions if each.op in ("Erf", "Exp")} == {expected}
+
+
+def test_attention_is_half_in_training_and_its_gradients_take_no_idle_sum():
+    def attention(x, *_):
+        return tf.nn.softmax(tf.matmul(x, x, transpose_b=True) / 24) @ x
+
+    assert not respelled_block(lambda: attention, options={"loss_scale": 256}, tolerance=0.01)
+    (step := mixed(Block(attention).step))(normal(*SHAPE))
+    assert [each.dtype for each in step.report.decisions if each.op == "Softmax"] == ["float16"]
+    assert sum(each.op == "Sum" for each in step.report.decisions) <= 3  # The softmax's own, and two kernels'.
+
+
+def test_a_sum_stays_where_a_size_may_turn_out_to_be_one():
+    class Broadcasting(Block):
+        def step(self, x, shift):
+            self.layer = lambda hidden, *_: hidden * (shift @ self.last)
+            return super().step(x)
+
+    def make():
+        block = Broadcasting(None)
+        return block.step, block.weights
+
+    spec = tf.TensorSpec([None, *SHAPE[1:]])
+    assert not respelled(make, normal(*SHAPE), normal(1, *SHAPE[1:], seed=1), signature=[spec, spec], steps=1)
+
+
 def test_the_fused_step_fits_a_gpu_and_its_norm_is_half():
     step, x = mixed(Block(batch_norm).step), normal(*SHAPE)
     assert_trace_fits_a_gpu(step, x)
