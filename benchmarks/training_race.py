@@ -18,7 +18,7 @@ from alternation import take_turns
 from gpu_work import step_kernels
 from trainers import TRAINERS, VARIANTS, Trainer, step_of
 
-ROUNDS, FIRST_CALLS = 41, 3
+ROUNDS, PEAKS, FIRST_CALLS = 41, 5, 3
 COLUMNS = ("float32, ms", "Keras, ms", "mprewrite, ms", "Lead", "Peak memory", "Loss", "GPU kernels", "First call")
 
 
@@ -29,9 +29,12 @@ def seconds_of(step, batch):
 
 
 def loss_and_peak(step, batch):
-    tf.config.experimental.reset_memory_stats("CPU:0")
-    loss, memory = float(step(batch)["loss"]), tf.config.experimental.get_memory_info("CPU:0")
-    return loss, memory["peak"] - memory["current"]
+    peaks = []
+    for _ in range(PEAKS):  # The order of ops varies from step to step.
+        tf.config.experimental.reset_memory_stats("CPU:0")
+        loss, memory = float(step(batch)["loss"]), tf.config.experimental.get_memory_info("CPU:0")
+        peaks.append(memory["peak"] - memory["current"])
+    return loss, statistics.median(peaks)
 
 
 def first_call_ratio(trainer: Trainer) -> float:

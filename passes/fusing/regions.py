@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mprewrite import ops
+from mprewrite.analysis.flow import carries_numbers
 from mprewrite.analysis.training.linearity import linearity
 from mprewrite.analysis.training.scaled_region import looks_backward
 from mprewrite.ir.dtypes import FLOAT32
@@ -164,12 +165,32 @@ class Region:
         sampler, wanted = self._forward.with_gradient(given, sample), self._spelled.gradients(on_samples, sample)
         gradients = [value for value in sampler.spread([given]) if value in sampler.gradients]
         equal = self._equal(gradients[1:], sampler, wanted)
+        for value in self._offsets_of_others(equal, sampler):
+            del equal[value]
         totals = dict.fromkeys(use.node for value in gradients for use in value.uses if use.node.op == "AddN")
         sums: dict[tuple[Use, ...], int] = {}
         for total in (total for total in totals if total.output not in equal):
             terms = [use for use in total.reads() if use.value in sampler.gradients and use.value not in equal]
             sums |= dict(itertools.islice(_matching_sums(terms, sampler, wanted), 1))
         return Backward(given, sampler, equal, sums)
+
+    def _offsets_of_others(self, equal: dict[Value, int], sampler: Sampler) -> list[Value]:
+        """Return the equal tensors that another layer's backward ops read, which must stay for it to be found.
+
+        Two norms whose outputs are added have the same gradient for their offsets.
+        """
+
+        def sources(value: Value) -> list[Value]:
+            return [use.value for use in value.node.reads() if carries_numbers(use) and value in sampler.gradients]
+
+        def is_read_by_another(value: Value) -> bool:
+            products = (use.node for use in value.uses if use.node.op == "Mul" and looks_backward(use.node))
+            return any(product.output not in sampler.samples for product in products)
+
+        x_and_inner = {self.layer.operands[0], *self.layer.inner}
+        shared = (closure([value], sources) for value in sampler.gradients if is_read_by_another(value))
+        behind = {value for each in shared if x_and_inner.isdisjoint(each) for value in each}
+        return [value for value in equal if value in behind]
 
     def _is_seen_outside(self, node: Node) -> bool:
         uses = (use for value in node.outputs for use in value.uses if use not in self._cut)

@@ -104,6 +104,14 @@ def test_a_layer_that_is_used_twice_is_replaced_twice():
     assert respelled_block(lambda: twice) == {"layer norm": 2, "batch norm": 1}
 
 
+@pytest.mark.parametrize("free_axes", [0, 1])
+def test_two_norms_whose_outputs_are_added(free_axes):
+    def shortcut(x, gain, offset):
+        return batch_norm(x, gain, offset) + batch_norm(tf.tanh(x), offset, gain)
+
+    assert respelled_block(lambda: shortcut, free_axes) == {"batch norm": 2}
+
+
 def test_each_of_two_tapes_gets_its_own_backward_pass():
     class TwoLosses(Block):
         def step(self, x):
@@ -334,7 +342,9 @@ def test_attention_is_half_in_training_and_its_gradients_take_no_idle_sum():
     assert not respelled_block(lambda: attention, options={"loss_scale": 256}, tolerance=0.01)
     (step := mixed(Block(attention).step))(normal(*SHAPE))
     assert [each.dtype for each in step.report.decisions if each.op == "Softmax"] == ["float16"]
-    assert sum(each.op == "Sum" for each in step.report.decisions) <= 3  # The softmax's own, and two kernels'.
+    (plain := mixed(Block(attention).step, skip=["fuse-training"]))(normal(*SHAPE))
+    ours, before = (sum(each.op == "Sum" for each in function.report.decisions) for function in (step, plain))
+    assert before - ours == 2  # One for the input of each dense layer.
 
 
 def test_a_sum_stays_where_a_size_may_turn_out_to_be_one():
