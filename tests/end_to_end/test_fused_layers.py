@@ -303,10 +303,9 @@ def test_a_layer_that_a_pattern_selects_stays():
 
 
 def test_skipped_by_name_a_scaled_step_trains_bit_for_bit():
-    options = {**NO_CASTS, "skip": [*NO_CASTS["skip"], "fuse-training"]}
     blocks, x = [Block(batch_norm), Block(batch_norm)], normal(*SHAPE)
     tf.function(blocks[0].step)(x)
-    (step := mixed(blocks[1].step, **options))(x)
+    (step := mixed(blocks[1].step, **NO_CASTS))(x)
     assert not fused(step.report)
     for expected, actual in zip(*(values(block.weights) for block in blocks), strict=True):
         np.testing.assert_array_equal(expected, actual)
@@ -426,7 +425,7 @@ def v1_network(x, y, resource):
 @pytest.mark.parametrize("resource", [False, True])
 def test_a_tf1_graph_is_respelled_and_its_old_names_keep_their_meaning(tmp_path, resource):
     original = save_v1_trainer(tmp_path, partial(v1_network, resource=resource))
-    exact, report = convert(original, **NO_CASTS)
+    exact, report = convert(original, **RESPELLING_ALONE, loss_scale=1024)
     assert fused(report) == {"batch norm": 1, "GELU": 1, "layer norm": 1}
     states = trained(original, 0)[1], trained(original)[1], trained(exact)[1]
     assert_updates_agree(*([state[name] for name in states[0]] for state in states))

@@ -12,7 +12,7 @@ from support.saved import digest, loaded_session, meta_graph
 
 X, Y = normal(16, 8, seed=1), normal(16, 4, seed=2)
 POISON = np.full_like(Y, np.inf)
-NO_CASTS = {"skip": ["insert-casts", "store-weights"], "loss_scale": 1024}
+NO_CASTS = {"skip": ["fuse-training", "insert-casts", "store-weights"], "loss_scale": 1024}
 _STATE_IN_VARIABLES = re.compile(
     r"VarHandleOp|\w+VariableOp|VariableShape|Resource(Apply|SparseApply|Scatter|Gather|StridedSlice)\w*"
     r"|StatefulPartitionedCall|If|While|Case|Assert|CheckNumerics|SaveV2|RestoreV2|MergeV2Checkpoints|DisableCopyOnRead"
