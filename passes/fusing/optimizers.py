@@ -12,7 +12,7 @@ import numpy as np
 
 from mprewrite.idioms.polynomials import Polynomial, term
 from mprewrite.ir.graph import Value
-from mprewrite.passes.fusing.update_formulas import GRADIENT, READ, ROOT, WEIGHT, Slot, UpdateFormulas
+from mprewrite.passes.fusing.update_formulas import GRADIENT, READ, ROOT, WEIGHT, OptimizerSlot, UpdateFormulas
 
 _ONE, _ZERO = term(), term(0)
 _ROUNDING = 2e-7
@@ -65,7 +65,7 @@ def _descent(update: UpdateFormulas) -> Iterator[Fused]:
         yield Fused("SGD update", (_descend(update.handle, -step[0], GRADIENT),))
 
 
-def _momentum(update: UpdateFormulas, velocity: Slot) -> Iterator[Fused]:
+def _momentum(update: UpdateFormulas, velocity: OptimizerSlot) -> Iterator[Fused]:
     """velocity = momentum * velocity + push * gradient, with the rate either in the push or in the weight's change."""
     if not (found := update.coefficients(velocity.formula, velocity.old, GRADIENT)):
         return
@@ -81,7 +81,7 @@ def _momentum(update: UpdateFormulas, velocity: Slot) -> Iterator[Fused]:
         yield Fused("momentum update", (write,), _is_a_rate(rate))
 
 
-def _adam(update: UpdateFormulas, mean: Slot, square: Slot) -> Iterator[Fused]:
+def _adam(update: UpdateFormulas, mean: OptimizerSlot, square: OptimizerSlot) -> Iterator[Fused]:
     """weight -= rate * mean / (sqrt(square / correction) + epsilon), of two moving averages."""
     first, second = _decay(update, mean, GRADIENT), _decay(update, square, GRADIENT * GRADIENT)
     step = update.coefficients(update.change, mean.new * term(divisor=-1))
@@ -101,7 +101,7 @@ def _adam(update: UpdateFormulas, mean: Slot, square: Slot) -> Iterator[Fused]:
         yield Fused("Adam update", (write,))
 
 
-def _rmsprop(update: UpdateFormulas, square: Slot, velocity: Slot) -> Iterator[Fused]:
+def _rmsprop(update: UpdateFormulas, square: OptimizerSlot, velocity: OptimizerSlot) -> Iterator[Fused]:
     """velocity = momentum * velocity + rate * gradient / sqrt(square + epsilon), and weight -= velocity."""
     parts = update.coefficients(velocity.formula, velocity.old, GRADIENT * term(root=-1))
     if parts and (found := _root_mean_square(update, square)) and update.change.is_close(-velocity.new, 0):
@@ -112,7 +112,7 @@ def _rmsprop(update: UpdateFormulas, square: Slot, velocity: Slot) -> Iterator[F
         )
 
 
-def _plain_rmsprop(update: UpdateFormulas, square: Slot) -> Iterator[Fused]:
+def _plain_rmsprop(update: UpdateFormulas, square: OptimizerSlot) -> Iterator[Fused]:
     """weight -= rate * gradient / sqrt(square + epsilon). TensorFlow's op for it would need a velocity to write."""
     step = update.coefficients(update.change, GRADIENT * term(root=-1))
     if step and (found := _root_mean_square(update, square)):
@@ -122,14 +122,14 @@ def _plain_rmsprop(update: UpdateFormulas, square: Slot) -> Iterator[Fused]:
         yield Fused("RMSprop update", (average, _descend(update.handle, -step[0], direction)))
 
 
-def _root_mean_square(update: UpdateFormulas, square: Slot) -> tuple[Polynomial, Polynomial] | None:
+def _root_mean_square(update: UpdateFormulas, square: OptimizerSlot) -> tuple[Polynomial, Polynomial] | None:
     """Return the decay and epsilon, if the update's root is that of a moving average of squares plus epsilon."""
     decay = _decay(update, square, GRADIENT * GRADIENT)
     parts = update.coefficients(update.radicand, square.new, _ONE)
     return (decay, parts[1]) if decay and parts and parts[0].is_close(_ONE, 0) else None
 
 
-def _decay(update: UpdateFormulas, slot: Slot, averaged: Polynomial) -> Polynomial | None:
+def _decay(update: UpdateFormulas, slot: OptimizerSlot, averaged: Polynomial) -> Polynomial | None:
     """Return the constant decay, if the slot becomes decay * slot + (1 - decay) * averaged."""
     match update.coefficients(slot.formula, slot.old, averaged):
         case [decay, share] if not decay.unknowns | share.unknowns:

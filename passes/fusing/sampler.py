@@ -88,7 +88,7 @@ class Sampler:
         terms = {i: self.samples[node.inputs[i]] for i in rule.positions}
         is_sum = len(terms) > 1
         return not any(
-            (is_sum and term.is_lost_in(result)) if i in positions else term.size for i, term in terms.items()
+            (is_sum and term.is_lost_in(result)) if i in positions else term.largest for i, term in terms.items()
         )
 
 

@@ -33,18 +33,18 @@ class Sample(NamedTuple):
         return self.array.dtype.kind == "i"
 
     @property
-    def size(self) -> float:
+    def largest(self) -> float:
         return float(np.abs(self.array).max())
 
     def is_lost_in(self, total: Sample) -> bool:
         """Return whether this term is too small for a comparison to notice, although it is not zero."""
-        return _NOISE * total.size < self.size < _PLAIN * total.size
+        return _NOISE * total.largest < self.largest < _PLAIN * total.largest
 
     def equals(self, other: Sample) -> bool:
         """Return whether both hold the same numbers, other than zeros alone. Axes of size 1 do not count."""
         if _long_axes(self.shape) != _long_axes(other.shape) or self.array.size != other.array.size:
             return False
-        return bool(np.abs(self.array.ravel() - other.array.ravel()).max() < _TOLERANCE * self.size)
+        return bool(np.abs(self.array.ravel() - other.array.ravel()).max() < _TOLERANCE * self.largest)
 
 
 def random_sample(shape: Shape, generator: np.random.Generator) -> Sample:

@@ -25,7 +25,7 @@ def accesses_to(handle: Value) -> list[Node]:
     return [use.node for use in handle.uses if use.node.op != RESULT]
 
 
-class Slot:
+class OptimizerSlot:
     """A variable that one op of the graph writes, and that only the update reads."""
 
     def __init__(self, write: Node, number: int) -> None:
@@ -46,7 +46,7 @@ class UpdateFormulas:
     def __init__(self, write: Node, gradient: Value | None, editor: Editor) -> None:
         self.write, self.gradient, self._editor, self._literals = write, gradient, editor, Literals(editor)
         self.handle = write.inputs[0]
-        self.slots: list[Slot] = []
+        self.slots: list[OptimizerSlot] = []
         self.scalars: dict[Value, str] = {}
         self.radicand = self.divided_by = term(0)
         self.steps: dict[Value, Polynomial] = {}  # The tensors that the writes compute, reads included.
@@ -107,13 +107,13 @@ class UpdateFormulas:
             raise NoFormula
         return slot.old if read in slot.write.controls else slot.new
 
-    def _slot(self, handle: Value) -> Slot:
+    def _slot(self, handle: Value) -> OptimizerSlot:
         if known := next((slot for slot in self.slots if slot.handle is handle), None):
             return known
         others = [node for node in accesses_to(handle) if node.op != READ]
         if len(others) != 1 or others[0].op not in SIGNS or len(self.slots) == _MOST_SLOTS:
             raise NoFormula
-        self.slots.append(slot := Slot(others[0], len(self.slots)))
+        self.slots.append(slot := OptimizerSlot(others[0], len(self.slots)))
         value, sign = self._computed(slot.write.inputs[1]), SIGNS[slot.write.op]
         slot.formula = slot.old + value * term(sign) if sign else value
         return slot

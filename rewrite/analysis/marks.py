@@ -1,4 +1,4 @@
-"""The marks that simplify leaves on ops, and the limits within which half suits a pool or a softmax."""
+"""The marks that respellings leave on ops, and the limits within which half suits a pool or a softmax."""
 
 from __future__ import annotations
 
