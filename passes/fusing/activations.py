@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from mprewrite.analysis.marks import BOUNDED_ATTR, SATURATING_ATTR
-from mprewrite.idioms.gelus import ERF_SLOPE, TANH_SLOPE, Gelu
+from mprewrite.idioms.gelus import ERF_SLOPE, Gelu
 from mprewrite.idioms.swishes import Swish
 from mprewrite.ir.graph import Value
 from mprewrite.passes.fusing.spelling import NodeWriter, Spelled, T, Write
@@ -30,8 +30,7 @@ class Gated:
     def of_gelu(cls, gelu: Gelu[Value]) -> Gated:
         if not gelu.cubic:
             return cls("GELU", (gelu.x,), gelu.inner, gelu.stretch * ERF_SLOPE, has_erf=True)
-        linear = 2 * TANH_SLOPE * gelu.stretch
-        return cls("GELU", (gelu.x,), gelu.inner, linear, linear * gelu.cubic * gelu.stretch**2)
+        return cls("GELU", (gelu.x,), gelu.inner, *gelu.sigmoid_terms)
 
     @classmethod
     def of_swish(cls, swish: Swish[Value]) -> Gated:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Container
 
 from mprewrite import ops
+from mprewrite.analysis.compiled import is_marked_for_xla
 from mprewrite.analysis.training.scaled_region import looks_backward
 from mprewrite.edit.builder import Builder
 from mprewrite.edit.inlining import copy_body, remove_uncalled, replace_node
@@ -40,7 +41,7 @@ def inline_recorded_calls(editor: StepEditor) -> bool:
 
 
 def _may_inline(graph: Graph, editor: StepEditor) -> bool:
-    if graph.function is None or (XLA_ATTR in graph.function.attr and graph.function.attr[XLA_ATTR].b):
+    if graph.is_top_level or is_marked_for_xla(graph):
         return False
     return not any(GRADIENT_ATTR in node.proto.attr or editor.is_named(node) for node in graph)
 

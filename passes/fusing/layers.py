@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from mprewrite import ops
+from mprewrite.analysis.constants import MOST_AXES
 from mprewrite.analysis.flow import Flow, carries_numbers
 from mprewrite.analysis.training.scaled_region import looks_backward
 from mprewrite.idioms.gelus import gelus_at
@@ -23,9 +24,8 @@ from mprewrite.passes.fusing.activations import Gated
 from mprewrite.passes.fusing.norms import Normalized
 from mprewrite.passes.fusing.spelling import Layer
 from mprewrite.passes.simplify.editor import Editor
-from mprewrite.passes.simplify.view import TensorFlowView
+from mprewrite.passes.simplify.view import Constants, TensorFlowView
 
-_MOST_ELEMENTS = 32  # Of a list of axes.
 _OWN_NUMBERS = ops.MATMULS | ops.STORED | ops.LOOKUPS | ops.FUSED_NORMS | ops.computing(Math.RANDOM, Math.SHAPE)
 
 
@@ -61,7 +61,7 @@ def _is_computed(value: Value, flow: Flow) -> bool:
     return all(each.node.op in _OWN_NUMBERS for each in ends)
 
 
-class Literals:
+class Literals(Constants):
     """The small constants that a graph states. A variable is never one, as the step may train it."""
 
     def __init__(self, editor: Editor) -> None:
@@ -71,7 +71,7 @@ class Literals:
         node = self._editor.source(value).node
         if node.op == "Cast" and value.dtype == FLOAT32 and (array := self.of(node.inputs[0])) is not None:
             return array.astype(np.float32)
-        is_small = node.op == "Const" and math.prod(node.output.shape or ()) <= _MOST_ELEMENTS
+        is_small = node.op == "Const" and math.prod(node.output.shape or ()) <= MOST_AXES
         is_number = value.dtype == FLOAT32 or value.dtype in WIDE_INTEGERS
         return constant_array(node) if is_small and is_number and not self._editor.is_fed(node) else None
 

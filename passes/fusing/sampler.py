@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from mprewrite.analysis.training.linearity import linearity
 from mprewrite.ir.data_formats import takes_channels_last
 from mprewrite.ir.dtypes import FLOAT32, WIDE_INTEGERS
 from mprewrite.ir.graph import Node, Value
+from mprewrite.ir.reachability import closure
 from mprewrite.ir.tensors import stored_elements
 from mprewrite.passes.fusing.samples import Sample, broadcast_axes, reshaped, run_op, sample_of
 from mprewrite.passes.simplify.editor import Editor
@@ -49,15 +50,12 @@ class Sampler:
 
     def spread(self, starts: Collection[Value], stop: Value | None = None) -> list[Value]:
         """Compute all that can be computed from these tensors, but not from `stop`, and return those with them."""
-        found = dict.fromkeys(starts)
-        pending = list(found)
-        for value in pending:  # Grows as it is walked.
-            results = (result for use in value.uses for result in use.node.outputs) if value is not stop else ()
-            for result in results:
-                if result not in found and self.of(result):
-                    found[result] = None
-                    pending.append(result)
-        return pending
+
+        def computed_from(value: Value) -> Iterator[Value]:
+            results = (result for use in value.uses for result in use.node.outputs)
+            return filter(self.of, results if value is not stop else ())
+
+        return list(closure(starts, computed_from))
 
     def _may_compute(self, node: Node) -> bool:
         if node.is_stateful or self._editor.is_fed(node) or node in self._editor.retired:

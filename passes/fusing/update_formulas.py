@@ -12,7 +12,7 @@ from mprewrite.passes.simplify.editor import Editor
 
 READ, ASSIGN = "ReadVariableOp", "AssignVariableOp"
 SIGNS = {ASSIGN: 0, "AssignAddVariableOp": 1, "AssignSubVariableOp": -1}
-GRADIENT, WEIGHT, ROOT, DIVISOR = term(gradient=1), term(weight=1), term(root=1), term(divisor=1)
+GRADIENT, WEIGHT, ROOT = term(gradient=1), term(weight=1), term(root=1)
 _MOST_STEPS, _MOST_TERMS, _MOST_SLOTS = 64, 12, 3
 
 

@@ -57,7 +57,7 @@ class _Fusable:
 
     def __init__(self, editor: StepEditor) -> None:
         flow, use = editor.flow, editor.context.analyses.use
-        writes = {node: written for node, written in use.writes().items() if node.graph in flow.live_graphs}
+        writes = use.live_writes()
         order = {node: place for place, node in enumerate(in_build_order(flow))}
         pairs = TemporaryChanges(flow, use, writes, order).pairs
         self._temporary = {write for pair in pairs for write in (pair.change, pair.undo)}

@@ -99,12 +99,12 @@ def _with_erf(gelu: Gelu[Value], slope: float) -> Value:
 
 def _with_sigmoid(gelu: Gelu[Value]) -> Value:
     """This needs no Pow, and loses no digits where the tanh nears -1."""
-    builder, x, linear = Builder.beside(gelu.end.node), gelu.x, 2 * TANH_SLOPE * gelu.stretch
+    builder, x, (linear, cubic) = Builder.beside(gelu.end.node), gelu.x, gelu.sigmoid_terms
 
     def step(op: str, first: Value, second: Value) -> Value:
         return builder.value(op, first, second, **{SATURATING_ATTR: True})
 
-    squares = step("Mul", step("Mul", x, x), builder.constant(linear * gelu.cubic * gelu.stretch**2, FLOAT32))
+    squares = step("Mul", step("Mul", x, x), builder.constant(cubic, FLOAT32))
     slope = step("AddV2", squares, builder.constant(linear, FLOAT32))
     return builder.value("Mul", x, builder.value("Sigmoid", step("Mul", x, slope)))
 

@@ -19,13 +19,14 @@ from mprewrite.ir.reachability import closure
 from mprewrite.ir.tensors import constant_array
 from mprewrite.ops.families import KEEPING_ORDER, PRECOMPUTABLE
 from mprewrite.passes.simplify.editor import Editor
+from mprewrite.passes.simplify.view import Constants
 from mprewrite.passes.simplify.weights import Weight, Weights
 
 SMALL = 2**16  # Elements. A tensor up to this size may be kept in the graph as a constant.
 _DTYPES = WIDE_INTEGERS | {FLOAT32, BOOL}
 
 
-class Known:
+class Known(Constants):
     """The values of the tensors that are the same on every run, as the model stood when this was made."""
 
     def __init__(self, editor: Editor, weights: Weights) -> None:
@@ -52,10 +53,6 @@ class Known:
         """Return the one number in a tensor that does not widen what it is combined with."""
         array = self.of(value)
         return float(array.item()) if array is not None and array.shape in ((), (1,)) else None
-
-    def integers(self, value: Value) -> list[int] | None:
-        array = self.of(value)
-        return None if array is None else [int(element) for element in array.ravel()]
 
     def variables_behind(self, value: Value) -> list[Variable]:
         sources = self.sources.get(self._editor.source(value), ())

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Protocol
 
 from mprewrite import ops
 from mprewrite.idioms.view import FLOAT32_TOLERANCE, Dimensions, Kind, Step
@@ -37,9 +37,16 @@ _OPS = {
 _KINDS = {op: kind for kind, names in _OPS.items() for op in names.split()}
 
 
-class Constants(Protocol):
+class Constants(ABC):
+    """The tensors whose values are known."""
+
+    @abstractmethod
     def of(self, value: Value) -> Array | None:
         """Return the elements of a small tensor, if they are the same on every run."""
+
+    def integers(self, value: Value) -> list[int] | None:
+        array = self.of(value)
+        return None if array is None else [int(element) for element in array.ravel()]
 
 
 class TensorFlowView:
@@ -62,7 +69,7 @@ class TensorFlowView:
             case Kind.BATCH_NORM:
                 return self._batch_norm(node)
             case Kind.MEAN | Kind.SUM:
-                axes = self._integers(node.inputs[1]) if self._keeps_axes(node) else None
+                axes = self._known.integers(node.inputs[1]) if self._keeps_axes(node) else None
                 return Step(kind, (node.inputs[0],), value, tuple(axes)) if axes else None
             case Kind.REARRANGE:
                 return Step(kind, (node.inputs[0],), value, self._source_axes(node))
@@ -89,10 +96,6 @@ class TensorFlowView:
     def tolerance(self, value: Value) -> float:
         return FLOAT32_TOLERANCE
 
-    def _integers(self, value: Value) -> list[int] | None:
-        array = self.constant(value)
-        return None if array is None else [int(element) for element in array.ravel()]
-
     def _keeps_axes(self, reduction: Node) -> bool:
         return bool(reduction.attr("keep_dims").b)
 
@@ -105,7 +108,7 @@ class TensorFlowView:
         return Step(Kind.BATCH_NORM, tuple(norm.inputs), norm.output, (-1,), norm.attr("epsilon").f)
 
     def _source_axes(self, move: Node) -> tuple[int, ...]:
-        if (setting := self._integers(move.inputs[1])) is None:
+        if (setting := self._known.integers(move.inputs[1])) is None:
             return ()
         if move.op == "Transpose":
             return tuple(axis % len(setting) - len(setting) for axis in setting)

@@ -29,6 +29,12 @@ class Gelu(Generic[V]):
     tolerance: float  # How far its constants may have been rounded.
     inner: tuple[V, ...]  # The tensors from after x up to the end.
 
+    @property
+    def sigmoid_terms(self) -> tuple[float, float]:
+        """The a and b with which the tanh form is `x * sigmoid(a * x + b * x**3)`."""
+        linear = 2 * TANH_SLOPE * self.stretch
+        return linear, linear * self.cubic * self.stretch**2
+
     def is_one(self, factor: float) -> bool:
         return abs(factor - 1) <= self.tolerance
 

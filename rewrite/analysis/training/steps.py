@@ -63,7 +63,7 @@ class Training:
 
     def __init__(self, flow: Flow, use: VariableUse) -> None:
         self.flow, self.use = flow, use
-        self.writes = {node: written for node, written in self.use.writes().items() if node.graph in flow.live_graphs}
+        self.writes = use.live_writes()
         self.passes, forward = backward_passes(flow, self.writes) if self.writes else ([], [])
         self.updates = Updates(flow, self.use, self.writes, [*(each.region for each in self.passes), *forward])
         self.steps = list(self._steps())

@@ -183,6 +183,10 @@ class VariableUse:
             value = value.node.inputs[0]
         return value.node.op == "Placeholder" and value not in self._fed
 
+    def live_writes(self) -> dict[Node, list[Variable]]:
+        """Return the writes in the graphs that users can run."""
+        return {node: written for node, written in self.writes().items() if node.graph in self._flow.live_graphs}
+
     def writes(self) -> dict[Node, list[Variable]]:
         """Return each op that updates variables while the model runs, with the variables that it updates."""
         found: dict[Node, list[Variable]] = defaultdict(list)
